@@ -1,0 +1,1 @@
+"""The contract between the coordinator and the workers. Users import its names from `ringfold`."""

@@ -1,0 +1,12 @@
+"""Bounds on what users and peers may ask for. docs/security.md lists them."""
+
+MAX_JOBS = 1024
+MAX_WORKERS = 8192
+MAX_NAME_LENGTH = 256
+MAX_SUBCHUNKS = 64
+MAX_MESH_POSITIONS = 2**20
+# Entries of each ring table, over all subchunks. It keeps a plan within one message.
+MAX_RING_ENTRIES = 2**18
+MAX_MESSAGE_BYTES = 4 * 2**20
+# Of the description of a call, which travels only to explain a mismatch.
+MAX_DESCRIPTION_BYTES = 2 * 2**20

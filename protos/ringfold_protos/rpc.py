@@ -1,0 +1,51 @@
+"""The gRPC names and options that both sides share."""
+
+from ringfold_protos.limits import MAX_MESSAGE_BYTES
+
+SERVICE = "ringfold.v1.Coordinator"
+RECONNECT_SECONDS = 1.0
+"""The longest that a worker pauses between attempts to reach the coordinator."""
+
+Options = list[tuple[str, int]]
+
+
+def method(name: str) -> str:
+    return f"/{SERVICE}/{name}"
+
+
+def authorization(token: str | None) -> tuple[tuple[str, str], ...]:
+    return (("authorization", f"Bearer {token}"),) if token else ()
+
+
+def client_options() -> Options:
+    return [
+        *_keepalive(interval_seconds=5, timeout_seconds=10),
+        ("grpc.enable_http_proxy", 0),
+        # Otherwise groups of one process share a connection, and with it their fate.
+        ("grpc.use_local_subchannel_pool", 1),
+        # grpc.min_reconnect_backoff_ms is left alone: it is really the connect timeout.
+        ("grpc.initial_reconnect_backoff_ms", 100),
+        ("grpc.max_reconnect_backoff_ms", int(RECONNECT_SECONDS * 1000)),
+        ("grpc.dns_min_time_between_resolutions_ms", int(RECONNECT_SECONDS * 1000)),
+    ]
+
+
+def server_options(silence_seconds: float) -> Options:
+    """Options under which a silent worker's stream closes within `silence_seconds`."""
+    return [
+        *_keepalive(interval_seconds=silence_seconds / 4, timeout_seconds=silence_seconds * 3 / 4),
+        ("grpc.http2.min_ping_interval_without_data_ms", 1000),
+        # A second coordinator on the same port must fail, not take half of the workers.
+        ("grpc.so_reuseport", 0),
+    ]
+
+
+def _keepalive(interval_seconds: float, timeout_seconds: float) -> Options:
+    # gRPC's own threads answer pings, so a worker that holds the GIL still counts as alive.
+    return [
+        ("grpc.keepalive_time_ms", int(interval_seconds * 1000)),
+        ("grpc.keepalive_timeout_ms", int(timeout_seconds * 1000)),
+        ("grpc.http2.ping_timeout_ms", int(timeout_seconds * 1000)),
+        ("grpc.http2.max_pings_without_data", 0),
+        ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+    ]

@@ -1,0 +1,17 @@
+"""Users' text inside messages, logs and terminals."""
+
+from collections.abc import Iterable
+
+
+def printable(text: str) -> str:
+    """Spells out control characters, so that a name can neither forge a line nor drive a terminal."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def listed(items: Iterable[str], *, most: int = 8, separator: str = ", ") -> str:
+    """Joins names or phrases, counting those past the first `most`."""
+    shown = [printable(item) for item in items]
+    rest = f" and {len(shown) - most} more" if len(shown) > most else ""
+    return separator.join(shown[:most]) + rest

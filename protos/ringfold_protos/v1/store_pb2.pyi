@@ -1,0 +1,44 @@
+from ringfold_protos.v1 import coordinator_pb2 as _coordinator_pb2
+from google.protobuf.internal import containers as _containers
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from collections.abc import Iterable as _Iterable, Mapping as _Mapping
+from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class RunRecord(_message.Message):
+    __slots__ = ("settings", "plan", "verdict", "timeout_seconds", "is_subgroup", "owns_name", "leavers", "evicted", "changes", "evictions")
+    SETTINGS_FIELD_NUMBER: _ClassVar[int]
+    PLAN_FIELD_NUMBER: _ClassVar[int]
+    VERDICT_FIELD_NUMBER: _ClassVar[int]
+    TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    IS_SUBGROUP_FIELD_NUMBER: _ClassVar[int]
+    OWNS_NAME_FIELD_NUMBER: _ClassVar[int]
+    LEAVERS_FIELD_NUMBER: _ClassVar[int]
+    EVICTED_FIELD_NUMBER: _ClassVar[int]
+    CHANGES_FIELD_NUMBER: _ClassVar[int]
+    EVICTIONS_FIELD_NUMBER: _ClassVar[int]
+    settings: _coordinator_pb2.JobSettings
+    plan: _coordinator_pb2.Plan
+    verdict: _coordinator_pb2.Verdict
+    timeout_seconds: float
+    is_subgroup: bool
+    owns_name: bool
+    leavers: _containers.RepeatedCompositeFieldContainer[Departure]
+    evicted: _containers.RepeatedCompositeFieldContainer[Departure]
+    changes: _containers.RepeatedCompositeFieldContainer[_coordinator_pb2.Change]
+    evictions: int
+    def __init__(self, settings: _Optional[_Union[_coordinator_pb2.JobSettings, _Mapping]] = ..., plan: _Optional[_Union[_coordinator_pb2.Plan, _Mapping]] = ..., verdict: _Optional[_Union[_coordinator_pb2.Verdict, _Mapping]] = ..., timeout_seconds: _Optional[float] = ..., is_subgroup: bool = ..., owns_name: bool = ..., leavers: _Optional[_Iterable[_Union[Departure, _Mapping]]] = ..., evicted: _Optional[_Iterable[_Union[Departure, _Mapping]]] = ..., changes: _Optional[_Iterable[_Union[_coordinator_pb2.Change, _Mapping]]] = ..., evictions: _Optional[int] = ...) -> None: ...
+
+class Departure(_message.Message):
+    __slots__ = ("id", "name", "reason", "last_call")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    LAST_CALL_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    name: str
+    reason: str
+    last_call: int
+    def __init__(self, id: _Optional[int] = ..., name: _Optional[str] = ..., reason: _Optional[str] = ..., last_call: _Optional[int] = ...) -> None: ...

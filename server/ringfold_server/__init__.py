@@ -1,0 +1,1 @@
+"""The coordinator: it plans runs, settles their faults, and never sees an array."""

@@ -1,0 +1,1 @@
+"""Pure functions from who attached, and a topology, to a plan."""

@@ -1,0 +1,60 @@
+"""What the survivors' reports say about the calls: which committed, and who disagreed."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+from ringfold_protos.messages import STALE_SIGNATURE, Failure, FailureKind, Report
+from ringfold_protos.plan import Member
+from ringfold_protos.text import listed, printable
+
+Reports = Mapping[Member, Report]
+
+_MOST_VARIANTS_SHOWN = 6
+
+
+def judge_calls(reports: Reports) -> tuple[int, Failure | None]:
+    """The last call that commits, and the disagreement that fails the next one, if any."""
+    committed = min(report.held for report in reports.values())
+    # Neighbours check each other's signatures, so with a member lost even a held call can differ.
+    for call in (committed, committed + 1):
+        callers: dict[bytes, list[Member]] = defaultdict(list)
+        for member, report in reports.items():
+            if report.signature and report.entered == call:
+                callers[report.signature].append(member)
+        if len(callers) > 1:
+            return call - 1, _disagreement(callers, reports)
+    return committed, None
+
+
+def contrast(descriptions: Sequence[tuple[str, Sequence[str]]]) -> str:
+    """Shows each party's call, with the first leaf on which the parties differ."""
+    detailed = [lines[1:] for _, lines in descriptions if len(lines) > 1]
+    rows = itertools.zip_longest(*detailed)
+    differing = next((i + 1 for i, row in enumerate(rows) if len(set(row)) > 1), None)
+
+    def show(party: str, lines: Sequence[str]) -> str:
+        call = lines[0] if lines else "an unknown call"
+        if differing is not None and len(lines) > 1:
+            call += f" with {lines[differing] if differing < len(lines) else 'no further leaf'}"
+        return f"\n  {party}: {printable(call)}"
+
+    return "".join(show(party, lines) for party, lines in descriptions[:_MOST_VARIANTS_SHOWN])
+
+
+def _disagreement(callers: Mapping[bytes, list[Member]], reports: Reports) -> Failure:
+    if STALE_SIGNATURE in callers:
+        return Failure(
+            FailureKind.MEMBERSHIP,
+            f"{listed(m.name for m in callers[STALE_SIGNATURE])} made this call before hearing "
+            "that the members had changed. Read group.rank and group.size, and make it again",
+        )
+    descriptions = [
+        (listed(m.name for m in members), max((reports[m].description for m in members), key=len))
+        for members in callers.values()
+    ]
+    return Failure(
+        FailureKind.MISMATCH,
+        f"the workers disagree on this call:{contrast(descriptions)}\n"
+        "Make the same call on every worker. The group is still usable.",
+    )

@@ -1,0 +1,99 @@
+"""Reads the state machines into a status."""
+
+from collections import defaultdict
+
+from ringfold_protos.messages import Hello, Progress
+from ringfold_protos.plan import Member
+from ringfold_protos.status import JobStatus, Status, WorkerStatus
+from ringfold_protos.text import listed, printable
+from ringfold_server.runs.coordinator import Coordinator
+from ringfold_server.runs.lobby import Lobby
+from ringfold_server.runs.presence import WAITING_SECONDS
+from ringfold_server.runs.run import Run
+
+
+def survey(coordinator: Coordinator, job: str = "") -> Status:
+    """Every job, or only `job` and its subgroups."""
+
+    def wanted(name: str) -> bool:
+        return not job or name == job or name.startswith(f"{job}/")
+
+    orphans: dict[str, list[Hello]] = defaultdict(list)
+    for hello in coordinator.orphans.values():
+        orphans[hello.job].append(hello)
+    jobs = [
+        *(_of_run(run) for run in coordinator.runs.values() if wanted(run.plan.job)),
+        *(_of_lobby(name, lobby) for name, lobby in coordinator.lobbies.items() if wanted(name)),
+        *(_of_orphans(hellos) for name, hellos in orphans.items() if wanted(name)),
+    ]
+    return Status(tuple(sorted(jobs, key=lambda status: status.job)))
+
+
+def _of_run(run: Run) -> JobStatus:
+    stalled = [p for p in run.presence.connected.values() if p.stalled_seconds >= WAITING_SECONDS]
+    call = min(stalled, key=lambda progress: progress.entered, default=None)
+    late = run.late_members(call.entered) if call else []
+    late_ids = {member.id for member in late}
+
+    def state_of(member: Member) -> str:
+        progress = run.presence.connected.get(member.id)
+        if progress is None:
+            return "silent" if run.has_member(member.id) else "gone"
+        if member.id in late_ids:
+            return "late"
+        return "waiting" if progress.stalled_seconds >= WAITING_SECONDS else "running"
+
+    heard = run.presence.connected
+    workers = [
+        WorkerStatus(
+            m.name, state_of(m), rank, m.host, m.address, m.task, m.devices, heard.get(m.id)
+        )
+        for rank, m in enumerate(run.plan.members)
+    ]
+    workers += [_of_hello(hello, "joining") for hello in run.joiners.attached.values()]
+    record = run.record
+    workers += [WorkerStatus(d.name, "gone") for d in record.evicted if d.id not in run.plan.ranks]
+    return JobStatus(
+        run.plan.job,
+        *_state_and_summary(run, call, late),
+        tuple(workers),
+        run.plan.run_id,
+        run.plan.epoch,
+        record.changes,
+        record.evictions,
+    )
+
+
+def _state_and_summary(run: Run, call: Progress | None, late: list[Member]) -> tuple[str, str]:
+    if run.has_ended:
+        failure = run.record.verdict.failure
+        return "ended", failure.message if failure else run.record.verdict.reason
+    if run.freeze is not None:
+        members = (m for m in run.plan.members if run.has_member(m.id))
+        awaited = listed(m.name for m in members if m.id not in run.freeze.reports)
+        return "recovering", f"the verdict waits for {awaited or 'a link, or for more workers'}"
+    if call is None:
+        return "running", f"{len(run.presence.connected)} of {len(run.plan.members)} workers heard"
+    awaited = listed(member.name for member in late) or "its links, as every worker has made it"
+    return "stuck", (
+        f"call {call.entered} ({printable(call.label)}) has waited "
+        f"{call.stalled_seconds:.0f} s for {awaited}"
+    )
+
+
+def _of_lobby(job: str, lobby: Lobby) -> JobStatus:
+    summary = f"{len(lobby.waiting)} of {lobby.settings.workers} workers have attached"
+    workers = tuple(_of_hello(hello, "waiting") for hello in lobby.waiting.values())
+    return JobStatus(job, "starting", summary, workers)
+
+
+def _of_orphans(hellos: list[Hello]) -> JobStatus:
+    summary = "the coordinator has no record of this run, which will end at its first fault"
+    workers = tuple(_of_hello(hello, "running") for hello in hellos)
+    return JobStatus(hellos[0].job, "orphaned", summary, workers, hellos[0].run_id, hellos[0].epoch)
+
+
+def _of_hello(hello: Hello, state: str) -> WorkerStatus:
+    return WorkerStatus(
+        hello.name, state, None, hello.host, hello.address, hello.task, hello.devices
+    )

@@ -1,0 +1,99 @@
+"""The gRPC face of the coordinator."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from typing import Any
+
+import grpc
+from google.protobuf.message import DecodeError
+
+from ringfold_protos import rpc, wire
+from ringfold_protos.limits import MAX_NAME_LENGTH
+from ringfold_protos.messages import Hello
+from ringfold_protos.plan import Plan
+from ringfold_protos.v1 import coordinator_pb2
+from ringfold_server.runs.survey import survey
+from ringfold_server.shell import Shell, Stream
+
+Context = grpc.aio.ServicerContext[Any, Any]
+
+_HELLO_SECONDS = 60.0
+
+
+class CoordinatorService:
+    """Takes and gives raw bytes, so that a plan is serialized once for all of its readers."""
+
+    def __init__(self, shell: Shell) -> None:
+        self._shell = shell
+
+    def handler(self) -> grpc.GenericRpcHandler:
+        methods: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
+            "GetPlan": grpc.unary_unary_rpc_method_handler(self._get_plan),
+            "WatchPlan": grpc.unary_stream_rpc_method_handler(self._watch_plan),
+            "GetStatus": grpc.unary_unary_rpc_method_handler(self._get_status),
+            "Attach": grpc.stream_stream_rpc_method_handler(self._attach),
+        }
+        return grpc.method_handlers_generic_handler(rpc.SERVICE, methods)
+
+    async def _get_plan(self, request: bytes, context: Context) -> bytes:
+        job = await _job_of(request, context) or "default"
+        plan = self._shell.coordinator.plan_of(job)
+        if plan is None:
+            await context.abort(
+                grpc.StatusCode.NOT_FOUND, f"no job named {job[:MAX_NAME_LENGTH]!r} is running"
+            )
+        return _encode_plan(plan)
+
+    async def _watch_plan(self, request: bytes, context: Context) -> None:
+        with self._shell.watch(await _job_of(request, context) or "default") as plans:
+            while plan := await plans.get():
+                await context.write(_encode_plan(plan))
+        await context.abort(grpc.StatusCode.UNAVAILABLE, "the watch has ended: start it again")
+
+    async def _get_status(self, request: bytes, context: Context) -> bytes:
+        status = survey(self._shell.coordinator, await _job_of(request, context))
+        return wire.encode(status, coordinator_pb2.Status)
+
+    async def _attach(self, requests: AsyncIterator[bytes], context: Context) -> None:
+        try:
+            async with asyncio.timeout(_HELLO_SECONDS):
+                hello = wire.decode_from_worker(await anext(requests, b""))
+        except (DecodeError, ValueError, TimeoutError):
+            hello = None
+        if not isinstance(hello, Hello):
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "a session opens with a Hello")
+        stream = self._shell.open(hello)
+        reader = asyncio.create_task(self._read(requests, stream))
+        try:
+            while (data := await stream.outbox.get()) is not None:
+                await context.write(data)
+            problem = reader.result() if reader.done() else None
+        finally:
+            reader.cancel()
+            self._shell.close(stream)
+        if problem:
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, problem)
+
+    async def _read(self, requests: AsyncIterator[bytes], stream: Stream) -> str | None:
+        """Returns what was wrong with the stream, if anything."""
+        try:
+            async for data in requests:
+                try:
+                    message = wire.decode_from_worker(data)
+                except (DecodeError, ValueError):
+                    return "a message is not a valid WorkerMessage"
+                self._shell.deliver(stream, message)
+            return None
+        finally:
+            stream.outbox.put_nowait(None)
+
+
+async def _job_of(request: bytes, context: Context) -> str:
+    try:
+        return coordinator_pb2.PlanRequest.FromString(request).job
+    except DecodeError:
+        await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "the request cannot be decoded")
+
+
+def _encode_plan(plan: Plan) -> bytes:
+    return wire.encode(plan, coordinator_pb2.Plan)

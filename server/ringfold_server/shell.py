@@ -1,0 +1,121 @@
+"""Gives the state machine its clock, streams and store. The event loop owns all of it."""
+
+import asyncio
+import contextlib
+import logging
+import secrets
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from ringfold_protos import wire
+from ringfold_protos.messages import Dismissal, Hello, Leave, WorkerMessage
+from ringfold_protos.plan import Plan
+from ringfold_server.runs.actions import Action, Forget, Log, Publish, Save, Send
+from ringfold_server.runs.coordinator import Coordinator, Policy
+from ringfold_server.store import Store, StoreError
+
+logger = logging.getLogger("ringfold.coordinator")
+
+_TICK_SECONDS = 0.1
+# A reader that falls this far behind is cut off. A worker then reconnects and catches up.
+_MOST_QUEUED = 1024
+
+
+@dataclass(eq=False)
+class Stream:
+    """One worker's connection. `None` in the outbox ends it."""
+
+    worker: int
+    heard_at: float
+    outbox: asyncio.Queue[bytes | None] = field(default_factory=asyncio.Queue)
+
+
+class Shell:
+    def __init__(self, policy: Policy, store: Store) -> None:
+        self.coordinator = Coordinator(policy, store.load(), secrets.token_bytes, time.monotonic())
+        self.silence_seconds = policy.dead_after * 0.8
+        """How long gRPC's pings may take to close the stream of a silent worker."""
+        self._store = store
+        self._streams: dict[int, Stream] = {}
+        self._watchers: dict[str, set[asyncio.Queue[Plan | None]]] = defaultdict(set)
+        self._store_error: StoreError | None = None
+
+    async def keep_time(self) -> None:
+        """Runs until it is cancelled, or raises once the store has failed."""
+        while self._store_error is None:
+            self._perform(self.coordinator.tick(time.monotonic()))
+            await asyncio.sleep(_TICK_SECONDS)
+        raise self._store_error
+
+    def open(self, hello: Hello) -> Stream:
+        if replaced := self._streams.get(hello.id):
+            replaced.outbox.put_nowait(None)
+        stream = self._streams[hello.id] = Stream(hello.id, time.monotonic())
+        self._perform(self.coordinator.connect(hello, stream.heard_at))
+        return stream
+
+    def deliver(self, stream: Stream, message: WorkerMessage) -> None:
+        if self._streams.get(stream.worker) is stream:
+            stream.heard_at = time.monotonic()
+            self._perform(self.coordinator.receive(stream.worker, message, stream.heard_at))
+        if isinstance(message, Leave):
+            stream.outbox.put_nowait(None)
+
+    def close(self, stream: Stream) -> None:
+        if self._streams.get(stream.worker) is stream:
+            del self._streams[stream.worker]
+            now = time.monotonic()
+            silent_since = max(stream.heard_at, now - self.silence_seconds)
+            self._perform(self.coordinator.disconnect(stream.worker, silent_since, now))
+
+    def stop(self) -> None:
+        """Ends every stream. The workers are not gone, so the state machine hears nothing of it."""
+        streams, self._streams = self._streams, {}
+        for stream in streams.values():
+            stream.outbox.put_nowait(None)
+        for watchers in self._watchers.values():
+            for plans in watchers:
+                plans.put_nowait(None)
+
+    @contextlib.contextmanager
+    def watch(self, job: str) -> Iterator[asyncio.Queue[Plan | None]]:
+        plans: asyncio.Queue[Plan | None] = asyncio.Queue()
+        if current := self.coordinator.plan_of(job):
+            plans.put_nowait(current)
+        self._watchers[job].add(plans)
+        try:
+            yield plans
+        finally:
+            self._watchers[job].discard(plans)
+            if not self._watchers[job]:
+                del self._watchers[job]
+
+    def _perform(self, actions: list[Action]) -> None:
+        # After a failed write, memory is ahead of the store, and nobody may hear of that.
+        if self._store_error is not None:
+            return
+        try:
+            for action in actions:
+                self._perform_one(action)
+        except StoreError as error:
+            self._store_error = error
+
+    def _perform_one(self, action: Action) -> None:
+        match action:
+            case Save(record):
+                self._store.save(record)
+            case Forget(run_id):
+                self._store.forget(run_id)
+            case Log(text, level):
+                logger.log(level, "%s", text)
+            case Publish(plan):
+                for plans in self._watchers.get(plan.job, ()):
+                    plans.put_nowait(plan if plans.qsize() < _MOST_QUEUED else None)
+            case Send(workers, message):
+                data = wire.encode_from_coordinator(message)
+                for stream in filter(None, map(self._streams.get, workers)):
+                    stream.outbox.put_nowait(data)
+                    if isinstance(message, Dismissal) or stream.outbox.qsize() > _MOST_QUEUED:
+                        stream.outbox.put_nowait(None)

@@ -1,0 +1,46 @@
+"""Fast collective communication for JAX, PyTorch and NumPy that survives a killed worker."""
+
+import os as _os
+
+# Read when gRPC loads. Its fork handlers only print warnings here, since no child uses a group.
+_os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+
+from ringfold.attaching import attach
+from ringfold.fold.reducer import Reducer
+from ringfold.group import Group
+from ringfold.handles import Handle, pack
+from ringfold.settings import Network, Rings
+from ringfold_protos.errors import (
+    AttachError,
+    CallTimeoutError,
+    CoordinatorLostError,
+    EvictedError,
+    MembershipChangedError,
+    MismatchError,
+    RingfoldError,
+    TopologyError,
+    WorkerLostError,
+)
+from ringfold_protos.permutations import ring_permutations
+from ringfold_protos.topology import Topology
+
+__all__ = [
+    "AttachError",
+    "CallTimeoutError",
+    "CoordinatorLostError",
+    "EvictedError",
+    "Group",
+    "Handle",
+    "MembershipChangedError",
+    "MismatchError",
+    "Network",
+    "Reducer",
+    "RingfoldError",
+    "Rings",
+    "Topology",
+    "TopologyError",
+    "WorkerLostError",
+    "attach",
+    "pack",
+    "ring_permutations",
+]

@@ -1,0 +1,3 @@
+from ringfold.cli import main
+
+main()

@@ -1,0 +1,46 @@
+"""The `ringfold` command. Whatever a user can get wrong ends in one line and a non-zero status."""
+
+import os
+import signal
+import sys
+
+import typer
+
+from ringfold.cli import bench, coordinator, run, topology
+from ringfold_protos.errors import RingfoldError
+from ringfold_protos.text import printable
+
+app = typer.Typer(
+    help="Fast collective communication that survives a killed worker.",
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.command()(coordinator.coordinator)
+app.command(context_settings={"allow_interspersed_args": False})(run.run)
+app.command()(bench.bench)
+app.add_typer(topology.app, name="topology")
+
+
+def main() -> None:
+    try:
+        status = app(prog_name="ringfold", standalone_mode=False)
+        sys.stdout.flush()
+    except RingfoldError as error:
+        status = _complain(str(error), 1)
+    except (KeyboardInterrupt, typer.Abort):
+        status = 128 + signal.SIGINT
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        status = 128 + signal.SIGPIPE
+    except Exception as error:
+        # Typer does not export the base of its usage errors.
+        if not hasattr(error, "format_message"):
+            raise
+        status = _complain(f"{error.format_message()} (see --help)", 2)
+    sys.exit(status)
+
+
+def _complain(message: str, status: int) -> int:
+    print(f"ringfold: {printable(' '.join(message.splitlines()))}", file=sys.stderr)
+    return status

@@ -1,0 +1,206 @@
+"""Starts a job's workers, and sees them to the job's end."""
+
+import contextlib
+import os
+import shutil
+import signal
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from ringfold import environment
+from ringfold.cli.client import fetch_status
+from ringfold.cli.launch.child import Child, say
+from ringfold.cli.launch.local_coordinator import local_coordinator
+from ringfold.settings import Network, resolve_network
+from ringfold_protos.address import Address
+from ringfold_protos.errors import RingfoldError
+
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+_OTHER_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
+_POLL_SECONDS = 0.02
+_ASK_SECONDS = 0.5
+# After a failure the other workers get time to report it. After a signal they get time to save.
+_REPORT_SECONDS = 2.0
+_STOP_SECONDS = 10.0
+_AFTER_FAILURE_SECONDS = 3.0
+
+
+@dataclass(frozen=True)
+class Job:
+    command: Sequence[str]
+    workers: int
+    min_workers: int | None = None
+    restarts: int = 0
+    coordinator: Address | None = None
+    marks_output: bool = True
+
+
+def supervise(job: Job) -> int:
+    """Returns the job's exit status, and leaves none of its processes behind."""
+    command = _executable(job.command)
+    with contextlib.ExitStack() as stack:
+        if job.coordinator is None:
+            supervisor = _Supervisor(job, command, *stack.enter_context(local_coordinator()))
+        else:
+            network = resolve_network(None)
+            fetch_status(job.coordinator, network)  # A wrong address fails here, and only once.
+            supervisor = _Supervisor(job, command, job.coordinator, network)
+        stack.enter_context(supervisor.passing_signals())
+        stack.callback(supervisor.kill_all)
+        return supervisor.run()
+
+
+def _executable(command: Sequence[str]) -> list[str]:
+    first = command[0]
+    if first.endswith(".py"):
+        if not os.path.isfile(first):
+            raise RingfoldError(f"there is no script {first!r}")
+        return [sys.executable, *command]
+    if shutil.which(first) is None:
+        raise RingfoldError(f"{first!r} is neither a .py script nor a command that can be run")
+    return list(command)
+
+
+class _Supervisor:
+    def __init__(
+        self, job: Job, command: list[str], coordinator: Address, network: Network
+    ) -> None:
+        self._job = job
+        self._command = command
+        self._coordinator = coordinator
+        self._network = network
+        self._running: dict[Child, int] = {}
+        self._replacements: set[Child] = set()
+        self._failed: list[Child] = []
+        self._successes = 0
+        self._stop_signal: int | None = None
+        self._ask_at = 0.0
+
+    def run(self) -> int:
+        for rank in range(self._job.workers):
+            self._start(rank)
+        while self._running and self._stop_signal is None:
+            for child, rank in self._collect():
+                if not self._outlives(child, rank):
+                    return self._fail()
+            if self._only_stragglers_remain():
+                return 0
+            time.sleep(_POLL_SECONDS)
+        if self._stop_signal is not None:
+            self._await_all(_STOP_SECONDS)
+            return 128 + self._stop_signal if self._running or self._failed else 0
+        return 0 if self._successes else self._fail()
+
+    def kill_all(self) -> None:
+        for child in self._running:
+            child.finish()
+
+    @contextlib.contextmanager
+    def passing_signals(self) -> Iterator[None]:
+        def pass_on(number: int, _: object) -> None:
+            is_impatient = number == signal.SIGINT and self._stop_signal is not None
+            if number in _STOP_SIGNALS:
+                self._stop_signal = self._stop_signal or number
+            self._signal_all(signal.SIGKILL if is_impatient else number)
+
+        # One that is ignored, as under nohup, stays ignored.
+        numbers = [
+            n for n in _STOP_SIGNALS + _OTHER_SIGNALS if signal.getsignal(n) != signal.SIG_IGN
+        ]
+        handlers = {number: signal.signal(number, pass_on) for number in numbers}
+        try:
+            yield
+        finally:
+            for number, handler in handlers.items():
+                signal.signal(number, handler)
+
+    def _start(self, rank: int, replacement: int = 0) -> Child:
+        label = f"{rank}.{replacement}" if replacement else str(rank)
+        variables = {
+            "RINGFOLD_COORDINATOR": str(self._coordinator),
+            "RINGFOLD_WORKERS": str(self._job.workers),
+            "RINGFOLD_MIN_WORKERS": str(self._job.min_workers or ""),
+            "RINGFOLD_RANK": str(rank),
+            "RINGFOLD_NAME": f"worker-{label}",
+            "RINGFOLD_TOKEN": self._network.token or "",
+            "RINGFOLD_TLS_CA": str(self._network.tls_ca or ""),
+            "PYTHONUNBUFFERED": "1",
+        }
+        child = Child(self._command, os.environ | variables)
+        self._running[child] = rank
+        child.relay_output(f"[{label}] " if self._job.marks_output else "")
+        return child
+
+    def _collect(self) -> Iterator[tuple[Child, int]]:
+        """Reaps the workers that have exited, and yields those that failed."""
+        for child in [child for child in self._running if child.has_exited()]:
+            status, rank = child.finish(), self._running.pop(child)
+            if status == 0:
+                self._successes += 1
+            else:
+                self._failed.append(child)
+                yield child, rank
+
+    def _outlives(self, child: Child, rank: int) -> bool:
+        """Whether the job goes on after this worker's failure."""
+        if self._stop_signal is not None:
+            return True
+        failure = f"worker {rank} exited with status {child.status}"
+        if self._job.min_workers is None:
+            say(failure)
+            return False
+        if len(self._replacements) < self._job.restarts and not self._successes:
+            say(f"{failure}; starting a replacement")
+            self._replacements.add(self._start(rank, len(self._replacements) + 1))
+            return True
+        has_enough = len(self._running) + self._successes >= self._job.min_workers
+        goes_on = has_enough and (
+            self._successes > 0 or self._job_states() not in ([], ["starting"])
+        )
+        say(
+            f"{failure}; the others carry on" if goes_on else f"{failure}, and the job cannot go on"
+        )
+        return goes_on
+
+    def _only_stragglers_remain(self) -> bool:
+        """Whether the job has finished, and its replacements wait for a run that will never start."""
+        if (
+            not self._successes
+            or not self._running
+            or not self._replacements >= self._running.keys()
+        ):
+            return False
+        if time.monotonic() < self._ask_at:
+            return False
+        self._ask_at = time.monotonic() + _ASK_SECONDS
+        return self._job_states() == ["starting"]
+
+    def _job_states(self) -> list[str]:
+        name = environment.text("RINGFOLD_JOB") or environment.launch().job or "default"
+        try:
+            status = fetch_status(
+                self._coordinator, self._network, name if self._job.coordinator else ""
+            )
+        except RingfoldError:
+            return ["unknown"]
+        return [job.state for job in status.jobs]
+
+    def _fail(self) -> int:
+        self._await_all(_REPORT_SECONDS)
+        # A worker that fails leaves its group before it exits, so its victims may exit first.
+        culprit = min(self._failed, key=lambda child: child.blames_a_peer)
+        self._signal_all(signal.SIGTERM)
+        self._await_all(_AFTER_FAILURE_SECONDS)
+        return culprit.finish()
+
+    def _await_all(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while self._running and time.monotonic() < deadline:
+            list(self._collect())
+            time.sleep(_POLL_SECONDS)
+
+    def _signal_all(self, number: int) -> None:
+        for child in list(self._running):
+            child.signal(number)

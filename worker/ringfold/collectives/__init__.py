@@ -1,0 +1,1 @@
+"""What each collective signs, returns and schedules."""

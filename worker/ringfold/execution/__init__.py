@@ -1,0 +1,1 @@
+"""From schedules to programs for the pump, and the one executor that runs them."""

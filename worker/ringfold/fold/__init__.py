@@ -1,0 +1,1 @@
+"""The arithmetic, all of it XLA's. Only `reducer` can be imported without importing JAX."""

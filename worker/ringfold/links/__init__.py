@@ -1,0 +1,1 @@
+"""Opening the links between workers. The pump then moves the bytes."""

@@ -1,0 +1,77 @@
+"""Collectives whose bytes go straight to the rank that needs them."""
+
+from collections.abc import Mapping, Sequence
+
+from ringfold.schedules.steps import (
+    Input,
+    Layout,
+    Operand,
+    Output,
+    Peer,
+    Schedule,
+    Scratch,
+    Step,
+    alone,
+    share,
+)
+
+
+def shuffle(layout: Layout, length: int) -> Schedule:
+    """An all-reduce in which each shard's owner folds it from left to right, in rank order."""
+    if layout.size == 1:
+        return alone(length, finishes=True)
+    shards = [share(length, layout.size, rank) for rank in range(layout.size)]
+    peers = [(Peer(rank), *shards[rank]) for rank in layout.others()]
+    steps = [Step(count, (Input(0, start),), (peer,)) for peer, start, count in peers]
+
+    start, count = shards[layout.rank]
+    terms = [Input(0, start) if rank == layout.rank else Peer(rank) for rank in range(layout.size)]
+    total: Operand = terms[0]
+    for term in terms[1:-1]:
+        steps.append(Step(count, (total, term), (Scratch(),)))
+        total = Scratch()
+    everyone = (Output(0, start), *(peer for peer, _, _ in peers))
+    steps.append(Step(count, (total, terms[-1]), everyone, finishes=True))
+
+    steps += [Step(count, (peer,), (Output(0, start),)) for peer, start, count in reversed(peers)]
+    return [steps]
+
+
+def all_to_all(layout: Layout, sent: Sequence[int], received: Sequence[int]) -> Schedule:
+    """Input piece j goes to rank j, and output piece j comes from it."""
+    return _exchange(
+        layout,
+        {rank: (Input(rank), count) for rank, count in enumerate(sent)},
+        {rank: (Output(rank), count) for rank, count in enumerate(received)},
+    )
+
+
+def gather(layout: Layout, length: int, received: Sequence[int], root: int) -> Schedule:
+    """Rank j's input becomes the root's output piece j. Only the root has `received`."""
+    pieces = {rank: (Output(rank), count) for rank, count in enumerate(received)}
+    return _exchange(layout, {root: (Input(), length)}, pieces)
+
+
+def scatter(layout: Layout, length: int, root: int) -> Schedule:
+    """The root's input piece j becomes rank j's output."""
+    ranks = range(layout.size if layout.rank == root else 0)
+    pieces = {rank: (Input(rank), length) for rank in ranks}
+    return _exchange(layout, pieces, {root: (Output(), length)})
+
+
+def _exchange(
+    layout: Layout,
+    sends: Mapping[int, tuple[Input, int]],
+    receives: Mapping[int, tuple[Output, int]],
+) -> Schedule:
+    """A lane for each transfer, so that a slow peer holds up no other."""
+    steps = []
+    for rank in layout.others():
+        if rank in sends:
+            steps.append(Step(sends[rank][1], (sends[rank][0],), (Peer(rank),)))
+        if rank in receives:
+            steps.append(Step(receives[rank][1], (Peer(rank),), (receives[rank][0],)))
+    if layout.rank in sends and layout.rank in receives:
+        source, count = sends[layout.rank]
+        steps.append(Step(count, (source,), (receives[layout.rank][0],)))
+    return [[step] for step in steps]

@@ -1,0 +1,71 @@
+"""Rewrites that apply to any schedule."""
+
+import itertools
+from dataclasses import replace
+
+from ringfold.schedules.steps import (
+    BLOCK_ELEMENTS,
+    Form,
+    Lane,
+    Operand,
+    Output,
+    Peer,
+    Schedule,
+    Scratch,
+    Step,
+    share,
+)
+from ringfold_protos.limits import MAX_SUBCHUNKS
+
+
+def compressed(schedule: Schedule) -> Schedule:
+    """Codes all that an all-reduce sends.
+
+    A finished chunk is coded once, travels as it is, and is decoded by everyone, its owner
+    included. That is what gives every worker the same bits.
+    """
+    return [_compress(lane) for lane in schedule]
+
+
+def _compress(lane: Lane) -> Lane:
+    used = [o.register for step in lane for o in step.targets if isinstance(o, Scratch)]
+    registers = (Scratch(index, Form.CODED) for index in itertools.count(max(used, default=-1) + 1))
+    passing = next(registers)
+    resent = (source for step in lane for source in step.sources if isinstance(source, Output))
+    kept: dict[Operand, Scratch] = dict(zip(dict.fromkeys(resent), registers, strict=False))
+
+    def coded(operand: Operand) -> Operand:
+        if isinstance(operand, Output):
+            return kept.get(operand, passing)
+        return operand.carrying(Form.CODED) if isinstance(operand, Peer) else operand
+
+    steps = []
+    for step in lane:
+        # Sums commute exactly, and with the coded term first, fewer kernels need compiling.
+        sources = sorted(map(coded, step.sources), key=lambda source: source.form is not Form.CODED)
+        steps.append(replace(step, sources=tuple(sources), targets=tuple(map(coded, step.targets))))
+        outputs = (target for target in step.targets if isinstance(target, Output))
+        steps += [Step(step.count, (coded(output),), (output,)) for output in outputs]
+    return steps
+
+
+def spread(schedule: Schedule, connections: int) -> Schedule:
+    """Cuts each lane's chunks into parts that travel on connections of their own."""
+
+    def part_of(step: Step, part: int) -> Step:
+        blocks = -(-step.count // BLOCK_ELEMENTS)
+        first_block, block_count = share(blocks, connections, part)
+        start = min(first_block * BLOCK_ELEMENTS, step.count)
+
+        def moved(operand: Operand) -> Operand:
+            if isinstance(operand, Peer):
+                return replace(operand, channel=operand.channel + part * MAX_SUBCHUNKS)
+            if isinstance(operand, Scratch):
+                return operand
+            return replace(operand, start=operand.start + start)
+
+        count = min(block_count * BLOCK_ELEMENTS, step.count - start)
+        sources, targets = tuple(map(moved, step.sources)), tuple(map(moved, step.targets))
+        return Step(count, sources, targets, step.finishes)
+
+    return [[part_of(s, part) for s in lane] for lane in schedule for part in range(connections)]

@@ -1,0 +1,1 @@
+"""Users' values, as flat host arrays and back."""

@@ -1,0 +1,128 @@
+"""Pytrees: their leaves, and a description of them that is the same in every process."""
+
+import contextlib
+import functools
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from ringfold.values.dtypes import Array, Spec
+from ringfold.values.kinds import NUMPY, Kind, kind_of
+
+Structure = Any
+"""A `jax.tree_util.PyTreeDef`, or None for a lone array."""
+
+
+def flatten(value: Any) -> tuple[list[Any], Structure]:
+    if type(value) is np.ndarray:
+        return [value], None
+    leaves, structure = _jax_tree().flatten(value)
+    return leaves, None if len(leaves) == 1 and leaves[0] is value else structure
+
+
+def unflatten(structure: Structure, leaves: Sequence[Any]) -> Any:
+    return leaves[0] if structure is None else structure.unflatten(leaves)
+
+
+def cache_key(leaves: list[Any], structure: Structure) -> tuple[Any, ...]:
+    """Equal only for values that one `Tree` can stand for. It is far cheaper to make than one."""
+    return structure, *[
+        (type(leaf), getattr(leaf, "shape", None), getattr(leaf, "dtype", None)) for leaf in leaves
+    ]
+
+
+class Tree:
+    """All of a value but its numbers. Raises, naming the leaf, if the value cannot be sent."""
+
+    def __init__(self, leaves: Sequence[Any], structure: Structure, root: str = "x") -> None:
+        self.structure = structure
+        self.root = root
+        self.paths = [root + path for path in _paths(structure)]
+        self.kinds: list[Kind] = []
+        self.specs: list[Spec] = []
+        for index, leaf in enumerate(leaves):
+            with self.blaming(index):
+                self.kinds.append(kind_of(leaf))
+                self.specs.append(self.kinds[-1].spec(leaf))
+        self._is_plain = all(
+            kind is NUMPY and leaf.dtype.isnative
+            for kind, leaf in zip(self.kinds, leaves, strict=True)
+        )
+
+    def to_host(self, leaves: list[Any]) -> list[Array]:
+        if self._is_plain:
+            return list(map(np.ascontiguousarray, leaves))
+        arrays: list[Array] = []
+        try:
+            for kind, leaf, spec in zip(self.kinds, leaves, self.specs, strict=True):
+                arrays.append(kind.to_host(leaf, spec))
+        except (TypeError, ValueError) as error:
+            raise self._blame(len(arrays), error) from None
+        return arrays
+
+    def from_host(self, arrays: list[Array], leaves: list[Any]) -> Any:
+        """A value with the structure of this one, and each leaf of the kind of its original."""
+        if not self._is_plain:
+            parts = zip(self.kinds, arrays, leaves, strict=True)
+            arrays = [kind.from_host(array, like) for kind, array, like in parts]
+        return unflatten(self.structure, arrays)
+
+    def describe(self, show: Callable[[Spec], str] = str) -> list[str]:
+        lines = [
+            f"{path} = {show(spec)}" for path, spec in zip(self.paths, self.specs, strict=True)
+        ]
+        if self.structure is not None:
+            lines.append(f"the structure {_outline(self.structure)}")
+        return lines
+
+    @contextlib.contextmanager
+    def blaming(self, index: int) -> Iterator[None]:
+        try:
+            yield
+        except (TypeError, ValueError) as error:
+            raise self._blame(index, error) from error.__cause__
+
+    def _blame(self, index: int, error: Exception) -> Exception:
+        kind = TypeError if isinstance(error, TypeError) else ValueError
+        return kind(f"{self.paths[index]}: {error}")
+
+
+@functools.cache
+def _jax_tree() -> Any:
+    import jax
+
+    return jax.tree
+
+
+def _paths(structure: Structure) -> list[str]:
+    if structure is None:
+        return [""]
+    numbered = structure.unflatten(range(structure.num_leaves))
+    paths = [path for path, _ in _jax_tree().leaves_with_path(numbered)]
+    return ["".join(map(_show_key, path)) for path in paths]
+
+
+def _show_key(entry: Any) -> str:
+    return f"[{_literal(entry.key)}]" if hasattr(entry, "key") else _without_addresses(str(entry))
+
+
+def _outline(structure: Structure) -> str:
+    """Names every container, which key paths alone do not: a list and a tuple share theirs."""
+    node = structure.node_data()
+    if node is None:
+        return "*"
+    container, details = node
+    children = [_outline(child) for child in structure.children()]
+    if container is dict:
+        children = [f"{_literal(k)}: {c}" for k, c in zip(details, children, strict=True)]
+    return f"{container.__name__}({', '.join(children)})"
+
+
+def _literal(key: Any) -> str:
+    return _without_addresses(repr(key.item() if isinstance(key, np.generic) else key))
+
+
+def _without_addresses(text: str) -> str:
+    return re.sub(r" at 0x[0-9a-f]+>", ">", text)
