@@ -119,7 +119,7 @@ class Cause(IntEnum):
 
 @dataclass(frozen=True)
 class Report:
-    """The worker has frozen `epoch`. `signature` is that of call `entered`, if it is still in it."""
+    """The worker has frozen `epoch`. `signature` is that of call `entered`, if still in it."""
 
     epoch: int
     cause: Cause

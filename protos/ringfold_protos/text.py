@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 
 def printable(text: str) -> str:
-    """Spells out control characters, so that a name can neither forge a line nor drive a terminal."""
+    """Spells out control characters, so that a name cannot forge a line or drive a terminal."""
     if text.isprintable():
         return text
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

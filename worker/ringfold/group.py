@@ -148,7 +148,7 @@ class Group:
     def recv(
         self, like: Any, source: int, *, tag: int = 0, out: Any = None, name: str | None = None
     ) -> Any:
-        """The next message from `source` with this tag, which must match `like` in shape and dtype."""
+        """The next message from `source` with this tag. It must match `like` in shape and dtype."""
         return self._caller.run_message(like, source, tag, name, out, sends=False)
 
     def split(self, color: int | None, key: int = 0, *, name: str | None = None) -> "Group | None":
@@ -253,7 +253,7 @@ class Group:
         return self._caller.start_message(like, source, tag, name, out, sends=False)
 
     def close(self) -> None:
-        """Leaves the run, after giving pending calls a few seconds. It waits for no other worker."""
+        """Leaves the run, after giving pending calls a few seconds. It waits for no peer."""
         self._membership.close()
 
     def __enter__(self) -> Self:

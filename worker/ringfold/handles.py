@@ -90,7 +90,7 @@ class Handle:
         return max(filter(None, plans), key=lambda plan: plan.epoch).names if any(plans) else ()
 
     def deconstruct(self) -> list["Handle"]:
-        """A new handle for each element of a tuple or list, without a copy. This one stays valid."""
+        """A new handle for each element of a tuple or list, with no copy. This one stays valid."""
         return [Handle(element) for element in self._live().elements()]
 
     def release(self) -> None:

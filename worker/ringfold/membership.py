@@ -85,7 +85,7 @@ class Membership:
             return membership
 
     def subgroup(self, key: str, ranks: list[int]) -> "Membership":
-        """A child run of the members at `ranks`, in that order. Only they call this, with one key."""
+        """A child run of `ranks`, in that order. Only they call it, with one key."""
         plan, shared = self.caller.plan, self.settings.shared
         rank = self.caller.seat.rank
         settings = replace(

@@ -1,4 +1,4 @@
-"""`send` and `recv`: a channel, with a link and a queue of its own, for each peer, tag and direction.
+"""`send` and `recv`: a channel, with its own link and queue, for each peer, tag and direction.
 
 A channel belongs to whoever has the turn in its queue. It outlives epochs, and never runs a
 message again.
@@ -139,7 +139,7 @@ class _Channel:
 
     def _attend_in_call(self) -> None:
         now, agreement = time.monotonic(), self._engine.agreement
-        # What a peer sent before it went may still be on its way, so its loss is not acted on at once.
+        # What a peer sent before it went may still be on its way, so its loss counts only later.
         is_member = agreement.plan is not None and self._peer.id in agreement.plan.ranks
         is_cut_off = agreement.ending is not None and agreement.ending.kind is FailureKind.EVICTED
         if is_member and not is_cut_off:

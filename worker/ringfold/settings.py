@@ -221,7 +221,11 @@ def _name(setting: str, value: object) -> str:
 
 
 def _timeout(value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 < value < math.inf:
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, numbers.Real)
+        or not 0 < float(value) < math.inf
+    ):
         raise SettingError(f"timeout must be a positive, finite number of seconds, not {value!r}")
     return float(value)
 

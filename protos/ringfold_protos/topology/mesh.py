@@ -181,8 +181,8 @@ def _checked_coordinates(values: ArrayLike, mesh_shape: Integers) -> Integers:
             f"the rank of mesh_shape, not {list(coordinates.shape)}"
         )
 
-    def refuse_any(faulty: NDArray[np.bool_], fault: str) -> None:
-        if faulty.any():
+    def refuse_any(faulty: ArrayLike, fault: str) -> None:
+        if np.any(faulty):
             task, ordinal = np.argwhere(faulty)[0]
             place = coordinates[task, ordinal].tolist()
             raise TopologyError(f"coordinate {place} of task {task}, device {ordinal} {fault}")

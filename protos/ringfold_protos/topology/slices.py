@@ -29,7 +29,7 @@ def layout(name: str) -> tuple[list[int], list[list[list[int]]]]:
     match = _NAME.fullmatch(name.strip().lower())
     if match is None:
         raise TopologyError(
-            f"unknown TPU slice {name!r}: write v2, v3, v4, v5e, v5p or v6e and a size, as in v4-128"
+            f"unknown TPU slice {name!r}: give v2, v3, v4, v5e, v5p or v6e and a size, as in v4-8"
         )
     generation, size = match[1], int(match[2])
     chips = _chips(generation, size)

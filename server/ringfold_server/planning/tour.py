@@ -18,7 +18,7 @@ _SEARCH_EFFORT = 10_000_000
 
 @functools.lru_cache(maxsize=16)
 def task_order(topology: Topology) -> tuple[int, ...]:
-    """Every task once, from task 0: a closed tour if one is found, else as near to one as can be."""
+    """Every task once, from task 0: a closed tour if one is found, else the nearest to one."""
     neighbours = _neighbours(topology)
 
     def jumps(order: Sequence[int]) -> int:

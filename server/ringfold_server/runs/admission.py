@@ -91,7 +91,9 @@ def _check_settings(settings: JobSettings) -> None:
         width, devices = topology.devices_per_task, topology.num_tasks * topology.devices_per_task
         _check_count("with this topology, subchunks", settings.subchunks, width)
         _check_count("with this topology, workers", settings.workers, devices)
-        _check_count("devices × subchunks", devices * settings.subchunks, limits.MAX_RING_ENTRIES)
+        _check_count(
+            "devices times subchunks", devices * settings.subchunks, limits.MAX_RING_ENTRIES
+        )
         if order and len(order) != width:
             raise Refusal(f"device_order has {len(order)} entries, but a task has {width} devices")
 

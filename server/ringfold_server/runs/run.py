@@ -86,7 +86,7 @@ class Run:
         return not self.has_member(worker) or worker in self.presence.silent(self._dead_after, now)
 
     def yields_name(self, now: float, *, wanted: bool) -> bool:
-        """A fixed run gives up its job's name when any member goes, an elastic one with its last."""
+        """A fixed run frees its job's name when any member goes, an elastic one with its last."""
         if self.has_ended:
             return True
         if self.record.settings.elastic:
@@ -246,7 +246,7 @@ class Run:
         self._decide(freeze, survivors, losses, committed, failure, now)
 
     def _await_probes(self, freeze: Freeze, committed: int, now: float) -> bool:
-        """The first report freezes everyone, which hides any other cut links until they are tried."""
+        """The first report freezes everyone, which hides other cut links until they are tried."""
         faults = self._link_faults
         if not freeze.unreachable or faults is None or faults.committed != committed:
             return False
@@ -343,8 +343,8 @@ class Run:
         """Stores and sends a verdict. Without `members` it ends the run."""
         old = self.plan
         joined = [member for member in members if member.id not in old.ranks]
-        changes = [self._explain(losses), joined and f"{listed(m.name for m in joined)} joined"]
-        reason = "; ".join(filter(None, changes))
+        arrivals = f"{listed(member.name for member in joined)} joined" if joined else ""
+        reason = "; ".join(filter(None, [self._explain(losses), arrivals]))
         evicted = [Departure(w, self._member(w).name, x.reason) for w, x in losses.items()]
         change = [Change(old.epoch + bool(members), reason)] if reason else []
         verdict = replace(

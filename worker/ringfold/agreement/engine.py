@@ -289,9 +289,9 @@ class Engine:
                 patience += timeout + _VERDICT_DEAD_AFTERS * self._dead_after
             if time.monotonic() - start >= patience:
                 message = (
-                    f"the call met a fault, and the coordinator at {self._settings.coordinator} did "
-                    f"not settle it within {patience:g} s. Its outcome is unknown, and the group is "
-                    "closed. Bring the coordinator back, and restart the job"
+                    f"the call met a fault, and the coordinator at {self._settings.coordinator} "
+                    f"did not settle it within {patience:g} s. Its outcome is unknown, and the "
+                    "group is closed. Bring the coordinator back, and restart the job"
                 )
                 agreement.end(Failure(FailureKind.COORDINATOR_LOST, message))
             self._await_event()

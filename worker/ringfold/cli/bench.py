@@ -38,7 +38,7 @@ class _Case:
 
 
 def _total(pattern: Array, size: int) -> Array:
-    return pattern * size + size * (size - 1) // 2
+    return np.asarray(pattern * size + size * (size - 1) // 2)
 
 
 def _ranks(size: int) -> Array:
@@ -90,7 +90,7 @@ def bench(
             "--workers",
             min=1,
             max=MAX_WORKERS,
-            help="Start this many here. Without it, be one worker of the job that the variables name.",
+            help="Start this many here. Without it, be one worker of a real job.",
         ),
     ] = None,
     collective: Annotated[str, typer.Option(help=f"One of {', '.join(_CASES)}.")] = "all_reduce",
@@ -115,7 +115,7 @@ def bench(
         )
         raise typer.Exit(supervise(job))
 
-    with ringfold.attach(coordinator and str(coordinator)) as group:
+    with ringfold.attach(str(coordinator) if coordinator else None) as group:
         prints_table = group.rank == 0 and not as_json
         if prints_table:
             print(f"# {collective} of float32 on {group.size} workers, median of {calls} calls")
@@ -145,7 +145,7 @@ def _sizes(smallest: int, largest: int) -> Iterator[int]:
 def _measure(group: ringfold.Group, collective: str, size: int, calls: int) -> _Row:
     case, call, workers = _CASES[collective], getattr(group, collective), group.size
     columns = max(size // 4 // workers, 1)
-    pattern = np.resize(np.arange(_PERIOD, dtype=np.float32), (workers, columns))
+    pattern = (np.arange(workers * columns) % _PERIOD).astype(np.float32).reshape(workers, columns)
     given, expected = case.given(pattern, group.rank), case.expected(pattern, group.rank, workers)
     seconds, wrong = [], 0
     for _ in range(_WARM_UP_CALLS + calls):

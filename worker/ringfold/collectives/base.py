@@ -142,7 +142,7 @@ class OutOfDate(Collective):
 
 
 def whole(specs: Sequence[Spec], indices: Iterable[int], first: int = 0) -> Piece:
-    """The leaves at `indices`, end to end. `first` is the number of leaf 0 among the call's arrays."""
+    """The leaves at `indices`, end to end. Leaf 0 is number `first` among the call's arrays."""
     return [(first + index, 0, specs[index].nbytes) for index in indices]
 
 

@@ -79,7 +79,7 @@ class _Lowering:
 
     def phase(self, transfer: Transfer, unfolded: _native.Format) -> _native.Phase:
         fold = transfer.fold
-        formats = {form: unfolded for form in Form}
+        formats = dict.fromkeys(Form, unfolded)
         if fold:
             formats = {form: _native.Format(*codec.block) for form, codec in fold.codecs.items()}
         itemsize = fold.codecs[Form.RAW].block[1] if fold else 1

@@ -25,7 +25,7 @@ class Tuning:
         return _native.SegmentShape(self.window + 2, self.slice_bytes)
 
     def slice_elements(self, itemsize: int, buffers: int) -> int:
-        """Slices shrink when a schedule needs so many `buffers` that scratch would pass its bound."""
+        """Slices shrink when a schedule has so many `buffers` that scratch would pass its bound."""
         slice_bytes = min(self.slice_bytes, _SCRATCH_BYTES // (buffers * (self.window + 1)))
         return max(slice_bytes // itemsize // BLOCK_ELEMENTS, 1) * BLOCK_ELEMENTS
 

@@ -24,17 +24,19 @@ _WINDOW_BYTES = 2**48  # Linux maps nothing higher unless it is asked to.
 
 _COMPILE_OPTIONS = {
     "xla_cpu_prefer_vector_width": 512,
-    # A tile is too small to share between threads.
-    "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
+    # A tile is too small to share between threads. The simplifier would turn a mean's division
+    # into a product with the reciprocal, which rounds twice.
+    "xla_disable_hlo_passes": "cpu-parallel-task-assigner,algsimp",
     # XLA_FLAGS must not be able to drop a NaN or reorder a sum.
     "xla_cpu_enable_fast_math": False,
     "xla_cpu_enable_fast_min_max": False,
+    "xla_allow_excess_precision": False,
 }
 
 
 @functools.cache
 def _device() -> Any:
-    client = xla_client.make_cpu_client(asynchronous=False, num_devices=1)
+    client: Any = xla_client.make_cpu_client(asynchronous=False, num_devices=1)
     xla_client.register_custom_call_target(
         NEXT_TILE, _native.next_tile_handler, platform="cpu", api_version=1
     )

@@ -53,7 +53,7 @@ def await_route(coordinator: Address, timeout: float) -> tuple[str, str]:
 
 
 def open_data_port(network: Network, local_ip: str) -> tuple[Listener, Address]:
-    """Listens where peers will dial. The host's own name is never resolved: it is often loopback."""
+    """Listens where peers will dial. The host's own name is never resolved: it may be 127.x."""
     advertised = Address.parse(network.advertise or local_ip, default_port=0)
     setting = f"RINGFOLD_ADVERTISE (Network.advertise) is {network.advertise!r}"
     if advertised.is_wildcard:

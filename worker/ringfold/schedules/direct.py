@@ -25,12 +25,14 @@ def shuffle(layout: Layout, length: int) -> Schedule:
     steps = [Step(count, (Input(0, start),), (peer,)) for peer, start, count in peers]
 
     start, count = shards[layout.rank]
-    terms = [Input(0, start) if rank == layout.rank else Peer(rank) for rank in range(layout.size)]
-    total: Operand = terms[0]
+    terms: list[Operand] = [
+        Input(0, start) if rank == layout.rank else Peer(rank) for rank in range(layout.size)
+    ]
+    total = terms[0]
     for term in terms[1:-1]:
         steps.append(Step(count, (total, term), (Scratch(),)))
         total = Scratch()
-    everyone = (Output(0, start), *(peer for peer, _, _ in peers))
+    everyone: tuple[Operand, ...] = (Output(0, start), *(peer for peer, _, _ in peers))
     steps.append(Step(count, (total, terms[-1]), everyone, finishes=True))
 
     steps += [Step(count, (peer,), (Output(0, start),)) for peer, start, count in reversed(peers)]

@@ -1,5 +1,6 @@
 """The dtypes that can be sent."""
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -28,7 +29,7 @@ class Spec:
     shape: tuple[int, ...]
     dtype: Dtype
 
-    @property
+    @functools.cached_property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 

@@ -15,4 +15,4 @@ pool = _native.Pool(IDLE_LIMIT_BYTES, IDLE_LIMIT_ON_NEW_SIZE_BYTES)
 
 
 def allocate(spec: Spec) -> Array:
-    return np.ndarray(spec.shape, spec.dtype, pool.take(spec.nbytes))
+    return np.ndarray(spec.shape, spec.dtype, pool.take(spec.nbytes))  # type: ignore[arg-type]

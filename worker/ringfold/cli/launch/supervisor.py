@@ -165,7 +165,7 @@ class _Supervisor:
         return goes_on
 
     def _only_stragglers_remain(self) -> bool:
-        """Whether the job has finished, and its replacements wait for a run that will never start."""
+        """Whether the job is over, and its replacements wait for a run that will never start."""
         if (
             not self._successes
             or not self._running

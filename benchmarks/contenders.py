@@ -1,0 +1,160 @@
+"""Each library behind one face, in its best ordinary configuration. This runs in the workers.
+
+A contender's `prepare(collective, x)` returns a function that makes one call and returns the
+result. Whatever can be done before the clock starts, such as allocating, is done in `prepare`.
+"""
+
+import os
+import socket
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+Call = Callable[[], Any]
+
+
+class Ringfold:
+    """A plain call: the result is a new array, and the input stays intact."""
+
+    def __init__(self, rank: int, size: int, port: int) -> None:
+        import ringfold
+
+        self.group = ringfold.attach(workers=size, rank=rank)
+        self.barrier = self.group.barrier
+
+    def prepare(self, collective: str, x: np.ndarray) -> Call:
+        group = self.group
+        if collective.startswith("all_reduce_"):
+            compress = collective.removeprefix("all_reduce_")
+            return lambda: group.all_reduce(x, compress=compress)
+        if collective == "send":
+            return lambda: (
+                group.recv(x, group.rank - 1) if group.rank % 2 else group.send(x, group.rank + 1)
+            )
+        call = getattr(group, collective)
+        return lambda: call(x)
+
+
+class Gloo:
+    """In place wherever torch.distributed allows it, and into tensors that already exist."""
+
+    def __init__(self, rank: int, size: int, port: int) -> None:
+        import torch
+        import torch.distributed as dist
+
+        host = os.environ.get("MASTER_ADDR", "127.0.0.1")
+        dist.init_process_group("gloo", f"tcp://{host}:{port}", rank=rank, world_size=size)
+        self.torch, self.dist, self.rank, self.size = torch, dist, rank, size
+        self.barrier = dist.barrier
+
+    def prepare(self, collective: str, x: np.ndarray) -> Call:
+        dist, rank, tensor = self.dist, self.rank, self.torch.from_numpy(x)
+        out = tensor
+        if collective in ("all_gather", "gather"):
+            out = self.torch.ones(self.size, *x.shape)
+        elif collective in ("reduce_scatter", "scatter"):
+            out = self.torch.ones(x.shape[1:])
+        elif collective == "all_to_all":
+            out = self.torch.ones(x.shape)
+        rows = list(out if collective == "gather" else tensor) if rank == 0 else None
+        call = {
+            "all_reduce": lambda: dist.all_reduce(tensor),
+            "reduce": lambda: dist.reduce(tensor, 0),
+            "reduce_scatter": lambda: dist.reduce_scatter_tensor(out, tensor.view(-1)),
+            "all_gather": lambda: dist.all_gather_into_tensor(out.view(-1), tensor),
+            "gather": lambda: dist.gather(tensor, rows, 0),
+            "broadcast": lambda: dist.broadcast(tensor, 0),
+            "scatter": lambda: dist.scatter(out, rows, 0),
+            "all_to_all": lambda: dist.all_to_all_single(out, tensor),
+            "send": lambda: (
+                dist.recv(tensor, rank - 1) if rank % 2 else dist.send(tensor, rank + 1)
+            ),
+        }[collective]
+        return lambda: (call(), out)[1]
+
+
+class Mpi:
+    """Open MPI or MPICH, in place."""
+
+    def __init__(self, rank: int, size: int, port: int) -> None:
+        from mpi4py import MPI
+
+        self.mpi, self.world = MPI, MPI.COMM_WORLD
+        assert (self.world.rank, self.world.size) == (rank, size)
+        self.barrier = self.world.Barrier
+
+    def prepare(self, collective: str, x: np.ndarray) -> Call:
+        all_reduce, in_place = self.world.Allreduce, self.mpi.IN_PLACE
+        return lambda: all_reduce(in_place, x) or x
+
+
+class JaxPsum:
+    """A jitted `psum` over one CPU device in each process."""
+
+    def __init__(self, rank: int, size: int, port: int) -> None:
+        import jax
+
+        jax.distributed.initialize(
+            f"127.0.0.1:{port}", size, rank, coordinator_bind_address=f"127.0.0.1:{port}"
+        )
+        self.jax, self.size = jax, size
+        mesh = jax.make_mesh((size,), ("workers",))
+        self.sharding = jax.NamedSharding(mesh, jax.P("workers"))
+        psum = jax.shard_map(
+            lambda x: jax.lax.psum(x, "workers"),
+            mesh=mesh,
+            in_specs=jax.P("workers"),
+            out_specs=jax.P(),
+        )
+        self.psum = jax.jit(psum)
+        self.barrier = self.prepare("all_reduce", np.zeros(1, np.float32))
+
+    def prepare(self, collective: str, x: np.ndarray) -> Call:
+        shards = [self.jax.device_put(x, self.jax.local_devices()[0])]
+        spread = self.jax.make_array_from_single_device_arrays(
+            (self.size * x.size,), self.sharding, shards
+        )
+        return lambda: self.psum(spread).block_until_ready()
+
+
+class BareExchange:
+    """The limit: the bytes of a ring all-reduce go round a TCP ring, and nothing is added."""
+
+    is_checked = False
+
+    def __init__(self, rank: int, size: int, port: int) -> None:
+        from benchmarks.harness import patiently
+
+        self.size = size
+        with socket.create_server(("127.0.0.1", port + rank)) as listener:
+            successor = ("127.0.0.1", port + (rank + 1) % size)
+            self.succ = patiently(lambda: socket.create_connection(successor))
+            self.pred = listener.accept()[0]
+        self.succ.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self.succ.setblocking(False)
+        self.pred.setblocking(False)
+
+    def barrier(self) -> None:
+        for _ in range(self.size):
+            self._exchange(memoryview(b"!"), memoryview(bytearray(1)))
+
+    def prepare(self, collective: str, x: np.ndarray) -> Call:
+        share = x.nbytes * (self.size - 1) // self.size
+        source, target = (a.data.cast("B")[-share:] for a in (x, x.copy()))
+        return lambda: (self._exchange(source, target), self._exchange(target, source))
+
+    def _exchange(self, source: memoryview, target: memoryview) -> None:
+        sent = received = 0
+        while sent < len(source) or received < len(target):
+            try:
+                # Never far ahead of the receiver, so that the bytes are still in cache for it.
+                if sent < min(len(source), received + 2**19):
+                    sent += self.succ.send(source[sent : sent + 2**18])
+            except BlockingIOError:
+                pass
+            try:
+                if received < len(target):
+                    received += self.pred.recv_into(target[received : received + 2**18])
+            except BlockingIOError:
+                os.sched_yield()

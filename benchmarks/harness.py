@@ -1,0 +1,185 @@
+"""Starts each contender's workers, and gives the contenders turns. Those not in turn sleep."""
+
+import contextlib
+import os
+import random
+import socket
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from multiprocessing.connection import Connection, Listener
+from pathlib import Path
+from typing import Any, TypeVar
+
+from ringfold.cli.launch.local_coordinator import local_coordinator
+
+T = TypeVar("T")
+
+ROOT = Path(__file__).parents[1]
+MPICH = ROOT / "build" / "mpich"
+CONTENDERS = {
+    "Ringfold": "benchmarks.contenders:Ringfold",
+    "Gloo": "benchmarks.contenders:Gloo",
+    "Open MPI": "benchmarks.contenders:Mpi",
+    "MPICH": "benchmarks.contenders:Mpi",
+    "JAX psum": "benchmarks.contenders:JaxPsum",
+    "bare exchange": "benchmarks.contenders:BareExchange",
+}
+_ANSWER_SECONDS = 900
+
+
+class Crew:
+    def __init__(self, connections: Sequence[Connection]) -> None:
+        self._connections = connections
+
+    def ask(self, function: str, *arguments: Any) -> list[Any]:
+        """Runs `module:function(contender, rank, size, *arguments)` on every worker."""
+        for connection in self._connections:
+            connection.send((function, arguments))
+        return self.answers()
+
+    def answers(self) -> list[Any]:
+        if not all(connection.poll(_ANSWER_SECONDS) for connection in self._connections):
+            raise TimeoutError("a benchmark worker does not answer")
+        return [connection.recv() for connection in self._connections]
+
+
+@contextlib.contextmanager
+def crew(
+    name: str,
+    size: int,
+    transport: str = "tcp",
+    *,
+    contender: str | None = None,
+    place: Callable[[int], tuple[list[str], Mapping[str, str]]] = lambda rank: ([], {}),
+) -> Iterator[Crew]:
+    """`transport` is "tcp" or "host". `place` gives a rank's command prefix and variables."""
+    with contextlib.ExitStack() as stack:
+        control = stack.enter_context(tempfile.TemporaryDirectory()) + "/control"
+        listener = stack.enter_context(Listener(control, backlog=size))
+        env = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+        env["RINGFOLD_TRANSPORT"] = "tcp" if transport == "tcp" else "auto"
+        if name.startswith("Ringfold") and "RINGFOLD_COORDINATOR" not in place(0)[1]:
+            address, network = stack.enter_context(local_coordinator())
+            env |= {"RINGFOLD_COORDINATOR": str(address), "RINGFOLD_TOKEN": network.token}
+        worker = [sys.executable, "-m", "benchmarks.worker", control, contender or CONTENDERS[name]]
+        worker += [str(size), str(_free_ports(size))]
+        if name in _MPI_LAUNCHERS:
+            launches = [_MPI_LAUNCHERS[name](size, transport)]
+        else:
+            launches = [
+                (p, {"BENCHMARK_RANK": str(r), **v}) for r in range(size) for p, v in [place(r)]
+            ]
+        for prefix, variables in launches:
+            process = subprocess.Popen(
+                [*prefix, *worker], env=env | variables, cwd=ROOT, stdout=sys.stderr
+            )
+            stack.callback(_end, process)
+        connections = [stack.enter_context(listener.accept()) for _ in range(size)]
+        workers = Crew(connections)
+        workers.answers()
+        yield workers
+        for connection in connections:
+            connection.send(None)
+
+
+def in_turns(measures: Mapping[str, Callable[[], float]], turns: int) -> dict[str, float]:
+    """Each measure's median. They alternate, so that a slow minute of the machine hits all."""
+    figures: dict[str, list[float]] = {name: [] for name in measures}
+    for _ in range(turns):
+        for name, measure in measures.items():
+            figures[name].append(measure())
+    return {name: statistics.median(values) for name, values in figures.items()}
+
+
+def time_in_turns(
+    crews: Mapping[str, Crew], collective: str, nbytes: int, turns: int
+) -> dict[str, float]:
+    """Seconds a call, as its slowest worker saw it."""
+
+    def measure(workers: Crew) -> Callable[[], float]:
+        return lambda: max(workers.ask("benchmarks.worker:time_calls", collective, nbytes))
+
+    return in_turns({name: measure(workers) for name, workers in crews.items()}, turns)
+
+
+def show_size(nbytes: int) -> str:
+    unit = min((nbytes.bit_length() - 1) // 10, 3)
+    return f"{nbytes / 1024**unit:g} {('B', 'KiB', 'MiB', 'GiB')[unit]}"
+
+
+def parse_size(text: str) -> int:
+    unit = "BKMG".find(text[-1].upper())
+    return int(float(text[:-1]) * 1024**unit) if unit >= 0 else int(text)
+
+
+def patiently(connect: Callable[[], T]) -> T:
+    for _ in range(600):
+        with contextlib.suppress(ConnectionRefusedError):
+            return connect()
+        time.sleep(0.1)
+    return connect()
+
+
+def _open_mpi(size: int, transport: str) -> tuple[list[str], dict[str, str]]:
+    command = [
+        str(Path(sys.executable).with_name("mpirun")),
+        "--allow-run-as-root",
+        "-n",
+        str(size),
+    ]
+    command += [
+        "--mca",
+        "pml",
+        "ob1",
+        "--mca",
+        "btl",
+        "tcp,self" if transport == "tcp" else "sm,self",
+    ]
+    command += ["--mca", "btl_tcp_if_include", "lo"]
+    if size > len(os.sched_getaffinity(0)):
+        command += ["--oversubscribe", "--mca", "mpi_yield_when_idle", "1"]
+    return command, {}
+
+
+def _mpich(size: int, transport: str) -> tuple[list[str], dict[str, str]]:
+    variables = {
+        "MPI4PY_LIBMPI": str(MPICH / "lib" / "libmpi.so.12"),
+        "LD_LIBRARY_PATH": str(MPICH / "lib"),
+        # Not UCX, which misreads its peers' addresses under MPIR_CVAR_NOLOCAL.
+        "MPIR_CVAR_CH4_NETMOD": "ofi",
+        "FI_PROVIDER": "tcp",
+        "FI_TCP_IFACE": "lo",
+    }
+    if transport == "tcp":
+        variables |= {"MPIR_CVAR_NOLOCAL": "1"}
+    command = [str(MPICH / "bin" / "mpiexec"), "-hosts", "127.0.0.1", "-n", str(size)]
+    if size > len(os.sched_getaffinity(0)):
+        variables["MPIR_CVAR_ENABLE_HEAVY_YIELD"] = "1"
+    else:
+        command += ["-bind-to", "core"]
+    return command, variables
+
+
+_MPI_LAUNCHERS = {"Open MPI": _open_mpi, "MPICH": _mpich}
+
+
+def _free_ports(count: int) -> int:
+    """The first of a row of free ports, below the range that the kernel hands out."""
+    while True:
+        first = random.randrange(20000, 30000)
+        with contextlib.suppress(OSError):
+            for port in range(first, first + count):
+                socket.create_server(("127.0.0.1", port)).close()
+            return first
+
+
+def _end(process: subprocess.Popen[bytes]) -> None:
+    try:
+        process.wait(20)
+    except subprocess.TimeoutExpired:
+        process.terminate()
+        process.wait()

@@ -1,0 +1,148 @@
+import os
+import re
+import signal
+import subprocess
+import textwrap
+
+import pytest
+
+from tests.support.cluster import RINGFOLD, wait_until
+from tests.support.commands import is_running, ringfold
+
+
+@pytest.fixture
+def script(tmp_path):
+    def write(body):
+        path = tmp_path / "job.py"
+        imports = "import os, signal, subprocess, sys, time\nimport ringfold\n"
+        path.write_text(imports + textwrap.dedent(body))
+        return path
+
+    return write
+
+
+def test_lines_are_marked_by_rank_and_arguments_pass_through(script):
+    path = script("""
+        group = ringfold.attach()
+        print(group.rank, group.all_reduce(1), *sys.argv[1:])
+        print("unfinished", end="", file=sys.stderr)
+    """)
+    finished = ringfold("run", "-n", 2, path, "-n", "--help", "$HOME")
+    assert finished.returncode == 0
+    assert sorted(finished.stdout.splitlines()) == [f"[{r}] {r} 2 -n --help $HOME" for r in (0, 1)]
+    assert sorted(finished.stderr.splitlines()) == ["[0] unfinished", "[1] unfinished"]
+
+
+def test_a_command_runs_against_a_named_coordinator(cluster):
+    address = cluster.coordinator.address
+    finished = ringfold(
+        "run", "-n", 1, "--coordinator", address, "printenv", "RINGFOLD_COORDINATOR"
+    )
+    assert finished.stdout == f"[0] {address}\n"
+
+
+@pytest.mark.parametrize(
+    ("failure", "status"), [("sys.exit(7)", 7), ("os.kill(os.getpid(), signal.SIGKILL)", 137)]
+)
+def test_the_failing_workers_status_is_returned_and_not_its_victims(script, failure, status):
+    path = script(f"""
+        import atexit
+        with ringfold.attach() as group:
+            if group.rank == 1:
+                atexit.register(time.sleep, 0.5)
+                {failure}
+            group.barrier()
+    """)
+    finished = ringfold("run", "-n", 3, path)
+    assert finished.returncode == status
+    assert "WorkerLostError: call 1 (barrier): worker-1" in finished.stderr
+
+
+def test_a_failure_ends_even_stubborn_workers_and_their_children(script):
+    path = script("""
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        print(os.getpid(), subprocess.Popen(["sleep", "100"]).pid)
+        if ringfold.attach().rank == 0:
+            sys.exit(3)
+        time.sleep(100)
+    """)
+    finished = ringfold("run", "-n", 2, path)
+    pids = re.findall(r" (\d+)", finished.stdout)
+    assert finished.returncode == 3 and len(pids) == 4
+    wait_until(lambda: not any(map(is_running, pids)), 5)
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGKILL])
+def test_a_signal_reaches_the_workers_and_leaves_no_process(script, tmp_path, number):
+    path = script("""
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, lambda number, _: sys.exit(f"got {number}"))
+        print("ready")
+        time.sleep(100)
+    """)
+    launcher = subprocess.Popen(
+        [*RINGFOLD, "run", "-n", "2", path],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        env=os.environ | {"TMPDIR": str(tmp_path)},
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
+    assert all("ready" in launcher.stdout.readline() for _ in range(2))
+    with open(f"/proc/{launcher.pid}/task/{launcher.pid}/children") as file:
+        children = file.read().split()
+    launcher.send_signal(number)
+    errors = launcher.communicate(timeout=30)[1]
+    assert len(children) == 3
+    wait_until(lambda: not any(map(is_running, children)), 5)
+    if number != signal.SIGKILL:
+        assert launcher.returncode == 128 + number
+        assert errors.count(f"got {number}") == 2
+        assert not list(tmp_path.glob("ringfold-*"))
+
+
+ELASTIC = """
+    with ringfold.attach() as group:
+        if os.environ["RINGFOLD_NAME"] == "worker-1":
+            group.sync(0)
+            os._exit(9)
+        step = 0
+        while (step := group.sync(step)) < 3 or group.size < {size}:
+            step += group.all_reduce(1) // group.size
+        print(*group.members)
+"""
+
+
+def test_an_elastic_job_carries_on_past_a_dead_worker(script):
+    finished = ringfold("run", "-n", 3, "--min-workers", 2, script(ELASTIC.format(size=2)))
+    assert finished.returncode == 0
+    assert finished.stdout.count("worker-0 worker-2\n") == 2
+
+
+def test_a_dead_worker_is_replaced(script):
+    path = script(ELASTIC.format(size=3))
+    finished = ringfold("run", "-n", 3, "--min-workers", 2, "--restarts", 1, path)
+    assert finished.returncode == 0
+    assert finished.stdout.count("worker-0 worker-2 worker-1.1\n") == 3
+
+
+def test_a_replacement_that_comes_after_the_end_holds_nothing_up(script):
+    path = script("""
+        if os.environ["RINGFOLD_NAME"] == "worker-1.1":
+            time.sleep(2)
+        group = ringfold.attach()
+        if group.rank == 1:
+            os._exit(9)
+        group.barrier()
+        time.sleep(0.5)
+    """)
+    assert ringfold("run", "-n", 2, "--min-workers", 1, "--restarts", 1, path).returncode == 0
+
+
+@pytest.mark.parametrize("when", ["before", "after"])
+def test_an_elastic_job_that_cannot_go_on_fails(script, when):
+    death = 'os.environ["RINGFOLD_RANK"] == "1" and os._exit(9)'
+    lines = [death, "group = ringfold.attach()"][:: 1 if when == "before" else -1]
+    path = script("\n".join([*lines, "group.sync(0)"]))
+    minimum = 1 if when == "before" else 2
+    assert ringfold("run", "-n", 2, "--min-workers", minimum, path).returncode == 9

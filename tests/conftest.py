@@ -1,0 +1,32 @@
+import contextlib
+import os
+
+import hypothesis
+import pytest
+
+from tests.support.cluster import Cluster, Coordinator
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+for variable in [name for name in os.environ if name.startswith("RINGFOLD_")]:
+    del os.environ[variable]
+
+
+@pytest.fixture(scope="session")
+def shared_coordinator():
+    with contextlib.closing(Coordinator()) as coordinator:
+        yield coordinator
+
+
+@pytest.fixture
+def cluster(shared_coordinator):
+    with Cluster(shared_coordinator) as cluster:
+        yield cluster
+
+
+@pytest.fixture(scope="module")
+def lasting_cluster(shared_coordinator):
+    """For teams that the tests of one module share."""
+    with Cluster(shared_coordinator) as cluster:
+        yield cluster
