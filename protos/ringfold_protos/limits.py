@@ -3,10 +3,16 @@
 MAX_JOBS = 1024
 MAX_WORKERS = 8192
 MAX_NAME_LENGTH = 256
+# A subgroup's job name extends its parent's.
+MAX_SUBGROUP_NAME_LENGTH = 8 * MAX_NAME_LENGTH
+MAX_TOKEN_LENGTH = 1024
+MAX_WATCHERS = 8192
 MAX_SUBCHUNKS = 64
 MAX_MESH_POSITIONS = 2**20
 # Entries of each ring table, over all subchunks. It keeps a plan within one message.
 MAX_RING_ENTRIES = 2**18
 MAX_MESSAGE_BYTES = 4 * 2**20
+# The status of many large jobs is longer than anything that the coordinator takes in.
+MAX_REPLY_BYTES = 256 * 2**20
 # Of the description of a call, which travels only to explain a mismatch.
 MAX_DESCRIPTION_BYTES = 2 * 2**20

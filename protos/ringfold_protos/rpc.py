@@ -1,6 +1,10 @@
-"""The gRPC names and options that both sides share."""
+"""The gRPC names, credentials and options that both sides share."""
 
-from ringfold_protos.limits import MAX_MESSAGE_BYTES
+import os
+import re
+
+from ringfold_protos.errors import RingfoldError
+from ringfold_protos.limits import MAX_MESSAGE_BYTES, MAX_REPLY_BYTES, MAX_TOKEN_LENGTH
 
 SERVICE = "ringfold.v1.Coordinator"
 RECONNECT_SECONDS = 1.0
@@ -17,9 +21,29 @@ def authorization(token: str | None) -> tuple[tuple[str, str], ...]:
     return (("authorization", f"Bearer {token}"),) if token else ()
 
 
+def check_token(token: str, source: str) -> None:
+    """A token must fit a header. The error never repeats it."""
+    if not re.fullmatch(rf"[ -~]{{1,{MAX_TOKEN_LENGTH}}}", token):
+        raise RingfoldError(
+            f"{source} must hold one line of 1 to {MAX_TOKEN_LENGTH} printable ASCII characters"
+        )
+
+
+def read_token(path: str | os.PathLike[str]) -> str:
+    source = f"the token file {os.fspath(path)!r}"
+    try:
+        with open(path, encoding="utf-8-sig", errors="replace") as file:
+            token = file.read(2 * MAX_TOKEN_LENGTH).strip()
+    except OSError as error:
+        raise RingfoldError(f"{source} cannot be read: {error.strerror}") from None
+    check_token(token, source)
+    return token
+
+
 def client_options() -> Options:
     return [
         *_keepalive(interval_seconds=5, timeout_seconds=10),
+        ("grpc.max_receive_message_length", MAX_REPLY_BYTES),
         ("grpc.enable_http_proxy", 0),
         # Otherwise groups of one process share a connection, and with it their fate.
         ("grpc.use_local_subchannel_pool", 1),
@@ -35,6 +59,7 @@ def server_options(silence_seconds: float) -> Options:
     return [
         *_keepalive(interval_seconds=silence_seconds / 4, timeout_seconds=silence_seconds * 3 / 4),
         ("grpc.http2.min_ping_interval_without_data_ms", 1000),
+        ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
         # A second coordinator on the same port must fail, not take half of the workers.
         ("grpc.so_reuseport", 0),
     ]
@@ -47,5 +72,4 @@ def _keepalive(interval_seconds: float, timeout_seconds: float) -> Options:
         ("grpc.keepalive_timeout_ms", int(timeout_seconds * 1000)),
         ("grpc.http2.ping_timeout_ms", int(timeout_seconds * 1000)),
         ("grpc.http2.max_pings_without_data", 0),
-        ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
     ]

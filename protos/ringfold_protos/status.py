@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ringfold_protos.messages import Progress
+from ringfold_protos.messages import PROTOCOL, Progress
 
 
 @dataclass(frozen=True)
@@ -16,6 +16,21 @@ class WorkerStatus:
     task: int | None = None
     devices: tuple[int, ...] = ()
     progress: Progress | None = None
+    """The last that was heard of it."""
+
+    @property
+    def place(self) -> str:
+        if self.task is None:
+            return ""
+        noun = "device" if len(self.devices) == 1 else "devices"
+        devices = f", {noun} {','.join(map(str, self.devices))}" if self.devices else ""
+        return f"task {self.task}{devices}"
+
+    @property
+    def last_call(self) -> str:
+        if self.progress is None or self.progress.entered < 0:
+            return ""
+        return f"{self.progress.entered} ({self.progress.label})"
 
 
 @dataclass(frozen=True)
@@ -39,7 +54,19 @@ class JobStatus:
     changes: tuple[Change, ...] = ()
     evictions: int = 0
 
+    def most_telling(self, most: int) -> list[WorkerStatus]:
+        """That many workers in their usual order, among them first whoever holds the job up."""
+
+        def interest(index: int) -> tuple[bool, bool]:
+            state = self.workers[index].state
+            return state not in ("late", "silent"), state == "gone"
+
+        chosen = sorted(range(len(self.workers)), key=interest)[:most]
+        return [self.workers[index] for index in sorted(chosen)]
+
 
 @dataclass(frozen=True)
 class Status:
     jobs: tuple[JobStatus, ...]
+    protocol: int = PROTOCOL
+    """The version that the coordinator asks of workers."""

@@ -10,6 +10,10 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
+def clipped(text: str, most: int) -> str:
+    return text if len(text) <= most else f"{text[: most - 3]}..."
+
+
 def listed(items: Iterable[str], *, most: int = 8, separator: str = ", ") -> str:
     """Joins names or phrases, counting those past the first `most`."""
     shown = [printable(item) for item in items]

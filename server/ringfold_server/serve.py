@@ -2,26 +2,33 @@
 
 import asyncio
 import contextlib
+import logging
+import resource
 import signal
 import socket
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import grpc
 import uvloop
+from google.protobuf.message import DecodeError
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from ringfold_protos import rpc
 from ringfold_protos.address import Address
 from ringfold_protos.errors import RingfoldError
+from ringfold_server.access import Gate, Tls, TokenInterceptor
 from ringfold_server.runs.coordinator import Policy
 from ringfold_server.service import CoordinatorService
 from ringfold_server.shell import Shell
 from ringfold_server.store import Store, default_state_dir
 
 _SHUTDOWN_SECONDS = 0.5
+
+OnListening = Callable[[Address, str | None], None]
+"""Is told the gRPC address, and the page's URL if there is one."""
 
 
 @dataclass(frozen=True)
@@ -30,52 +37,95 @@ class ServerSettings:
     state_dir: Path | None
     """None means the default, under the user's state folder."""
     policy: Policy
+    http: Address | None = None
+    token: str | None = field(default=None, repr=False)
+    tls: Tls | None = None
 
 
-def serve(settings: ServerSettings, on_listening: Callable[[Address], None]) -> None:
+def serve(settings: ServerSettings, on_listening: OnListening) -> None:
     """Serves until SIGTERM or SIGINT."""
-    _check_bindable(settings.listen)
+    _bind(settings.listen).close()  # gRPC would log at length and not say why it failed.
+    _allow_many_connections()
+    logging.getLogger("grpc._cython.cygrpc").addFilter(_is_our_fault)
     with contextlib.closing(Store(settings.state_dir or default_state_dir())) as store:
         uvloop.run(_serve(settings, Shell(settings.policy, store), on_listening))
 
 
-async def _serve(
-    settings: ServerSettings, shell: Shell, on_listening: Callable[[Address], None]
-) -> None:
-    server = grpc.aio.server(options=rpc.server_options(shell.silence_seconds))
-    server.add_generic_rpc_handlers([CoordinatorService(shell).handler()])
+async def _serve(settings: ServerSettings, shell: Shell, on_listening: OnListening) -> None:
+    gate = Gate(settings.token)
+    async with contextlib.AsyncExitStack() as running:
+        address = await _start_grpc(settings, shell, gate, running)
+        url = await _start_http(settings, shell, gate, running)
+        clock = asyncio.create_task(shell.keep_time())
+        for stop_signal in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(stop_signal, clock.cancel)
+        on_listening(address, url)
+        with contextlib.suppress(asyncio.CancelledError):
+            await clock
+
+
+async def _start_grpc(
+    settings: ServerSettings, shell: Shell, gate: Gate, running: contextlib.AsyncExitStack
+) -> Address:
+    server = grpc.aio.server(
+        handlers=[CoordinatorService(shell).handler()],
+        interceptors=[TokenInterceptor(gate)],
+        options=rpc.server_options(shell.silence_seconds),
+    )
     health_service = health.aio.HealthServicer()
     await health_service.set(rpc.SERVICE, health_pb2.HealthCheckResponse.SERVING)
     health_pb2_grpc.add_HealthServicer_to_server(health_service, server)
     services = [rpc.SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME]
     reflection.enable_server_reflection(services, server)
     try:
-        port = server.add_insecure_port(str(settings.listen))
+        if settings.tls:
+            port = server.add_secure_port(str(settings.listen), settings.tls.grpc_credentials)
+        else:
+            port = server.add_insecure_port(str(settings.listen))
     except RuntimeError:
         raise RingfoldError(f"cannot listen on {settings.listen}") from None
-
-    clock = asyncio.create_task(shell.keep_time())
-    for stop_signal in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(stop_signal, clock.cancel)
     await server.start()
-    on_listening(Address(settings.listen.host, port))
-    try:
-        with contextlib.suppress(asyncio.CancelledError):
-            await clock
-    finally:
-        shell.stop()
-        await health_service.enter_graceful_shutdown()
-        await server.stop(_SHUTDOWN_SECONDS)
+    running.push_async_callback(server.stop, _SHUTDOWN_SECONDS)
+    running.push_async_callback(health_service.enter_graceful_shutdown)
+    running.callback(shell.stop)
+    return Address(settings.listen.host, port)
 
 
-def _check_bindable(address: Address) -> None:
-    """gRPC would log at length and not say why, so the address is tried first."""
+async def _start_http(
+    settings: ServerSettings, shell: Shell, gate: Gate, running: contextlib.AsyncExitStack
+) -> str | None:
+    if settings.http is None:
+        return None
+    from ringfold_server.web.site import serving  # Spares the others aiohttp's start-up time.
+
+    port = running.enter_context(_bind(settings.http))
+    address = Address(settings.http.host, port.getsockname()[1])
+    context = settings.tls.http_context if settings.tls else None
+    await running.enter_async_context(serving(shell.coordinator, gate, port, context))
+    return f"{'https' if context else 'http'}://{address}/"
+
+
+def _bind(address: Address) -> socket.socket:
     try:
         family, *_, target = socket.getaddrinfo(
             address.host, address.port, type=socket.SOCK_STREAM
         )[0]
-        with socket.socket(family) as trial:
-            trial.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            trial.bind(target)
+        with contextlib.ExitStack() as unless_bound:
+            port = unless_bound.enter_context(socket.socket(family))
+            port.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            port.bind(target)
+            unless_bound.pop_all()
+            return port
     except OSError as error:
         raise RingfoldError(f"cannot listen on {address}: {error.strerror}") from None
+
+
+def _allow_many_connections() -> None:
+    """Each worker holds a descriptor, and the usual soft limit is 1,024."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+
+def _is_our_fault(record: logging.LogRecord) -> bool:
+    """gRPC logs a traceback for each undecodable request to health, which anyone may send."""
+    return not (record.exc_info and isinstance(record.exc_info[1], DecodeError))

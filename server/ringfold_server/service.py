@@ -8,16 +8,20 @@ import grpc
 from google.protobuf.message import DecodeError
 
 from ringfold_protos import rpc, wire
-from ringfold_protos.limits import MAX_NAME_LENGTH
+from ringfold_protos.limits import MAX_SUBGROUP_NAME_LENGTH, MAX_WATCHERS
 from ringfold_protos.messages import Hello
 from ringfold_protos.plan import Plan
+from ringfold_protos.text import clipped
 from ringfold_protos.v1 import coordinator_pb2
 from ringfold_server.runs.survey import survey
+from ringfold_server.screening import Malformed, read_message
 from ringfold_server.shell import Shell, Stream
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
 _HELLO_SECONDS = 60.0
+# A status travels percent-encoded, and clients drop one of over 8 KB.
+_QUOTED_LENGTH = 300
 
 
 class CoordinatorService:
@@ -25,6 +29,7 @@ class CoordinatorService:
 
     def __init__(self, shell: Shell) -> None:
         self._shell = shell
+        self._watchers = asyncio.Semaphore(MAX_WATCHERS)
 
     def handler(self) -> grpc.GenericRpcHandler:
         methods: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
@@ -39,15 +44,19 @@ class CoordinatorService:
         job = await _job_of(request, context) or "default"
         plan = self._shell.coordinator.plan_of(job)
         if plan is None:
-            await context.abort(
-                grpc.StatusCode.NOT_FOUND, f"no job named {job[:MAX_NAME_LENGTH]!r} is running"
-            )
+            missing = f"no job named {clipped(repr(job), _QUOTED_LENGTH)} is running"
+            await context.abort(grpc.StatusCode.NOT_FOUND, missing)
         return _encode_plan(plan)
 
     async def _watch_plan(self, request: bytes, context: Context) -> None:
-        with self._shell.watch(await _job_of(request, context) or "default") as plans:
-            while plan := await plans.get():
-                await context.write(_encode_plan(plan))
+        job = await _job_of(request, context) or "default"
+        if self._watchers.locked():
+            full = f"the coordinator is at its limit of {MAX_WATCHERS} watchers"
+            await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, full)
+        async with self._watchers:
+            with self._shell.watch(job) as plans:
+                while plan := await plans.get():
+                    await context.write(_encode_plan(plan))
         await context.abort(grpc.StatusCode.UNAVAILABLE, "the watch has ended: start it again")
 
     async def _get_status(self, request: bytes, context: Context) -> bytes:
@@ -57,8 +66,8 @@ class CoordinatorService:
     async def _attach(self, requests: AsyncIterator[bytes], context: Context) -> None:
         try:
             async with asyncio.timeout(_HELLO_SECONDS):
-                hello = wire.decode_from_worker(await anext(requests, b""))
-        except (DecodeError, ValueError, TimeoutError):
+                hello = read_message(await anext(requests, b""))
+        except (Malformed, TimeoutError):
             hello = None
         if not isinstance(hello, Hello):
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "a session opens with a Hello")
@@ -78,21 +87,23 @@ class CoordinatorService:
         """Returns what was wrong with the stream, if anything."""
         try:
             async for data in requests:
-                try:
-                    message = wire.decode_from_worker(data)
-                except (DecodeError, ValueError):
-                    return "a message is not a valid WorkerMessage"
-                self._shell.deliver(stream, message)
+                self._shell.deliver(stream, read_message(data))
             return None
+        except Malformed as problem:
+            return str(problem)
         finally:
             stream.outbox.put_nowait(None)
 
 
 async def _job_of(request: bytes, context: Context) -> str:
     try:
-        return coordinator_pb2.PlanRequest.FromString(request).job
+        job = coordinator_pb2.PlanRequest.FromString(request).job
     except DecodeError:
         await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "the request cannot be decoded")
+    if len(job) > MAX_SUBGROUP_NAME_LENGTH:
+        too_long = f"the job's name is over the limit of {MAX_SUBGROUP_NAME_LENGTH} characters"
+        await context.abort(grpc.StatusCode.INVALID_ARGUMENT, too_long)
+    return job
 
 
 def _encode_plan(plan: Plan) -> bytes:

@@ -1,14 +1,37 @@
-"""Topology files."""
+"""Topology files. A file's form is told from its content, never from its name."""
 
+import base64
+import codecs
+import enum
+import json
 import os
+import re
+
+from google.protobuf import text_format
+from google.protobuf.message import DecodeError
 
 from ringfold_protos.errors import TopologyError
+from ringfold_protos.text import clipped, printable
+from ringfold_protos.topology import json_form
+from ringfold_protos.v1.topology_pb2 import TopologyProto
 
-MAX_FILE_BYTES = 64 * 2**20
+MAX_FILE_BYTES = 16 * 2**20
+
+_CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0e-\x1f]")
+_MARKS_OF_AN_EDITOR = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, b"\r\n")
+_URL_SAFE = str.maketrans("-_", "+/")
+
+
+class Form(enum.StrEnum):
+    BINARY = "binary"
+    TEXT = "text"
+    JSON = "json"
+    BASE64 = "base64"
+    HEX = "hex"
 
 
 def read_serialized(path: str | os.PathLike[str]) -> bytes:
-    """The serialized TopologyProto that a file holds."""
+    """The serialized TopologyProto that a file holds, in whichever form."""
     try:
         with open(path, "rb") as file:
             content = file.read(MAX_FILE_BYTES + 1)
@@ -16,4 +39,83 @@ def read_serialized(path: str | os.PathLike[str]) -> bytes:
         raise TopologyError(f"cannot read the file: {error.strerror}") from None
     if len(content) > MAX_FILE_BYTES:
         raise TopologyError(f"the file is over the limit of {MAX_FILE_BYTES >> 20} MiB")
+    if _is_whole_binary(content):
+        return content
+    # Outside comments every form is ASCII, so a byte that is replaced here can change no value.
+    text = content.decode(json.detect_encoding(content), errors="replace")
+    if not _CONTROL_CHARACTER.search(text):
+        return _from_text(text)
+    if content.startswith(_MARKS_OF_AN_EDITOR):
+        raise TopologyError("binary data was saved as text, which damaged it: save it as bytes")
     return content
+
+
+def written(serialized: bytes, form: Form) -> bytes:
+    """A file's content. Text and JSON have no place for fields that this release does not know."""
+    match form:
+        case Form.BINARY:
+            return serialized
+        case Form.TEXT:
+            proto = TopologyProto.FromString(serialized)
+            return text_format.MessageToString(proto, use_short_repeated_primitives=True).encode()
+        case Form.JSON:
+            return json_form.write(TopologyProto.FromString(serialized)).encode()
+        case Form.BASE64:
+            return base64.b64encode(serialized) + b"\n"
+        case Form.HEX:
+            return f"{serialized.hex()}\n".encode()
+
+
+def _is_whole_binary(content: bytes) -> bool:
+    try:
+        return bool(TopologyProto.FromString(content).num_tasks)
+    except DecodeError:
+        return False
+
+
+def _from_text(text: str) -> bytes:
+    compact = "".join(text.split()).strip("\"'")
+    if not compact:
+        raise TopologyError("the file is empty")
+    if compact.startswith(("{", "[")):
+        return _nonempty(json_form.read(text))
+    if re.fullmatch(r"[0-9a-f]+", digits := re.sub(r"0x|[:,]", "", compact.lower())):
+        return _from_hex(digits)
+    if re.fullmatch(r"[A-Za-z0-9+/_-]+={0,2}", compact):
+        return _from_base64(compact.rstrip("="))
+    if not re.search(r"mesh_shape|device_coordinates", text):
+        raise TopologyError(
+            "it is no TopologyProto in binary, text, JSON, base64 or hex: "
+            f"it starts with {clipped(text.strip(), 40)!r}"
+        )
+    return _nonempty(_from_text_form(text))
+
+
+def _from_hex(digits: str) -> bytes:
+    if len(digits) % 2:
+        raise TopologyError("the hex has an odd number of digits, so it is cut off")
+    return bytes.fromhex(digits)
+
+
+def _from_base64(digits: str) -> bytes:
+    if len(digits) % 4 == 1:
+        raise TopologyError("it is neither whole base64 nor another form of TopologyProto")
+    return base64.b64decode(digits.translate(_URL_SAFE) + "==")
+
+
+def _from_text_form(text: str) -> TopologyProto:
+    try:
+        return text_format.ParseLines(text.splitlines(), TopologyProto())
+    except text_format.ParseError as error:
+        # Its message may quote a whole line, between the position and the fault.
+        fault = str(error).partition(" : ")[2].rpartition("': ")[2]
+        raise TopologyError(
+            f"the text form is wrong at line {error.GetLine()}, column {error.GetColumn()}: "
+            f"{printable(clipped(fault, 200))}"
+        ) from None
+
+
+def _nonempty(proto: TopologyProto) -> bytes:
+    if not proto.mesh_shape:
+        raise TopologyError("it has no mesh_shape")
+    return proto.SerializeToString()

@@ -11,9 +11,6 @@ from ringfold_protos.plan import Member
 from ringfold_protos.text import printable
 from ringfold_server.planning.placement import Refusal, given_topology
 
-# A subgroup's job name extends its parent's.
-_SUBGROUP_NAME_LENGTH = 8 * limits.MAX_NAME_LENGTH
-
 
 def check_hello(hello: Hello) -> None:
     if hello.protocol != PROTOCOL:
@@ -21,7 +18,7 @@ def check_hello(hello: Hello) -> None:
             f"this worker speaks protocol {hello.protocol} and the coordinator protocol "
             f"{PROTOCOL}: install the same Ringfold release on both"
         )
-    job_limit = _SUBGROUP_NAME_LENGTH if hello.parent else limits.MAX_NAME_LENGTH
+    job_limit = limits.MAX_SUBGROUP_NAME_LENGTH if hello.parent else limits.MAX_NAME_LENGTH
     _check_count("the length of the job's name", len(hello.job), job_limit)
     _check_count("the length of the worker's name", len(hello.name), limits.MAX_NAME_LENGTH)
     _check_count("the length of the host's name", len(hello.host), limits.MAX_NAME_LENGTH)

@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from ringfold.cli import bench, coordinator, run, topology
+from ringfold.cli import bench, coordinator, doctor, run, status, topology
 from ringfold_protos.errors import RingfoldError
 from ringfold_protos.text import printable
 
@@ -19,28 +19,30 @@ app = typer.Typer(
 app.command()(coordinator.coordinator)
 app.command(context_settings={"allow_interspersed_args": False})(run.run)
 app.command()(bench.bench)
+app.command()(status.status)
+app.command()(doctor.doctor)
 app.add_typer(topology.app, name="topology")
 
 
 def main() -> None:
     try:
-        status = app(prog_name="ringfold", standalone_mode=False)
+        exit_status = app(prog_name="ringfold", standalone_mode=False)
         sys.stdout.flush()
     except RingfoldError as error:
-        status = _complain(str(error), 1)
+        exit_status = _complain(str(error), 1)
     except (KeyboardInterrupt, typer.Abort):
-        status = 128 + signal.SIGINT
+        exit_status = 128 + signal.SIGINT
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        status = 128 + signal.SIGPIPE
+        exit_status = 128 + signal.SIGPIPE
     except Exception as error:
         # Typer does not export the base of its usage errors.
         if not hasattr(error, "format_message"):
             raise
-        status = _complain(f"{error.format_message()} (see --help)", 2)
-    sys.exit(status)
+        exit_status = _complain(f"{error.format_message()} (see --help)", 2)
+    sys.exit(exit_status)
 
 
-def _complain(message: str, status: int) -> int:
+def _complain(message: str, exit_status: int) -> int:
     print(f"ringfold: {printable(' '.join(message.splitlines()))}", file=sys.stderr)
-    return status
+    return exit_status

@@ -6,8 +6,11 @@ from typing import Annotated
 
 import typer
 
+from ringfold import environment
 from ringfold.cli import options
+from ringfold_protos import rpc
 from ringfold_protos.address import DEFAULT_PORT, Address
+from ringfold_protos.errors import RingfoldError
 
 
 def coordinator(
@@ -31,17 +34,60 @@ def coordinator(
             help="Evict a worker that is silent for this long while another waits for it.",
         ),
     ] = 10,
+    http: Annotated[
+        Address | None,
+        typer.Option(
+            parser=options.address_with_port,
+            metavar="HOST:PORT",
+            help="Serve a live page at / and Prometheus metrics at /metrics.",
+        ),
+    ] = None,
+    token_file: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Ask callers for this token, not for RINGFOLD_TOKEN."),
+    ] = None,
+    insecure: Annotated[
+        bool, typer.Option("--insecure", help="Listen beyond loopback even without a token.")
+    ] = False,
+    tls_cert: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Serve TLS with this PEM chain.")
+    ] = None,
+    tls_key: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="The PEM key of --tls-cert.")
+    ] = None,
     quiet: Annotated[bool, typer.Option("--quiet", help="Log only warnings and errors.")] = False,
 ) -> None:
     """Serve jobs until SIGTERM."""
+    from ringfold_server.access import Tls
     from ringfold_server.runs.coordinator import Policy
     from ringfold_server.serve import ServerSettings, serve
 
+    token = _token(token_file)
+    for address in filter(None, (listen, http)):
+        if not (address.is_loopback or token or insecure):
+            raise RingfoldError(
+                f"{address} is not a loopback address, so anyone could reach it: "
+                "set RINGFOLD_TOKEN, give --token-file, or accept that with --insecure"
+            )
+    if (tls_cert is None) != (tls_key is None):
+        raise typer.BadParameter("--tls-cert and --tls-key go together")
+    tls = Tls.load(tls_cert, tls_key) if tls_cert and tls_key else None
     default_topology = options.topology(topology).serialized() if topology is not None else b""
     policy = Policy(dead_after, default_topology, has_predecessor=listen.port != 0)
     level = logging.WARNING if quiet else logging.INFO
     logging.basicConfig(level=level, format="%(asctime)s %(levelname)s %(message)s")
-    serve(
-        ServerSettings(listen, state_dir, policy),
-        on_listening=lambda address: print(f"listening on {address}", flush=True),
-    )
+    serve(ServerSettings(listen, state_dir, policy, http, token, tls), _announce)
+
+
+def _token(file: Path | None) -> str | None:
+    if file is not None:
+        return rpc.read_token(file)
+    if token := environment.text("RINGFOLD_TOKEN"):
+        rpc.check_token(token, "RINGFOLD_TOKEN")
+    return token
+
+
+def _announce(address: Address, url: str | None) -> None:
+    print(f"listening on {address}", flush=True)
+    if url:
+        print(f"page and metrics at {url}", flush=True)

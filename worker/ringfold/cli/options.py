@@ -2,9 +2,11 @@
 
 import math
 import os
+from typing import Annotated
 
 import typer
 
+from ringfold import environment
 from ringfold_protos.address import Address
 from ringfold_protos.topology import Topology, slices
 
@@ -14,6 +16,29 @@ def address(text: str) -> Address:
         return Address.parse(text)
     except ValueError as error:
         raise typer.BadParameter(str(error)) from None
+
+
+Coordinator = Annotated[
+    Address | None,
+    typer.Option(
+        "--coordinator", parser=address, metavar="ADDR", help="Instead of RINGFOLD_COORDINATOR."
+    ),
+]
+
+
+def named_coordinator(given: Address | None) -> Address | None:
+    if given or not (variable := environment.text("RINGFOLD_COORDINATOR")):
+        return given
+    try:
+        return Address.parse(variable)
+    except ValueError as error:
+        raise environment.SettingError(f"RINGFOLD_COORDINATOR: {error}") from None
+
+
+def address_with_port(text: str) -> Address:
+    if address(text) != Address.parse(text, default_port=0):
+        raise typer.BadParameter(f"{text!r} has no port: write HOST:PORT")
+    return address(text)
 
 
 def seconds(text: str) -> float:

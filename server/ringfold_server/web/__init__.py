@@ -1,0 +1,1 @@
+"""What the coordinator shows over HTTP: a live page, and metrics."""

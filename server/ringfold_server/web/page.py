@@ -1,0 +1,125 @@
+"""The live page. It is rendered here, and its script only fetches it again."""
+
+import base64
+import hashlib
+from collections.abc import Iterator, Mapping
+from importlib import resources
+from xml.etree.ElementTree import Element, tostring
+
+from ringfold_protos.plan import Plan
+from ringfold_protos.status import JobStatus, Status, WorkerStatus
+from ringfold_protos.topology import Topology
+from ringfold_server.web.drawing import Mark, draw
+from ringfold_server.web.markup import tag
+
+# The page is rendered each second for each viewer, by the process that settles faults.
+_MOST_JOBS = 32
+_MOST_WORKERS = 64
+_MOST_SHAPES = 2**13
+
+_STYLE, _SCRIPT = (
+    resources.files(__package__).joinpath(name).read_text() for name in ("page.css", "page.js")
+)
+
+
+def _source(text: str) -> str:
+    return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"
+
+
+CONTENT_SECURITY_POLICY = (
+    f"default-src 'none'; style-src {_source(_STYLE)}; script-src {_source(_SCRIPT)}; "
+    "connect-src 'self'; img-src data:; frame-ancestors 'none'"
+)
+
+
+def render(status: Status, plans: Mapping[str, Plan]) -> str:
+    """`plans` has a run's id for its key."""
+    style, script = Element("style"), Element("script")
+    style.text, script.text = _STYLE, _SCRIPT
+    head = tag(
+        "head",
+        tag("meta", charset="utf-8"),
+        tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
+        tag("title", "Ringfold"),
+        tag("link", rel="icon", href="data:,"),
+        style,
+    )
+    header = tag("header", tag("h1", "Ringfold"), tag("p", id="connection", role="status"))
+    body = tag("body", header, tag("main", *_sections(status, plans)), script)
+    return "<!doctype html>" + tostring(
+        tag("html", head, body, lang="en"), "unicode", method="html"
+    )
+
+
+def _sections(status: Status, plans: Mapping[str, Plan]) -> Iterator[Element]:
+    jobs = sorted(status.jobs, key=lambda job: job.state == "running")
+    if not jobs:
+        yield _note("No jobs.")
+    shapes = 0
+    for job in jobs[:_MOST_JOBS]:
+        drawing = []
+        if plan := plans.get(job.run_id):
+            topology = Topology.parse(plan.topology)
+            wanted = int(topology.mesh_shape.prod()) * (1 + len(plan.rings))
+            if shapes + wanted <= _MOST_SHAPES:
+                shapes += wanted
+                drawing = [_figure(job, plan, topology)]
+            else:
+                drawing = [_note("No room to draw this mesh: see ringfold topology plot.")]
+        yield tag(
+            "section",
+            tag("h2", job.job, _badge(job.state), _note(f"epoch {job.epoch}" if job.epoch else "")),
+            tag("p", job.summary, class_="summary"),
+            tag("div", *drawing, tag("div", *_workers(job), *_changes(job)), class_="panes"),
+        )
+    if len(jobs) > _MOST_JOBS:
+        yield _note(f"{len(jobs) - _MOST_JOBS} more jobs: see ringfold status, or add ?job=NAME.")
+
+
+def _figure(job: JobStatus, plan: Plan, topology: Topology) -> Element:
+    marks = {
+        member.task * topology.devices_per_task + ordinal: Mark(
+            str(worker.rank), f"{worker.name}: {worker.state}", worker.state
+        )
+        for member, worker in zip(plan.members, job.workers, strict=False)
+        for ordinal in member.devices
+    }
+    rings = [sorted(marks, key=ring.rank.__getitem__) for ring in plan.rings]
+    mesh = " x ".join(map(str, topology.mesh_shape))
+    count = "1 ring" if len(rings) == 1 else f"{len(rings)} rings"
+    caption = tag("figcaption", f"Mesh {mesh}, {count}. Numbers are ranks, and tiles are tasks.")
+    return tag("figure", draw(topology, rings, marks), caption)
+
+
+def _workers(job: JobStatus) -> Iterator[Element]:
+    headings = (tag("th", each) for each in ("rank", "worker", "state", "place", "last call"))
+    shown = job.most_telling(_MOST_WORKERS)
+    yield tag("table", tag("thead", tag("tr", *headings)), tag("tbody", *map(_row, shown)))
+    if len(shown) < len(job.workers):
+        yield _note(f"{len(job.workers) - len(shown)} more workers: see ringfold status --json.")
+
+
+def _row(worker: WorkerStatus) -> Element:
+    return tag(
+        "tr",
+        tag("td", "" if worker.rank is None else str(worker.rank)),
+        tag("td", worker.name, title=worker.address),
+        tag("td", _badge(worker.state)),
+        tag("td", worker.place),
+        tag("td", worker.last_call),
+    )
+
+
+def _changes(job: JobStatus) -> Iterator[Element]:
+    if job.changes:
+        items = (tag("li", _note(f"epoch {each.epoch}"), each.reason) for each in job.changes[::-1])
+        yield tag("h3", "Membership changes")
+        yield tag("ul", *items)
+
+
+def _badge(state: str) -> Element:
+    return tag("span", state, class_=f"badge {state}")
+
+
+def _note(text: str) -> Element:
+    return tag("span", text, class_="note")

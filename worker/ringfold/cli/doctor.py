@@ -1,0 +1,168 @@
+"""`ringfold doctor`: tries what a worker on this host would do, and disturbs no job."""
+
+import json
+import os
+import platform
+import subprocess
+import sys
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from importlib import metadata
+from typing import Literal
+
+import typer
+
+from ringfold.cli import options
+from ringfold.cli.client import fetch_status
+from ringfold.links import dialing, routes, segments
+from ringfold.settings import Network, resolve_network
+from ringfold_protos.address import Address
+from ringfold_protos.errors import RingfoldError
+from ringfold_protos.messages import PROTOCOL
+from ringfold_protos.status import Status
+from ringfold_protos.text import listed, printable
+
+_PACKAGES = ("ringfold", "jax", "jaxlib", "numpy", "grpcio", "protobuf")
+_TRIAL_SECONDS = 120
+_CONNECT_SECONDS = 3.0
+_MOST_PEERS = 128
+
+
+@dataclass(frozen=True)
+class _Finding:
+    grade: Literal["ok", "note", "FAIL"]
+    subject: str
+    text: str
+
+
+def doctor(coordinator: options.Coordinator = None) -> None:
+    """Check the install, the coordinator and the links, and say what to change."""
+    failed = False
+    for finding in _examine(options.named_coordinator(coordinator)):
+        print(f"{finding.grade:<5} {finding.subject:<14} {printable(finding.text)}", flush=True)
+        failed |= finding.grade == "FAIL"
+    raise typer.Exit(int(failed))
+
+
+def _examine(coordinator: Address | None) -> Iterator[_Finding]:
+    versions = ", ".join(f"{name} {_version(name)}" for name in _PACKAGES)
+    yield _Finding("ok", "install", f"Python {platform.python_version()}, {versions}")
+    yield _trial_job()
+    yield _shared_memory()
+    subject = "settings"
+    try:
+        network = resolve_network(None)
+        subject = "coordinator"
+        if coordinator is None:
+            advice = "none is named: give --coordinator or RINGFOLD_COORDINATOR to check the links"
+            yield _Finding("note", subject, advice)
+            return
+        status = fetch_status(coordinator, network)
+        yield from _coordinator(coordinator, network, status)
+        subject = "data port"
+        yield _data_port(coordinator, network)
+        yield _links(status)
+    except RingfoldError as error:
+        yield _Finding("FAIL", subject, str(error).removeprefix("attach: "))
+
+
+def _version(package: str) -> str:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return "not found"
+
+
+def _trial_job() -> _Finding:
+    """In other processes, so that even a crash of the pump or of XLA becomes a finding."""
+    options = ["-n", "2", "--min-bytes", "1M", "--max-bytes", "1M", "--json"]
+    defaults = {key: value for key, value in os.environ.items() if not key.startswith("RINGFOLD_")}
+    with subprocess.Popen(
+        [sys.executable, "-P", "-m", "ringfold", "bench", *options],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        env=defaults,
+        errors="replace",
+    ) as trial:
+        try:
+            output, errors = trial.communicate(timeout=_TRIAL_SECONDS)
+        except subprocess.TimeoutExpired:
+            output, errors = "", f"no result in {_TRIAL_SECONDS} s"
+        finally:
+            trial.terminate()  # Unlike a kill, this is passed on to its workers.
+    if trial.returncode == 0 and output:
+        microseconds = json.loads(output)[0]["time_us"]
+        return _Finding("ok", "all_reduce", f"2 workers here sum 1 MiB in {microseconds:.0f} us")
+    lines = errors.strip().splitlines()
+    cause = next((line for line in reversed(lines) if "Error" in line), "".join(lines[-1:]))
+    advice = "Run `ringfold bench -n 2` to see more, and reinstall Ringfold and JAX"
+    return _Finding("FAIL", "all_reduce", f"2 workers here failed ({cause}). {advice}")
+
+
+def _shared_memory() -> _Finding:
+    if offer := segments.create(2**20):
+        shared = segments.accept(offer)
+        os.close(offer.descriptor)
+        if shared is not None:
+            os.close(shared)
+            return _Finding("ok", "shared memory", "workers of this host can use it")
+    advice = "none, so workers of this host use TCP: allow memfd_create, and mount /proc"
+    return _Finding("note", "shared memory", advice)
+
+
+def _coordinator(address: Address, network: Network, status: Status) -> Iterator[_Finding]:
+    if status.protocol != PROTOCOL:
+        raise RingfoldError(
+            f"{address} speaks protocol {status.protocol} and this host protocol {PROTOCOL}: "
+            "install the same Ringfold release on both"
+        )
+    transport = "over TLS" if network.tls_ca else "without TLS"
+    yield _Finding("ok", "coordinator", f"{address} answers {transport}, in protocol {PROTOCOL}")
+    for job in status.jobs:
+        if job.state not in ("running", "ended"):
+            yield _Finding("note", "job", f"{job.job} is {job.state}: {job.summary}")
+
+
+def _data_port(coordinator: Address, network: Network) -> _Finding:
+    local_ip, _ = routes.await_route(coordinator, _CONNECT_SECONDS)
+    listener, address = routes.open_data_port(network, local_ip)
+    try:
+        obstacle = dialing.knock(str(address), _CONNECT_SECONDS)
+    finally:
+        listener.close()
+    if obstacle:
+        raise RingfoldError(
+            f"peers would dial {address}, which fails even from here ({obstacle.strerror}). "
+            "Check RINGFOLD_ADVERTISE, RINGFOLD_PORTS and this host's firewall"
+        )
+    if address.is_loopback:
+        advice = "for other hosts, name the coordinator by an address that they use too"
+        return _Finding("note", "data port", f"peers would dial {address}, on loopback: {advice}")
+    return _Finding("ok", "data port", f"peers would dial {address}")
+
+
+def _links(status: Status) -> _Finding:
+    """Connects to the data ports of live workers, which drop such a connection unharmed."""
+    here = routes.host_identity()
+    names = {
+        worker.address: worker.name
+        for job in status.jobs
+        for worker in job.workers
+        if worker.state not in ("silent", "gone")
+        and (worker.host == here or not Address.parse(worker.address).is_loopback)
+    }
+    addresses = list(names)[:_MOST_PEERS]
+    if not addresses:
+        return _Finding("note", "links", "no worker to dial: check again while a job is attached")
+    with ThreadPoolExecutor(len(addresses)) as pool:
+        obstacles = list(pool.map(lambda each: dialing.knock(each, _CONNECT_SECONDS), addresses))
+    failures = [
+        f"{names[address]} at {address} ({obstacle.strerror})"
+        for address, obstacle in zip(addresses, obstacles, strict=True)
+        if obstacle
+    ]
+    if failures:
+        advice = "Open their ports (RINGFOLD_PORTS fixes them), or correct their RINGFOLD_ADVERTISE"
+        return _Finding("FAIL", "links", f"cannot reach {listed(failures)}. {advice}")
+    return _Finding("ok", "links", f"reached {len(addresses)} of {len(names)} workers")
