@@ -6,7 +6,10 @@ import pytest
 
 from tests.support.cluster import Cluster, Coordinator
 
-hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+# Shrinking would take minutes on real processes, so a failure shows its example as it was found.
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, phases=["explicit", "generate"]
+)
 hypothesis.settings.load_profile("seeded")
 
 for variable in [name for name in os.environ if name.startswith("RINGFOLD_")]:

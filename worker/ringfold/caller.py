@@ -72,10 +72,9 @@ class Caller:
             return Call(OutOfDate(kind.word), [], None, told.membership)
         try:
             leaves, structure = ([], None) if x is NOTHING else flatten(x)
-            key = request, cache_key(leaves, structure)
-            try:
-                collective = self._collectives[key]
-            except (KeyError, TypeError):
+            # With their types, since a root of 1.0 or True is equal to the valid 1.
+            key = request, *map(type, request), cache_key(leaves, structure)
+            if (collective := self._recall(key)) is None:
                 tree = Tree(leaves, structure) if x is not NOTHING else None
                 collective = self._remember(key, kind(tree, self.seat, *request[1:]))
             return Call(collective, leaves, out, told.membership)
@@ -135,9 +134,7 @@ class Caller:
         with self.refusing("sync"):
             leaves, structure = flatten(value)
             key = Sync, name, cache_key(leaves, structure)
-            try:
-                sync = self._collectives[key]
-            except (KeyError, TypeError):
+            if (sync := self._recall(key)) is None:
                 tree = Tree(leaves, structure, root="state")
                 sync = self._remember(key, Sync(name, tree.describe()))
                 sync.tree = tree
@@ -181,9 +178,7 @@ class Caller:
         peer = members[seat.checked_rank("to" if sends else "source", rank)]
         leaves, structure = flatten(x)
         key = Message, name, sends, cache_key(leaves, structure)
-        try:
-            message = self._collectives[key]
-        except (KeyError, TypeError):
+        if (message := self._recall(key)) is None:
             message = self._remember(key, Message(Tree(leaves, structure), name, sends))
         call = Call(message, leaves, out, told=0)
 
@@ -211,6 +206,12 @@ class Caller:
         if failure.kind is FailureKind.MEMBERSHIP and plan is not None:
             self.tell(plan)
         raise failure.error(f"call {outcome.call} ({label})" if plan else label)
+
+    def _recall(self, key: Hashable) -> Any:
+        try:
+            return self._collectives.get(key)
+        except TypeError:
+            return None
 
     def _remember(self, key: Hashable, collective: C) -> C:
         if len(self._collectives) >= _MOST_CACHED:

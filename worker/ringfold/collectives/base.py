@@ -56,6 +56,8 @@ class Collective:
         self.description = (f"{self.word}({shown})", *leaves)
         text = "\n".join(self.description).encode(errors="backslashreplace")
         self.signature = hashlib.blake2b(text, digest_size=SIGNATURE_BYTES).digest()
+        self.padding: list[Array] = []
+        """Arrays of its own, which are numbered after the call's."""
         self._lowered: tuple[Site, Runnable] | None = None
 
     def transfers(self, site: Site) -> list[Transfer]:
@@ -69,7 +71,7 @@ class Collective:
                 executor.site,
                 lower(executor.site, self.transfers(executor.site)),
             )
-        executor.run(lowered[1], call.arrays(self.results))
+        executor.run(lowered[1], call.arrays(self.results) + self.padding)
 
 
 class Call:

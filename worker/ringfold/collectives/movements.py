@@ -196,7 +196,10 @@ class AllToAll(_Joining):
 def hashable_sizes(sizes: Any) -> Any:
     """`sizes` as part of a cache key. What is wrong with it is found, and refused, later."""
     plain = sizes.tolist() if hasattr(sizes, "tolist") else sizes
-    return tuple(plain) if isinstance(plain, list) else plain
+    if not isinstance(plain, list | tuple):
+        return plain
+    # A list is no key, so 1.0 cannot pass for a cached 1.
+    return tuple(plain) if all(type(rows) is int for rows in plain) else list(plain)
 
 
 def _checked_sizes(sizes: Any, size: int) -> list[int]:

@@ -3,11 +3,13 @@
 from collections import defaultdict
 from typing import Any
 
+import numpy as np
+
 from ringfold.collectives.base import Collective, Seat, by_rows, require_axis, size_of, whole
-from ringfold.execution.lowering import Site, Transfer
+from ringfold.execution.lowering import Piece, Site, Transfer
 from ringfold.fold.reducer import Op, Reducer, check_op
 from ringfold.schedules import butterfly, direct, rewrites, ring
-from ringfold.schedules.steps import Layout, Schedule
+from ringfold.schedules.steps import BLOCK_ELEMENTS, Layout, Schedule
 from ringfold.values.dtypes import Dtype, family
 from ringfold.values.tree import Tree
 
@@ -79,7 +81,9 @@ class AllReduce(_Reduction):
         super().__init__(tree, name, op, compress and str(compress), algorithm=str(algorithm))
         self.results = tree.specs
         self._algorithm = algorithm
-        self._compresses = compress is not None
+        self._compress = compress
+        if compress == "int8":
+            self.padding = list(np.zeros((2, BLOCK_ELEMENTS), np.float64))
         # Doubling has both partners compute a result. Only the built-in ops are sure to give the
         # same bits on different processors, and only if both have the same uncompressed terms.
         self._may_double = isinstance(op, str) and not compress
@@ -92,8 +96,18 @@ class AllReduce(_Reduction):
         inputs, outputs = [whole(specs, indices)], [whole(specs, indices, first=len(specs))]
         nbytes = size_of(inputs[0])
         algorithm = self._choose(layout, nbytes, dtype)
-        schedule = algorithm(layout, nbytes // dtype.itemsize)
-        if self._compresses and layout.size > 1:
+        if self.padding:
+            block_bytes, zeros, sink = (
+                BLOCK_ELEMENTS * dtype.itemsize,
+                2 * len(specs),
+                2 * len(specs) + 1,
+            )
+            inputs = [_padded(inputs[0], block_bytes, zeros)]
+            outputs = [_padded(outputs[0], block_bytes, sink)]
+            schedule = rewrites.in_blocks(algorithm(layout, size_of(inputs[0]) // block_bytes))
+        else:
+            schedule = algorithm(layout, nbytes // dtype.itemsize)
+        if self._compress and layout.size > 1:
             schedule = rewrites.compressed(schedule)
         if algorithm is ring.all_reduce:
             return self._ring_transfer(
@@ -109,6 +123,11 @@ class AllReduce(_Reduction):
             return ring.all_reduce
         may_double = self._may_double and family(dtype) != "complex"
         return butterfly.doubling if may_double else butterfly.halving_doubling
+
+
+def _padded(leaves: Piece, block_bytes: int, filler: int) -> Piece:
+    """Starts each leaf on a new block. Sharing a scale, a large leaf would drown a small one."""
+    return [segment for leaf in leaves for segment in (leaf, (filler, 0, -leaf[2] % block_bytes))]
 
 
 class Reduce(_Reduction):

@@ -19,7 +19,7 @@ from ringfold.fold.codecs import Codec, Plain, codec_for
 from ringfold.fold.reducer import Op
 from ringfold.fold.tracing import TracedReducer, trace
 from ringfold.schedules.steps import Form, Step
-from ringfold.values.dtypes import Dtype
+from ringfold.values.dtypes import Dtype, family
 
 # A turn costs about 0.3 µs, so tiles are as large as stays in the nearest cache.
 TILE_BYTES = 32 << 10
@@ -45,7 +45,7 @@ class Fold:
         if compress:
             self.codecs[Form.CODED] = codec_for(compress, reducer.dtype)
         self._kernels = list(dict.fromkeys(filter(None, self._every_kernel())))
-        self._storages = list(dict.fromkeys(codec.storage for codec in self.codecs.values()))
+        self._storages = list(dict.fromkeys(_words(codec) for codec in self.codecs.values()))
 
         with xla.private_tracing(x64=True):
             pump = jax.ShapeDtypeStruct((1,), np.uint64)  # type: ignore[no-untyped-call]
@@ -69,7 +69,7 @@ class Fold:
         """All that any schedule needs, so that no new size or plan waits for the compiler."""
         raw, partial, coded = Form.RAW, Form.PARTIAL, Form.CODED
         if coded in self.codecs:
-            pairs = [(coded, raw), (coded, partial), (coded, coded)]
+            pairs = [(coded, raw), (coded, partial), (coded, coded), (partial, raw)]
             results = [(partial, False), (coded, False), (coded, True)]
             singles = [(raw, coded, False), (partial, coded, False), (coded, raw, False)]
         else:
@@ -93,8 +93,10 @@ class Fold:
             start = (address - xla.WINDOW_START) >> (itemsize.bit_length() - 1)
             length = self.tile_elements // block_elements * block_bytes // itemsize
             stored = jax.lax.dynamic_slice(
-                window_of[codec.storage], (start,), (length,), allow_negative_indices=False
+                window_of[_words(codec)], (start,), (length,), allow_negative_indices=False
             )
+            if stored.dtype != codec.storage:
+                stored = jax.lax.bitcast_convert_type(stored, codec.storage)
             return codec.decode(stored, self.reducer.dtype)
 
         def turn(kernel: Kernel, tile: jax.Array) -> Any:
@@ -114,6 +116,12 @@ class Fold:
             lambda tile: jax.lax.switch(tile[0].astype(np.int32), turns, tile),
             next_tile(jnp.zeros(0, np.uint8)),
         )
+
+
+def _words(codec: Codec) -> Dtype:
+    """A window's dtype. XLA widens small floats where it moves them: here, a whole window."""
+    is_small_float = family(codec.storage) == "float" and codec.storage.itemsize < 4
+    return np.dtype(f"u{codec.storage.itemsize}") if is_small_float else codec.storage
 
 
 def fold_for(op: Op, dtype: Dtype, compress: str | None) -> Fold:

@@ -110,6 +110,8 @@ def stamp(module: Any, function_name: str, label: str | None) -> None:
         labelled += {call.attributes["callee"].value for call in calls} - set(labelled)
     with module.context:
         for name, function in functions.items():
+            for argument in function.arguments:
+                argument.set_location(ir.Location.unknown())
             for op in _operations(function):
                 op.location = ir.Location.unknown()
                 if name in labelled and op.name != "func.call":

@@ -49,6 +49,21 @@ def _compress(lane: Lane) -> Lane:
     return steps
 
 
+def in_blocks(schedule: Schedule) -> Schedule:
+    """Reads each element of a schedule as a block, so that no chunk starts inside one."""
+
+    def scaled(operand: Operand) -> Operand:
+        if isinstance(operand, Peer | Scratch):
+            return operand
+        return replace(operand, start=operand.start * BLOCK_ELEMENTS)
+
+    def scale(step: Step) -> Step:
+        sources, targets = tuple(map(scaled, step.sources)), tuple(map(scaled, step.targets))
+        return Step(step.count * BLOCK_ELEMENTS, sources, targets, step.finishes)
+
+    return [list(map(scale, lane)) for lane in schedule]
+
+
 def spread(schedule: Schedule, connections: int) -> Schedule:
     """Cuts each lane's chunks into parts that travel on connections of their own."""
 

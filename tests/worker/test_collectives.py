@@ -1,0 +1,172 @@
+"""Every collective against NumPy, over dtypes, shapes, layouts and trees, on real processes."""
+
+import jax
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from ringfold import Network, Rings
+from tests.support.values import DTYPES, OPS, Leaf, assert_same, reduction, trees
+
+TEAMS = {
+    "alone": (1, {}),
+    "three in shared memory": (3, {}),
+    "four on two TCP rings": (4, {"rings": Rings(subchunks=2), "network": Network("tcp")}),
+}
+
+few = settings(max_examples=20)
+ranks = st.integers(0, 11)
+row_counts = st.lists(st.integers(0, 3), min_size=4, max_size=4)
+reducibles = st.sampled_from(list(OPS)).flatmap(
+    lambda op: st.tuples(st.just(op), trees(OPS[op][1]))
+)
+
+
+@pytest.fixture(scope="module", params=TEAMS)
+def team(request, lasting_cluster):
+    size, options = TEAMS[request.param]
+    return lasting_cluster.team(size, **options)
+
+
+def call(group, collective, tree_of, options_of):
+    """Checks what only the worker can see: the result's kind, and that the input is intact."""
+    tree = tree_of(group.rank)
+    x = jax.tree.map(lambda leaf: leaf.value(group.rank), tree)
+    result = getattr(group, collective)(x, **options_of(group.rank))
+    assert_same(x, jax.tree.map(lambda leaf: leaf.numbers(group.rank), tree))
+    for given_, found in zip(jax.tree.leaves(x), jax.tree.leaves(result), strict=False):
+        assert (type(found), found.dtype) == (type(given_), given_.dtype)
+    return jax.tree.map(np.asarray, result)
+
+
+def check(team, collective, tree_of, definition, options_of=lambda rank: {}):
+    """`definition(inputs, rank)` gives one leaf of a rank's result."""
+    everyones = [tree_of(rank) for rank in range(len(team))]
+    inputs = [jax.tree.map(lambda x, r=r: x.numbers(r), tree) for r, tree in enumerate(everyones)]
+    for rank, found in enumerate(team.run(call, collective, tree_of, options_of)):
+        if collective in ("reduce", "gather") and rank != options_of(rank)["root"]:
+            assert found is None
+        else:
+            assert_same(found, jax.tree.map(lambda *xs, r=rank: definition(xs, r), *inputs))
+
+
+def with_rows(tree, rows):
+    return jax.tree.map(lambda leaf: leaf.with_rows(rows), tree)
+
+
+@few
+@given(reducibles, st.sampled_from(["auto", "ring", "halving_doubling", "shuffle"]))
+def test_all_reduce(team, reducible, algorithm):
+    op, tree = reducible
+    options = {"op": op, "algorithm": algorithm}
+    check(team, "all_reduce", lambda _: tree, lambda xs, _: reduction(op, xs), lambda _: options)
+
+
+@few
+@given(reducibles, ranks)
+def test_reduce(team, reducible, root):
+    op, tree = reducible
+    options = {"op": op, "root": root % len(team)}
+    check(team, "reduce", lambda _: tree, lambda xs, _: reduction(op, xs), lambda _: options)
+
+
+@few
+@given(reducibles, st.integers(0, 6))
+def test_reduce_scatter(team, reducible, rows):
+    op, tree = reducible
+
+    def piece(inputs, rank):
+        return np.array_split(reduction(op, inputs), len(inputs))[rank]
+
+    check(team, "reduce_scatter", lambda _: with_rows(tree, rows), piece, lambda _: {"op": op})
+
+
+@few
+@given(trees(), st.none() | ranks)
+def test_gathers_stack(team, tree, root):
+    options = {} if root is None else {"root": root % len(team)}
+    collective = "gather" if options else "all_gather"
+    check(team, collective, lambda _: tree, lambda xs, _: np.stack(xs), lambda _: options)
+
+
+@few
+@given(trees(), st.none() | ranks, row_counts)
+def test_gathers_join_uneven_parts(team, tree, root, rows):
+    options = {"concat": True} | ({} if root is None else {"root": root % len(team)})
+    check(
+        team,
+        "all_gather" if root is None else "gather",
+        lambda rank: with_rows(tree, rows[rank]),
+        lambda inputs, _: np.concatenate(inputs),
+        lambda _: options,
+    )
+
+
+@few
+@given(trees(), ranks)
+def test_broadcast(team, tree, root):
+    root %= len(team)
+    check(team, "broadcast", lambda _: tree, lambda xs, _: xs[root], lambda _: {"root": root})
+
+
+@few
+@given(trees(), ranks)
+def test_scatter(team, tree, root):
+    root, tree = root % len(team), with_rows(tree, len(team))
+    check(team, "scatter", lambda _: tree, lambda xs, r: xs[root][r], lambda _: {"root": root})
+
+
+@few
+@given(trees())
+def test_all_to_all(team, tree):
+    tree = with_rows(tree, len(team))
+    check(team, "all_to_all", lambda _: tree, lambda xs, rank: np.stack([x[rank] for x in xs]))
+
+
+@few
+@given(trees(), st.lists(row_counts, min_size=4, max_size=4))
+def test_uneven_all_to_all(team, tree, sizes):
+    sizes = [row[: len(team)] for row in sizes]
+
+    def pieces(inputs, rank):
+        cuts = (np.cumsum(row) for row in sizes)
+        return np.concatenate([np.split(x, at)[rank] for x, at in zip(inputs, cuts, strict=False)])
+
+    check(
+        team,
+        "all_to_all",
+        lambda rank: with_rows(tree, sum(sizes[rank])),
+        pieces,
+        lambda rank: {"sizes": sizes[rank]},
+    )
+
+
+@pytest.fixture(scope="module")
+def pair(lasting_cluster):
+    return lasting_cluster.team(2)
+
+
+@few
+@given(trees(), st.integers(0, 3))
+def test_send_and_recv(pair, tree, tag):
+    def swap(group):
+        x, peer = jax.tree.map(lambda leaf: leaf.value(group.rank), tree), 1 - group.rank
+        sending = group.send_async(x, peer, tag=tag)
+        received = group.recv(x, peer, tag=tag)
+        sending.result()
+        return jax.tree.map(np.asarray, received)
+
+    for rank, found in enumerate(pair.run(swap)):
+        assert_same(found, jax.tree.map(lambda leaf, rank=rank: leaf.numbers(1 - rank), tree))
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_each_op_takes_every_dtype_that_it_can_and_refuses_the_rest(pair, op):
+    tree = [Leaf(dtype, (300,)) for dtype in OPS[op][1]]
+    check(pair, "all_reduce", lambda _: tree, lambda xs, _: reduction(op, xs), lambda _: {"op": op})
+    for dtype in set(DTYPES) - set(OPS[op][1]):
+        for error in pair.attempt(
+            call, "all_reduce", lambda _, d=dtype: Leaf(d, ()), lambda _: {"op": op}
+        ):
+            assert isinstance(error, TypeError) and f"no sense for {dtype}" in str(error)

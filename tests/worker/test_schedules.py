@@ -1,0 +1,193 @@
+"""Every schedule, checked against the definition of its collective."""
+
+import random
+from dataclasses import replace
+
+import pytest
+
+from ringfold.schedules import agreement, butterfly, direct, rewrites, ring
+from ringfold.schedules.steps import BLOCK_ELEMENTS, Input, Layout, Peer, Step
+from ringfold_protos.limits import MAX_SUBCHUNKS
+from tests.support import symbolic
+from tests.support.symbolic import Flaw, Term
+
+SIZES = range(1, 18)
+ALL_REDUCES = [ring.all_reduce, butterfly.halving_doubling, butterfly.doubling, direct.shuffle]
+
+
+def layouts(size, subchunks=1):
+    shuffler = random.Random(size * 100 + subchunks)
+    rings = tuple(tuple(shuffler.sample(range(size), size)) for _ in range(subchunks))
+    return [Layout(rank, rings) for rank in range(size)]
+
+
+def uneven(size, longest):
+    return [random.Random(size + rank).randint(0, longest) for rank in range(size)]
+
+
+def reduced(size, length, piece=0):
+    return {(0, i): Term(piece, i, frozenset(range(size)), True) for i in range(length)}
+
+
+def moved(length, rank, piece=0, to=0):
+    return {(to, i): Term(piece, i, frozenset([rank])) for i in range(length)}
+
+
+def joined(lengths, piece=0):
+    parts = [moved(length, rank, piece, to=rank) for rank, length in enumerate(lengths)]
+    return {place: term for part in parts for place, term in part.items()}
+
+
+def check(schedules, outputs, slices_sent=None):
+    for options in ({}, {"window": 2, "as_the_pump": True}):
+        outcome = symbolic.run(schedules, **options)
+        if outcome.outputs != outputs:
+            raise Flaw("the outputs are not the collective's")
+        assert slices_sent in (None, outcome.sent.total())
+
+
+def check_ring_collectives(size, subchunks):
+    places, root = layouts(size, subchunks), size // 3
+    length = 2 * size * subchunks - 1
+    check(
+        [ring.all_reduce(place, length) for place in places],
+        [reduced(size, length)] * size,
+        2 * (size - 1) * length,
+    )
+    lengths = uneven(size, 2 * subchunks)
+    check(
+        [ring.reduce_scatter(place, lengths) for place in places],
+        [reduced(size, lengths[rank], piece=rank) for rank in range(size)],
+        (size - 1) * sum(lengths),
+    )
+    check(
+        [ring.all_gather(place, lengths) for place in places],
+        [joined(lengths)] * size,
+        (size - 1) * sum(lengths),
+    )
+    length = 3 * subchunks + 1
+    check(
+        [ring.broadcast(place, length, root) for place in places],
+        [moved(length, root)] * size,
+        (size - 1) * length,
+    )
+    check(
+        [ring.reduce(place, length, root) for place in places],
+        [reduced(size, length) if rank == root else {} for rank in range(size)],
+        (size - 1) * length,
+    )
+
+
+@pytest.mark.parametrize("size", SIZES)
+def test_ring_collectives_on_as_many_rings_as_a_tpu_host_has_devices(size):
+    for subchunks in range(1, 9):
+        check_ring_collectives(size, subchunks)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize("size", SIZES)
+def test_ring_collectives_on_more_rings(size):
+    for subchunks in range(9, MAX_SUBCHUNKS + 1):
+        check_ring_collectives(size, subchunks)
+
+
+@pytest.mark.parametrize("size", SIZES)
+@pytest.mark.parametrize("algorithm", ALL_REDUCES)
+def test_all_reduces_of_any_length_plain_and_compressed(algorithm, size):
+    for length in (0, 1, size - 1, 3 * size + 1):
+        schedules = [algorithm(place, length) for place in layouts(size)]
+        optimal = None if algorithm is butterfly.doubling else 2 * (size - 1) * length
+        check(schedules, [reduced(size, length)] * size, optimal)
+        if size > 1 and algorithm is not butterfly.doubling:
+            check(
+                list(map(rewrites.compressed, schedules)), [reduced(size, length)] * size, optimal
+            )
+
+
+@pytest.mark.parametrize("size", SIZES)
+def test_direct_collectives_send_each_byte_once(size):
+    places, root, lengths = layouts(size), size // 2, uneven(size, 4)
+    check(
+        [
+            direct.gather(place, lengths[place.rank], lengths * (place.rank == root), root)
+            for place in places
+        ],
+        [joined(lengths) if rank == root else {} for rank in range(size)],
+        sum(lengths) - lengths[root],
+    )
+    check(
+        [direct.scatter(place, 4, root) for place in places],
+        [moved(4, root, piece=rank) for rank in range(size)],
+        4 * (size - 1),
+    )
+    sent = [lengths[rank:] + lengths[:rank] for rank in range(size)]
+    received = list(zip(*sent, strict=True))
+    check(
+        [direct.all_to_all(place, sent[place.rank], received[place.rank]) for place in places],
+        [joined(received[rank], piece=rank) for rank in range(size)],
+        sum(sum(row) - row[rank] for rank, row in enumerate(sent)),
+    )
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_a_ring_spread_over_connections(size):
+    length = size * 2 * (2 * BLOCK_ELEMENTS + 7)
+    schedules = [rewrites.spread(ring.all_reduce(place, length), 4) for place in layouts(size, 2)]
+    check(schedules, [reduced(size, length)] * size, 2 * (size - 1) * length)
+
+
+@pytest.mark.parametrize("size", SIZES)
+def test_nobody_passes_the_closing_barrier_before_everyone_has_reached_it(size):
+    def with_payload(step):
+        return step if step.sources else replace(step, sources=(Input(),))
+
+    lanes = [list(map(with_payload, *agreement.closing_barrier(place))) for place in layouts(size)]
+    symbolic.run([[lane] for lane in lanes])
+    heard = [{rank} for rank in range(size)]
+    for round_ in range(1, len(lanes[0]), 2):
+        heard = [known | heard[lanes[r][round_].sources[0].rank] for r, known in enumerate(heard)]
+    assert heard == [set(range(size))] * size
+
+
+def receive_before_sending(lane):
+    lane[0], lane[1] = lane[1], lane[0]
+
+
+def send_twice_before_receiving(lane):
+    lane[:0] = [Step(3, (Input(),), (Peer(lane[0].targets[0].rank),))]
+
+
+def fold_the_wrong_chunk(lane):
+    lane[1] = replace(lane[1], sources=(lane[1].sources[0], lane[0].sources[0]))
+
+
+def leave_out_an_input(lane):
+    lane[1] = replace(lane[1], sources=lane[1].sources[:1])
+
+
+def forget_to_finish(lane):
+    lane[3] = replace(lane[3], finishes=False)
+
+
+def drop_the_last_chunk(lane):
+    lane[-1] = replace(lane[-1], targets=())
+
+
+@pytest.mark.parametrize(
+    ("plant", "flaw"),
+    [
+        (receive_before_sending, "wait for ever"),
+        (send_twice_before_receiving, "wait for ever"),
+        (fold_the_wrong_chunk, "is folded with"),
+        (leave_out_an_input, "finished too soon"),
+        (forget_to_finish, "rounds a partial result"),
+        (drop_the_last_chunk, "not the collective's"),
+    ],
+)
+def test_the_checker_finds_a_planted_flaw(plant, flaw):
+    schedules = [ring.all_reduce(place, 12) for place in layouts(4)]
+    for (lane,) in schedules:
+        plant(lane)
+    with pytest.raises(Flaw, match=flaw):
+        check(schedules, [reduced(4, 12)] * 4)
