@@ -105,7 +105,7 @@ def _from_base64(digits: str) -> bytes:
 
 def _from_text_form(text: str) -> TopologyProto:
     try:
-        return text_format.ParseLines(text.splitlines(), TopologyProto())
+        return text_format.Parse("\n".join(text.splitlines()), TopologyProto())
     except text_format.ParseError as error:
         # Its message may quote a whole line, between the position and the fault.
         fault = str(error).partition(" : ")[2].rpartition("': ")[2]

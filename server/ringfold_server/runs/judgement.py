@@ -54,7 +54,7 @@ def _disagreement(callers: Mapping[bytes, list[Member]], reports: Reports) -> Fa
         for members in callers.values()
     ]
     if absent := reports.keys() - {member for members in callers.values() for member in members}:
-        descriptions.append((listed(m.name for m in reports if m in absent), ["no call yet"]))
+        descriptions.append((listed(m.name for m in reports if m in absent), ("no call yet",)))
     return Failure(
         FailureKind.MISMATCH,
         f"the workers disagree on this call:{contrast(descriptions)}\n"

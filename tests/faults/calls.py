@@ -1,0 +1,35 @@
+"""Each worker contributes its own power of two, so a sum spells out who is in it."""
+
+import contextlib
+import socket
+
+import numpy as np
+
+from tests.support.cluster import wait_until
+
+
+def own_bit(group):
+    return 1 << int(group._membership.settings.name[1:])
+
+
+def roll_call(group, count=300_000):
+    (total,) = set(group.all_reduce(np.full(count, own_bit(group))).tolist())
+    return total
+
+
+def break_links(group):
+    for link in list(group._caller.engine._executor.links._sockets.values()):
+        with contextlib.suppress(OSError):
+            link.shutdown(socket.SHUT_RDWR)
+
+
+def await_state(cluster, team, state):
+    return wait_until(lambda: [j for j in cluster.coordinator.jobs(team.job) if j.state == state])[
+        0
+    ]
+
+
+def assert_all(errors, kind, *words):
+    for error in errors:
+        assert isinstance(error, kind), repr(error)
+        assert all(word in str(error) for word in words), str(error)

@@ -1,0 +1,119 @@
+"""A coordinator that is away, comes back, or has lost its store."""
+
+import contextlib
+import resource
+import shutil
+import sqlite3
+
+import pytest
+
+from ringfold import AttachError, CoordinatorLostError
+from ringfold_server.store import FILE_NAME, Store
+from tests.faults.calls import assert_all, await_state, roll_call
+from tests.support import ROOT
+from tests.support.cluster import wait_until
+from tests.support.commands import assert_one_line_refusal, ringfold
+
+
+@pytest.fixture
+def coordinator(cluster):
+    return cluster.own_coordinator("--dead-after", 3)
+
+
+def serve_from(state_dir):
+    return ringfold("coordinator", "--listen", "127.0.0.1:0", "--state-dir", state_dir)
+
+
+def test_calls_carry_on_without_it_and_a_loss_waits_for_its_return(cluster, coordinator):
+    team = cluster.team(4, min_workers=1)
+    team.pop().kill()
+    assert team.run(lambda group: (roll_call(group), group.epoch)) == [(7, 2)] * 3
+    coordinator.kill()
+    assert team.run(roll_call) == [7] * 3
+    team.pop().kill()
+    team.start(lambda group: (roll_call(group), group.epoch))
+    coordinator.start()
+    assert team.results() == [(3, 3)] * 2
+
+
+def test_a_fault_that_finds_no_coordinator_closes_the_group(cluster, coordinator):
+    team = cluster.team(3, min_workers=1, timeout=3)
+    coordinator.kill()
+    team.pop().kill()
+    assert_all(team.attempt(roll_call), CoordinatorLostError, "outcome is unknown")
+
+
+def test_without_its_state_it_never_splits_a_run(cluster, coordinator):
+    team = cluster.team(3, min_workers=1)
+    coordinator.kill()
+    shutil.rmtree(coordinator.state_dir)
+    newcomer = cluster.attach(job=team.job, min_workers=1)
+    coordinator.start()
+    assert_all([newcomer.outcome()], AttachError, "lost its record")
+    await_state(cluster, team, "orphaned")
+    assert team.run(roll_call) == [7] * 3
+    team.pop().kill()
+    assert_all(team.attempt(roll_call), CoordinatorLostError, "--state-dir")
+
+
+def test_it_may_start_after_its_workers(cluster, coordinator):
+    coordinator.kill()
+    worker = cluster.attach(workers=1, name="w0")
+    coordinator.start()
+    worker.result()
+    assert worker.run(roll_call) == 1
+
+
+def test_ended_runs_are_pruned(cluster, coordinator):
+    cluster.team(2).run(lambda group: group.close())
+    wait_until(lambda: not coordinator.jobs())
+    coordinator.kill()
+    with contextlib.closing(Store(coordinator.state_dir)) as store:
+        assert store.load() == []
+
+
+def test_a_store_has_one_coordinator(coordinator):
+    assert_one_line_refusal(serve_from(coordinator.state_dir), "another coordinator")
+
+
+def test_a_full_disk_stops_it_before_anyone_hears_an_unstored_verdict(cluster, coordinator):
+    team = cluster.team(3, min_workers=1)
+    resource.prlimit(coordinator.process.pid, resource.RLIMIT_FSIZE, (4096, 4096))
+    team.pop().kill()
+    team.start(lambda group: (roll_call(group), group.epoch))
+    coordinator.process.communicate(timeout=30)
+    assert coordinator.process.returncode == 1 and "disk is not full" in coordinator.log
+    assert not any(worker.has_answered() for worker in team)
+    coordinator.start()
+    assert team.results() == [(3, 2)] * 2
+
+
+@pytest.fixture
+def stored(tmp_path):
+    """A store as the first schema version wrote it."""
+    with contextlib.closing(sqlite3.connect(tmp_path / FILE_NAME)) as database:
+        database.executescript((ROOT / "tests/data/store_v1.sql").read_text())
+    return tmp_path / FILE_NAME
+
+
+def test_a_store_of_the_first_version_opens_whole(stored):
+    with contextlib.closing(Store(stored.parent)) as store:
+        (record,) = store.load()
+    assert (record.plan.job, record.plan.epoch, record.plan.names) == ("kept", 2, ("w0", "w1"))
+    assert (record.settings.min_workers, record.verdict.closes) == (1, 1)
+    assert [departure.name for departure in record.evicted] == ["w2"]
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda data: b"no database" * 500, "is damaged"),
+        (lambda data: data[:5000], "is damaged"),
+        (lambda data: data.replace(b"kept", b"kapt"), "fails its checksum"),
+        (lambda data: data[:63] + b"\x09" + data[64:], "schema version 9"),
+    ],
+)
+def test_a_store_that_cannot_be_read_is_named_and_left_alone(stored, change, cause):
+    stored.write_bytes(change(stored.read_bytes()))
+    assert_one_line_refusal(serve_from(stored.parent), cause)
+    assert stored.exists()

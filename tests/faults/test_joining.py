@@ -1,0 +1,79 @@
+import jax
+import numpy as np
+
+from ringfold import AttachError, CallTimeoutError, MembershipChangedError, RingfoldError
+from tests.faults.calls import assert_all, own_bit, roll_call
+
+
+def state(number):
+    weights = np.full(500_000, number, np.float32)
+    return {"step": number, "rate": number / 2, "weights": weights, "key": jax.random.key(number)}
+
+
+def summary(state):
+    key = jax.random.key_data(state["key"]).tolist()
+    return state["step"], type(state["step"]), state["rate"], set(state["weights"]), key
+
+
+def joiner(cluster, team, name, **options):
+    worker = cluster.attach(job=team.job, name=name, **{"min_workers": 2} | options)
+    worker.result()
+    return worker
+
+
+def sync_until(group, size):
+    kept = group.sync(state(7))
+    while group.size != size:
+        assert group.sync(kept) is kept
+    return group.members
+
+
+def test_the_first_sync_gives_everyone_rank_zeros_state(cluster):
+    found = cluster.team(3).run(lambda group: summary(group.sync(state(5 + group.rank))))
+    assert found == [summary(state(5))] * 3
+
+
+def test_a_joiner_delays_nobody_and_then_receives_the_state(cluster):
+    team = cluster.team(2, min_workers=2)
+    late = joiner(cluster, team, "w2", rank=0)
+    for premature in (lambda group: group.rank, roll_call):
+        assert_all([late.start(premature).outcome()], RingfoldError, "first call must be sync")
+    assert team.run(roll_call) == [3, 3]
+    late.start(lambda group: summary(group.sync(state(0))))
+    assert team.run(sync_until, 3) == [("w0", "w1", "w2")] * 2
+    assert late.result() == summary(state(7))
+    team.append(late)
+    assert team.run(lambda group: group.all_gather(own_bit(group)).tolist()) == [[1, 2, 4]] * 3
+
+
+def test_a_joiner_whose_state_does_not_fit_is_refused_alone(cluster):
+    team = cluster.team(2, min_workers=2)
+    late = joiner(cluster, team, "w2").start(lambda g: g.sync(state(0) | {"rate": np.ones(2)}))
+    while not late.has_answered():
+        team.run(sync_until, 2)
+    assert_all([late.outcome()], AttachError, "state['rate'] = float64[2]")
+    assert team.run(roll_call) == [3, 3]
+
+
+def test_below_min_workers_only_sync_goes_on_and_waits_for_a_newcomer(cluster):
+    team = cluster.team(2, min_workers=2)
+    team.run(sync_until, 2)
+    team.pop(0).kill()
+    for _ in range(2):
+        assert_all(team.attempt(roll_call), MembershipChangedError, "below min_workers=2")
+    team.start(lambda group: (group.sync(state(7))["step"], group.members))
+    assert joiner(cluster, team, "w2").run(lambda group: group.sync(state(0))["step"]) == 7
+    assert team.results() == [(7, ("w1", "w2"))]
+
+
+def test_waiting_for_newcomers_has_a_deadline(cluster):
+    team = cluster.team(2, min_workers=2, timeout=3)
+    team.pop().kill()
+    assert_all(team.attempt(lambda group: group.sync(0)), CallTimeoutError, "min_workers")
+
+
+def test_a_joiner_whose_run_ends_first_is_told(cluster):
+    team = cluster.team(2, min_workers=2)
+    late = joiner(cluster, team, "w2").start(lambda group: group.sync(0))
+    team.run(lambda group: group.close())
+    assert_all([late.outcome()], AttachError, "the run ended")

@@ -1,0 +1,70 @@
+"""Separate hosts on one machine: network namespaces, joined by a bridge in one more."""
+
+import os
+import shutil
+import subprocess
+
+SWITCH_ADDRESS = "10.77.0.254"
+
+
+def can_make_hosts():
+    if not all(map(shutil.which, ("ip", "nft", "unshare"))):
+        return False
+    return (
+        subprocess.run(["unshare", "--net", "--mount", "true"], capture_output=True).returncode == 0
+    )
+
+
+class Hosts:
+    """Host i is at 10.77.0.(i + 1), on eth0. Nothing leads out of their network."""
+
+    def __init__(self, count):
+        self.switch = f"ringfold-{os.getpid()}"
+        self.names = [f"{self.switch}-{index}" for index in range(count)]
+        self.addresses = [f"10.77.0.{index + 1}" for index in range(count)]
+
+    def __enter__(self):
+        try:
+            self._add(self.switch)
+            self._ip(self.switch, "link add eth0 type bridge")
+            self._bring_up(self.switch, SWITCH_ADDRESS)
+            for index, (name, address) in enumerate(zip(self.names, self.addresses, strict=True)):
+                self._add(name)
+                self._ip(self.switch, f"link add port{index} type veth peer eth0 netns {name}")
+                self._ip(self.switch, f"link set port{index} master eth0 up")
+                self._bring_up(name, address)
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_):
+        for name in (*self.names, self.switch):
+            subprocess.run(["ip", "netns", "delete", name], capture_output=True)
+
+    def deafen(self, host, *sources):
+        """The host silently drops whatever comes from these addresses."""
+        chain = f"type filter hook input priority 0; ip saddr {{ {', '.join(sources)} }} drop;"
+        self._run(host, "nft", f"table inet cut {{ chain input {{ {chain} }}; }}")
+
+    def mend(self, host):
+        self._run(host, "nft", "flush ruleset")
+
+    def limit(self, rate):
+        for host in range(len(self.names)):
+            shape = f"tc qdisc add dev eth0 root tbf rate {rate} burst 256kb latency 10ms"
+            self._run(host, *shape.split())
+
+    def _run(self, host, *command):
+        subprocess.run(["ip", "netns", "exec", self.names[host], *command], check=True)
+
+    def _add(self, name):
+        subprocess.run(["ip", "netns", "add", name], check=True)
+        self._ip(name, "link set lo up")
+
+    def _bring_up(self, name, address):
+        self._ip(name, f"address add {address}/24 dev eth0")
+        self._ip(name, "link set eth0 up")
+
+    def _ip(self, name, command):
+        subprocess.run(["ip", "-n", name, *command.split()], check=True)
