@@ -7,16 +7,13 @@ PROTOC_VENV := .venv-protoc
 PROTOC := $(PROTOC_VENV)/bin/python -m grpc_tools.protoc -Iprotos
 PROTOS := $(wildcard protos/ringfold_protos/v1/*.proto)
 
-.PHONY: demo test test-slow lint protos check-protos bench
+.PHONY: demo test lint protos check-protos bench
 
 demo: $(VENV)/.has-examples
 	$(BIN)/ringfold run -n 4 examples/train_digits.py
 
 test: $(VENV)/.has-test
-	$(BIN)/pytest
-
-test-slow: $(VENV)/.has-test
-	$(BIN)/pytest -m slow
+	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
 lint: $(VENV)/.has-test $(VENV)/.has-lint
 	$(BIN)/ruff check
@@ -45,6 +42,8 @@ $(BIN)/python:
 $(VENV)/.has-%: pyproject.toml $(wildcard worker/native/*) | $(BIN)/python
 	$(BIN)/pip install --quiet --editable '.[$*]'
 	touch $@
+
+include tests/targets.mk
 
 $(PROTOC_VENV)/.has-protoc:
 	$(PYTHON) -m venv $(PROTOC_VENV)

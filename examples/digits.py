@@ -1,4 +1,4 @@
-"""What the examples share: scikit-learn's handwritten digits, and a small network for them."""
+"""What the JAX examples share: a small network for the digits."""
 
 import hashlib
 from typing import Any
@@ -7,25 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from sklearn.datasets import load_digits
+from digits_data import GLOBAL_BATCH, TEST_IMAGES, TEST_LABELS, batch
 
-GLOBAL_BATCH = 120
+__all__ = ["Params", "batch", "init", "loss", "report"]
 
 Params = dict[str, jax.Array]
-
-_digits = load_digits()
-_order = np.random.default_rng(0).permutation(len(_digits.target))
-_images = (_digits.data[_order] / 16).astype(np.float32)
-_labels = _digits.target[_order].astype(np.int32)
-TRAIN_IMAGES, TEST_IMAGES = _images[:1440], _images[1440:]
-TRAIN_LABELS, TEST_LABELS = _labels[:1440], _labels[1440:]
-
-
-def batch(step: int, rank: int, size: int) -> tuple[np.ndarray, np.ndarray]:
-    """This worker's share of a global batch that depends on the step alone."""
-    rows = np.random.default_rng(step).choice(len(TRAIN_LABELS), GLOBAL_BATCH, replace=False)
-    mine = np.array_split(rows, size)[rank]
-    return TRAIN_IMAGES[mine], TRAIN_LABELS[mine]
 
 
 def init(seed: int = 0) -> Params:

@@ -25,31 +25,38 @@ def update(params: digits.Params, momentum: optax.OptState, grads: digits.Params
     return optax.apply_updates(params, updates), momentum
 
 
+def initial_state() -> tuple:
+    params = digits.init()
+    return 0, params, optimizer.init(params)
+
+
+def train(group: ringfold.Group, state: tuple, steps: int, pause: float = 0) -> tuple:
+    while True:
+        step, params, momentum = state = group.sync(state)  # Joiners enter here.
+        if step == steps:
+            return state
+        mine = loss_and_gradients(params, *digits.batch(step, group.rank, group.size))
+        time.sleep(pause)
+        try:
+            loss, grads = group.all_reduce(mine)
+        except ringfold.MembershipChangedError:
+            continue
+        state = step + 1, *update(params, momentum, grads)
+        if step % 10 == 0:
+            line = f"step {step}  loss {loss:.4f}  pid {os.getpid()}  workers {group.size}"
+            print(line, flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=300)
     parser.add_argument("--pause", type=float, default=0, help="seconds to sleep in each step")
     options = parser.parse_args()
 
-    step, params = 0, digits.init()
-    momentum = optimizer.init(params)
+    state = initial_state()
     # With on_loss="raise", the survivors share out a dead worker's samples and redo the sum.
     with ringfold.attach(on_loss="raise") as group:
-        while True:
-            step, params, momentum = group.sync((step, params, momentum))  # Joiners enter here.
-            if step == options.steps:
-                break
-            mine = loss_and_gradients(params, *digits.batch(step, group.rank, group.size))
-            time.sleep(options.pause)
-            try:
-                loss, grads = group.all_reduce(mine)
-            except ringfold.MembershipChangedError:
-                continue
-            params, momentum = update(params, momentum, grads)
-            if step % 10 == 0:
-                line = f"step {step}  loss {loss:.4f}  pid {os.getpid()}  workers {group.size}"
-                print(line, flush=True)
-            step += 1
+        _, params, _ = train(group, state, options.steps, options.pause)
     print(digits.report(params))
 
 

@@ -40,6 +40,8 @@ class ServerSettings:
     http: Address | None = None
     token: str | None = field(default=None, repr=False)
     tls: Tls | None = None
+    one_run_within: float | None = None
+    """Stop once the workers have come and gone, or if none comes within these seconds."""
 
 
 def serve(settings: ServerSettings, on_listening: OnListening) -> None:
@@ -59,6 +61,9 @@ async def _serve(settings: ServerSettings, shell: Shell, on_listening: OnListeni
         clock = asyncio.create_task(shell.keep_time())
         for stop_signal in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(stop_signal, clock.cancel)
+        if settings.one_run_within is not None:
+            visit = asyncio.create_task(shell.await_visit(settings.one_run_within))
+            visit.add_done_callback(lambda _: clock.cancel())
         on_listening(address, url)
         with contextlib.suppress(asyncio.CancelledError):
             await clock

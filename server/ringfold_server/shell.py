@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from ringfold_protos import wire
 from ringfold_protos.messages import Dismissal, Hello, Leave, WorkerMessage
 from ringfold_protos.plan import Plan
+from ringfold_protos.rpc import RECONNECT_SECONDS
 from ringfold_server.runs.actions import Action, Forget, Log, Publish, Save, Send
 from ringfold_server.runs.coordinator import Coordinator, Policy
 from ringfold_server.store import Store, StoreError
@@ -41,6 +42,8 @@ class Shell:
         self._streams: dict[int, Stream] = {}
         self._watchers: dict[str, set[asyncio.Queue[Plan | None]]] = defaultdict(set)
         self._store_error: StoreError | None = None
+        self._return_due: float | None = None
+        """By when the worker whose stream closed last will be back, if it is alive."""
 
     async def keep_time(self) -> None:
         """Runs until it is cancelled, or raises once the store has failed."""
@@ -48,6 +51,12 @@ class Shell:
             self._perform(self.coordinator.tick(time.monotonic()))
             await asyncio.sleep(_TICK_SECONDS)
         raise self._store_error
+
+    async def await_visit(self, patience: float) -> None:
+        """Returns once workers have come and gone, or none has come in time."""
+        start = time.monotonic()
+        while self._streams or time.monotonic() < (self._return_due or start + patience):
+            await asyncio.sleep(_TICK_SECONDS)
 
     def open(self, hello: Hello) -> Stream:
         if replaced := self._streams.get(hello.id):
@@ -67,6 +76,7 @@ class Shell:
         if self._streams.get(stream.worker) is stream:
             del self._streams[stream.worker]
             now = time.monotonic()
+            self._return_due = now + (2 * RECONNECT_SECONDS if self.coordinator.runs else 0)
             silent_since = max(stream.heard_at, now - self.silence_seconds)
             self._perform(self.coordinator.disconnect(stream.worker, silent_since, now))
 

@@ -7,9 +7,10 @@ from ringfold.cli.client import fetch_status
 from ringfold_protos.address import Address
 from tests.faults.calls import assert_all, roll_call
 from tests.support.cluster import wait_until
-from tests.support.hosts import SWITCH_ADDRESS, Hosts, can_make_hosts
+from tests.support.commands import needs_hosts
+from tests.support.hosts import SWITCH_ADDRESS, Hosts
 
-pytestmark = pytest.mark.skipif(not can_make_hosts(), reason="needs root, iproute2 and nftables")
+pytestmark = needs_hosts
 
 
 @pytest.fixture

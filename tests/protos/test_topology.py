@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
@@ -131,3 +133,20 @@ def test_a_binary_file_loads(tmp_path):
     assert Topology.load(tmp_path / "slice").serialized() == bytes_of("v4-128")
     with pytest.raises(TopologyError, match=r"absent.*No such file"):
         Topology.load(tmp_path / "absent")
+
+
+def test_jax_devices_give_their_coordinates_where_they_have_any():
+    def chip(process, x):
+        place = {"coords": [x, 2 + process, 0], "core_on_chip": 0}
+        return SimpleNamespace(id=2 * process + x, process_index=process, platform="tpu", **place)
+
+    topology = Topology.from_jax([chip(1, 1), chip(0, 0), chip(1, 0), chip(0, 1)])
+    places = [[[0, 0, 0, 0], [1, 0, 0, 0]], [[0, 1, 0, 0], [1, 1, 0, 0]]]
+    assert topology == Topology([2, 2, 1, 1], places)
+    with pytest.raises(TopologyError, match="as many devices"):
+        Topology.from_jax([chip(0, 0), chip(0, 1), chip(1, 0)])
+
+
+def test_cpu_devices_become_the_cores_of_one_task(cluster):
+    worker = cluster.worker(env={"XLA_FLAGS": "--xla_force_host_platform_device_count=3"})
+    assert worker.run(lambda _: Topology.from_jax().mesh_shape.tolist()) == [1, 1, 1, 3]

@@ -1,16 +1,35 @@
 import os
 import re
 import subprocess
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
 
 from tests.support.cluster import RINGFOLD
+from tests.support.hosts import can_make_hosts
+
+needs_hosts = pytest.mark.skipif(not can_make_hosts(), reason="needs root, iproute2 and nftables")
 
 
-def ringfold(*arguments, env=None, timeout=150, **options):
-    command = [*RINGFOLD, *map(str, arguments)]
+def run(*command, env=None, timeout=150, **options):
     env = os.environ | (env or {})
     return subprocess.run(
-        command, capture_output=True, text=True, env=env, timeout=timeout, **options
+        list(map(str, command)), capture_output=True, text=True, env=env, timeout=timeout, **options
     )
+
+
+def ringfold(*arguments, **options):
+    return run(*RINGFOLD, *arguments, **options)
+
+
+def beside_python(program):
+    return Path(sys.executable).with_name(program)
+
+
+def needs(package):
+    return pytest.mark.skipif(find_spec(package) is None, reason=f"needs {package}")
 
 
 def assert_one_line_refusal(finished, cause):
@@ -21,7 +40,7 @@ def assert_one_line_refusal(finished, cause):
 def training_reports(finished):
     """The test accuracy and the parameters' digest that each worker of an example printed."""
     assert finished.returncode == 0, finished.stderr
-    found = re.findall(r"test accuracy ([\d.]+), parameters (\w+)", finished.stdout)
+    found = re.findall(r"test accuracy ([\d.]+), parameters (\w{12})", finished.stdout)
     return [(float(accuracy), digest) for accuracy, digest in found]
 
 

@@ -202,7 +202,8 @@ class World:
         agreed = self.outcomes.setdefault((outcome.plan.run_id, outcome.call), (kind, contributors))
         assert (kind, contributors) == agreed, f"the workers differ on call {outcome.call}"
         if kind is None and not self.skips_barrier:
-            signatures = set(worker.attempt(outcome.plan).signatures.values())
+            passed = worker.attempt(outcome.plan).signatures
+            signatures = {passed[each] for each in passed if not self.workers[each].is_gone}
             assert len(signatures) == 1 and STALE_SIGNATURE not in signatures
 
     def reaches(self, worker, peer):

@@ -6,6 +6,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "fold_ffi.h"
+#include "jit_ffi.h"
 #include "pool.h"
 #include "pump.h"
 
@@ -183,4 +184,5 @@ NB_MODULE(_native, m) {
   ringfold::bind_program(m);
   ringfold::bind_pump(m);
   ringfold::bind_pool(m);
+  m.def("jit_handler", &ringfold::jit_handler);
 }

@@ -1,5 +1,5 @@
 import enum
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 DONE: int
@@ -11,6 +11,8 @@ BROKEN: int
 MISMATCH: int
 
 next_tile_handler: object
+
+def jit_handler(perform: Callable[[int, list[memoryview], list[memoryview]], str], /) -> object: ...
 
 class Place(enum.Enum):
     MEMORY = 0

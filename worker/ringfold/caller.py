@@ -46,7 +46,7 @@ class Caller:
         """The plan of the last call that a caller saw finish."""
         self._told: Plan | None = None
         """The plan that calls by rank are made for."""
-        self._has_state = False
+        self.has_state = False
         self._collectives: dict[Hashable, Any] = {}
         engine.on_post = self.queue.wake
 
@@ -58,8 +58,15 @@ class Caller:
         return self._seen
 
     @property
+    def told(self) -> Plan:
+        return self._told or self.plan
+
+    @property
     def seat(self) -> Seat:
-        return Seat(self.plan.ranks[self.engine.id], len(self.plan.members))
+        return self.seat_in(self.plan)
+
+    def seat_in(self, plan: Plan) -> Seat:
+        return Seat(plan.ranks[self.engine.id], len(plan.members))
 
     # Collectives.
 
@@ -85,9 +92,8 @@ class Caller:
     def prepare_devices(self, xs: Sequence[Any], op: Any, name: str | None, out: Any) -> Call:
         from ringfold.collectives.devices import DevicesCall
 
-        told = self._told or self.plan
         with self.refusing("all_reduce_devices"):
-            return DevicesCall(xs, op, name, out, told.membership)
+            return DevicesCall(xs, op, name, out, self.told.membership)
 
     @contextlib.contextmanager
     def refusing(self, word: str) -> Iterator[None]:
@@ -99,6 +105,10 @@ class Caller:
         except Exception as error:
             self._refuse(word, error)
             raise
+
+    def run_jitted(self, call: Call) -> Outcome:
+        """On XLA's thread, at a time that the user cannot know, so the group is told nothing."""
+        return self.queue.run(call)[1]
 
     def _refuse(self, word: str, error: Exception) -> None:
         if self._told is not None:
@@ -112,7 +122,7 @@ class Caller:
             self.engine.post(Abort(f"{type(interruption).__name__} in {call.collective.label}"))
             raise
         if outcome.plan is not self._seen or outcome.failure is not None:
-            self._deliver(call.collective.label, outcome)
+            self.deliver(call.collective.label, outcome)
         return value
 
     def start(self, call: Call) -> Handle:
@@ -121,7 +131,7 @@ class Caller:
         if was_idle:
             # From here on the call needs no GIL, whatever the caller does with it.
             self.engine.pump.wait_until_detached(number, _HANDOVER_SECONDS)
-        return Handle(Started(future, functools.partial(self._deliver, call.collective.label)))
+        return Handle(Started(future, functools.partial(self.deliver, call.collective.label)))
 
     def tell(self, plan: Plan) -> None:
         """From now on, calls by rank are made for the members of `plan`."""
@@ -138,7 +148,7 @@ class Caller:
                 tree = Tree(leaves, structure, root="state")
                 sync = self._remember(key, Sync(name, tree.describe()))
                 sync.tree = tree
-            if not self._has_state and self._told is not None:
+            if not self.has_state and self._told is not None:
                 sync.tree.to_host(leaves)  # Refuses now what could not be sent later.
             target = None if out is None else Out(out, sync.tree, [None] * len(leaves))
             if target is not None:
@@ -152,9 +162,9 @@ class Caller:
     def sync(self, sync: Sync, state: State) -> Any:
         needs_verdict = self.engine.agreement.sync_needs_verdict
         value = self.run(
-            SyncCall(sync, state, has_state=self._has_state, needs_verdict=needs_verdict)
+            SyncCall(sync, state, has_state=self.has_state, needs_verdict=needs_verdict)
         )
-        self._has_state = True
+        self.has_state = True
         self.tell(self.plan)
         return value
 
@@ -190,13 +200,17 @@ class Caller:
         return self._pairs.queue(members[seat.rank], peer, tag, sends=sends), call, deliver
 
     def close(self, reason: str, drain_seconds: float) -> None:
+        if self.fence is not None and not reason:
+            with contextlib.suppress(RuntimeError):  # A failed program must not keep it open.
+                self.fence()
         deadline = time.monotonic() + drain_seconds
         self.queue.drain(drain_seconds)
         self._pairs.close(deadline)
         self.engine.post(Abort(reason))
         self.queue.stop()
 
-    def _deliver(self, label: str, outcome: Outcome) -> None:
+    def deliver(self, label: str, outcome: Outcome) -> None:
+        """Lets the user see what a call's outcome says of the members, and raises its failure."""
         plan, failure = outcome.plan, outcome.failure
         is_current = plan is not None and (self._seen is None or plan.epoch >= self._seen.epoch)
         if is_current and (self._seen is not None or failure is None):
@@ -205,7 +219,7 @@ class Caller:
             return
         if failure.kind is FailureKind.MEMBERSHIP and plan is not None:
             self.tell(plan)
-        raise failure.error(f"call {outcome.call} ({label})" if plan else label)
+        raise outcome.error(label)
 
     def _recall(self, key: Hashable) -> Any:
         try:

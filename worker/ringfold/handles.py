@@ -108,6 +108,12 @@ class Handle:
         return self._source
 
 
+def when_done(handle: Handle, callback: Callable[[], None]) -> None:
+    """For the handle of one call. The callback may run on the queue's thread."""
+    (future,) = handle._live().futures
+    future.add_done_callback(lambda _: callback())
+
+
 def pack(*handles: Handle) -> Handle:
     """A handle on the tuple of the handles' results. It has its own share of each."""
     for handle in handles:

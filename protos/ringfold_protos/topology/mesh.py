@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Sequence
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from google.protobuf.message import DecodeError
@@ -11,7 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from ringfold_protos.errors import TopologyError
 from ringfold_protos.limits import MAX_MESH_POSITIONS
-from ringfold_protos.topology import files, slices
+from ringfold_protos.topology import files, jax_devices, slices
 from ringfold_protos.v1.topology_pb2 import TopologyProto
 
 Integers = NDArray[np.int32]
@@ -56,7 +57,7 @@ class Topology:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Topology":
-        """Reads a topology file."""
+        """Reads a TopologyProto as binary, text or JSON, or as base64 or hex of the binary."""
         try:
             return cls.parse(files.read_serialized(path))
         except TopologyError as error:
@@ -66,6 +67,14 @@ class Topology:
     def from_slice(cls, name: str) -> "Topology":
         """The usual layout of a Cloud TPU slice, such as "v4-128" or "v5e-16"."""
         return cls(*slices.layout(name))
+
+    @classmethod
+    def from_jax(cls, devices: Sequence[Any] | None = None) -> "Topology":
+        """That of `jax.devices()`, with a task for each JAX process.
+
+        Devices without coordinates, such as CPUs, get a line of tasks with a core for each.
+        """
+        return cls(*jax_devices.layout(devices))
 
     def serialized(self) -> bytes:
         """The TopologyProto, as TensorFlow would write it."""

@@ -11,6 +11,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import ClassVar, NamedTuple, Protocol
 
+from ringfold_protos.errors import RingfoldError
 from ringfold_protos.limits import MAX_DESCRIPTION_BYTES
 from ringfold_protos.messages import (
     STALE_SIGNATURE,
@@ -47,6 +48,10 @@ class Outcome(NamedTuple):
     plan: Plan | None
     """Its members took part in the call. Only a worker that never entered the run has none."""
     failure: Failure | None = None
+
+    def error(self, label: str) -> RingfoldError:
+        assert self.failure is not None
+        return self.failure.error(f"call {self.call} ({label})" if self.plan else label)
 
 
 class Agreement:

@@ -1,6 +1,8 @@
 """`ringfold coordinator`."""
 
+import contextlib
 import logging
+import tempfile
 from pathlib import Path
 from typing import Annotated
 
@@ -55,6 +57,7 @@ def coordinator(
     tls_key: Annotated[
         Path | None, typer.Option(metavar="FILE", help="The PEM key of --tls-cert.")
     ] = None,
+    one_run_within: Annotated[float | None, typer.Option(hidden=True)] = None,
     quiet: Annotated[bool, typer.Option("--quiet", help="Log only warnings and errors.")] = False,
 ) -> None:
     """Serve jobs until SIGTERM."""
@@ -76,7 +79,11 @@ def coordinator(
     policy = Policy(dead_after, default_topology, has_predecessor=listen.port != 0)
     level = logging.WARNING if quiet else logging.INFO
     logging.basicConfig(level=level, format="%(asctime)s %(levelname)s %(message)s")
-    serve(ServerSettings(listen, state_dir, policy, http, token, tls), _announce)
+    with contextlib.ExitStack() as stack:
+        if one_run_within is not None:  # A job's own coordinator, which nobody cleans up after.
+            state_dir = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="ringfold-")))
+        settings = ServerSettings(listen, state_dir, policy, http, token, tls, one_run_within)
+        serve(settings, _announce)
 
 
 def _token(file: Path | None) -> str | None:

@@ -59,7 +59,7 @@ class Tree:
             for kind, leaf, spec in zip(self.kinds, leaves, self.specs, strict=True):
                 arrays.append(kind.to_host(leaf, spec))
         except (TypeError, ValueError) as error:
-            raise self._blame(len(arrays), error) from None
+            raise _blame(self.paths[len(arrays)], error) from None
         return arrays
 
     def from_host(self, arrays: list[Array], leaves: list[Any]) -> Any:
@@ -82,11 +82,20 @@ class Tree:
         try:
             yield
         except (TypeError, ValueError) as error:
-            raise self._blame(index, error) from error.__cause__
+            raise _blame(self.paths[index], error) from error.__cause__
 
-    def _blame(self, index: int, error: Exception) -> Exception:
-        kind = TypeError if isinstance(error, TypeError) else ValueError
-        return kind(f"{self.paths[index]}: {error}")
+
+@contextlib.contextmanager
+def blaming_leaf(structure: Structure, index: int) -> Iterator[None]:
+    """For leaves that no `Tree` stands for yet."""
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        raise _blame(f"x{_paths(structure)[index]}", error) from None
+
+
+def _blame(path: str, error: Exception) -> Exception:
+    return (TypeError if isinstance(error, TypeError) else ValueError)(f"{path}: {error}")
 
 
 @functools.cache

@@ -1,0 +1,220 @@
+"""Collectives under jit and its kin, on arrays large enough to be dispatched asynchronously."""
+
+import os
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from jax import lax
+from jax.interpreters import mlir
+
+import ringfold.jax as rj
+from ringfold import MembershipChangedError, MismatchError
+from ringfold.jax import primitive
+
+SIZE, COLUMNS = 3, 50_000
+
+
+@pytest.fixture(scope="module", params=["in place", "on one core", "through host memory"])
+def team(request, lasting_cluster):
+    def prepare(_, way):
+        if way == "on one core":
+            os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+        if way == "through host memory":  # As on a GPU or a TPU.
+            rule = primitive._lower_through_host
+            mlir.register_lowering(primitive.collective_p, rule, platform="cpu", cacheable=False)
+
+    team = lasting_cluster.team(
+        SIZE, env={"XLA_FLAGS": f"--xla_force_host_platform_device_count={SIZE}"}
+    )
+    team.run(prepare, request.param)
+    return team
+
+
+def numbers(rank):
+    return np.random.default_rng(rank).integers(-3, 4, (SIZE, COLUMNS)).astype(np.float32)
+
+
+def ramp(x):
+    return jnp.arange(x.size, dtype=x.dtype).reshape(x.shape) % 5
+
+
+def lax_broadcast(x):
+    return lax.psum(jnp.where(lax.axis_index("i") == 1, x, 0), "i")
+
+
+COUNTERPARTS = {
+    "sum": (rj.all_reduce, lambda x: lax.psum(x, "i")),
+    "mean": (lambda x, g: rj.all_reduce(x, g, "mean"), lambda x: lax.pmean(x, "i")),
+    "reduce_scatter": (rj.reduce_scatter, lambda x: lax.psum_scatter(x, "i", tiled=True)),
+    "all_gather": (rj.all_gather, lambda x: lax.all_gather(x, "i")),
+    "concat": (
+        lambda x, g: rj.all_gather(x, g, concat=True),
+        lambda x: lax.all_gather(x, "i", tiled=True),
+    ),
+    "broadcast": (lambda x, g: rj.broadcast(x, g, root=1), lax_broadcast),
+    "all_to_all": (rj.all_to_all, lambda x: lax.all_to_all(x, "i", 0, 0)),
+}
+
+
+def transformed(collective, x):
+    def loss(x):
+        y = collective(x)
+        return (y * y * ramp(y)).sum()
+
+    return {
+        "value": collective(x),
+        "grad": jax.grad(loss)(x),
+        "jvp": jax.jvp(collective, (x,), (2 * x + 1,))[1],
+        "second": jax.grad(lambda x: (jax.grad(loss)(x) * x).sum())(x),
+        "remat": jax.grad(jax.checkpoint(loss))(x),
+        "vmap": jax.vmap(collective, in_axes=1)(jnp.stack([x, x + 1], axis=1)),
+    }
+
+
+@pytest.mark.parametrize("kind", COUNTERPARTS)
+def test_values_and_derivatives_are_those_of_lax_under_pmap(team, kind):
+    ours, theirs = COUNTERPARTS[kind]
+
+    def jitted(group):
+        run = jax.jit(lambda x: transformed(lambda x: ours(x, group), x))
+        return jax.device_get(run(numbers(group.rank)))
+
+    def mapped(_):
+        run = jax.pmap(lambda x: transformed(theirs, x), "i")
+        return jax.device_get(run(np.stack([numbers(rank) for rank in range(SIZE)])))
+
+    expected = team[0].run(mapped)
+    for rank, found in enumerate(team.run(jitted)):
+        for key in found:
+            tolerance = 1e-5 if kind == "mean" else 0
+            np.testing.assert_allclose(found[key], expected[key][rank], tolerance, tolerance)
+
+
+def test_grad_works_outside_jit_on_uneven_pieces_and_mixed_trees(team):
+    def gradient(group):
+        def loss(x):
+            piece, count = rj.reduce_scatter((x, jnp.ones(3, int)), group, name="uneven")
+            return (group.rank + 1) * piece.sum() * count[0]
+
+        return jax.grad(loss)(jnp.ones(4)).tolist(), jax.jit(jax.grad(loss))(jnp.ones(4)).tolist()
+
+    assert team.run(gradient) == [([3, 3, 6, 9],) * 2] * SIZE
+
+
+def test_calls_in_scan_and_cond(team):
+    def looped(group):
+        def body(x, is_due):
+            return lax.cond(is_due, lambda x: rj.all_reduce(x, group), lambda x: x + 1, x), None
+
+        def total(x):
+            return lax.scan(body, x, jnp.array([True, False, True]))[0].mean()
+
+        value, gradient = jax.jit(jax.value_and_grad(total))(jnp.ones(2**17))
+        return float(value), float(gradient.sum())
+
+    assert team.run(looped) == [(12, 9)] * SIZE
+
+
+def test_calls_keep_program_order_and_none_is_dropped_or_merged(team):
+    """Rank 0 makes the same calls eagerly, so any other order would be a mismatch."""
+    x = np.ones((700, 700), np.float32)
+
+    def calls(all_reduce, x):
+        slow = all_reduce({"a": x @ x, "b": x}, name="slow")
+        for name in ("unused", "unused", "quick"):
+            all_reduce(x, name=name)
+        return slow["a"][0, 0]
+
+    def mixed(group):
+        jitted = jax.jit(lambda x: calls(lambda x, name: rj.all_reduce(x, group, name=name), x))
+        found = []
+        for step in range(3):
+            found += [
+                jitted(x) if group.rank else calls(group.all_reduce, x),
+                group.all_reduce(step),
+            ]
+        return list(map(float, found))
+
+    assert team.run(mixed) == [[2100, 0, 2100, 3, 2100, 6]] * SIZE
+
+
+def test_references_constants_and_constant_roots(team):
+    def operands(group):
+        reference = jax.new_ref(jnp.ones(COLUMNS))
+
+        @jax.jit
+        def step():
+            _, constant = rj.all_reduce((reference, 2), group)
+            return constant, rj.broadcast(group.rank, group, root=jnp.arange(2).sum())
+
+        with pytest.raises(TypeError, match="root must be a constant"):
+            jax.jit(lambda root: rj.broadcast(1, group, root=root))(0)
+        with pytest.raises(TypeError, match=re.escape("x['n']: op='mean'")):
+            jax.jit(lambda n: rj.all_reduce({"n": n}, group, "mean"))(0)
+        return *map(int, step()), float(reference[-1])
+
+    assert team.run(operands) == [(6, 1, 3)] * SIZE
+
+
+def test_after_an_error_the_process_is_usable(team):
+    def recover(group):
+        total = jax.jit(lambda x: rj.all_reduce(x @ x, group))
+        good, bad = jnp.ones((600, 600)), jnp.ones((600 + (group.rank == 1),) * 2)
+        with pytest.raises(jax.errors.JaxRuntimeError, match="MismatchError"):
+            total(bad).block_until_ready()
+        first = total(good)
+        with pytest.raises(MismatchError, match=r"w1: .*float32\[601, 601\]"), rj.typed_errors():
+            total(bad)
+        return float(first[0, 0]), group.all_reduce(1), float(total(good)[0, 0])
+
+    assert team.run(recover) == [(1800, 3, 1800)] * SIZE
+
+
+def test_the_optax_transformation_averages(team):
+    def update(group):
+        optimizer = optax.chain(rj.average_gradients(group), optax.sgd(2.0))
+        grads = {"w": jnp.full(COLUMNS, float(group.rank))}
+        return set(jax.jit(optimizer.update)(grads, optimizer.init(grads))[0]["w"].tolist())
+
+    assert team.run(update) == [{-2}] * SIZE
+
+
+def test_a_name_is_in_the_instruction_and_nothing_is_copied(cluster):
+    def compiled(group):
+        program = jax.jit(lambda x: rj.all_reduce(x, group, name="my_grads")).lower(numbers(0))
+        return program.compile().as_text(), program.compile().memory_analysis().temp_size_in_bytes
+
+    ((text, scratch),) = cluster.team(1).run(compiled)
+    assert re.search(r'custom-call\(.*op_name="[^"]*my_grads', text) and scratch < 1024
+
+
+def test_shard_map_over_several_devices_is_refused(team):
+    def sharded(group):
+        mesh = jax.make_mesh((SIZE,), ("i",), (jax.sharding.AxisType.Auto,))
+        specs = {"in_specs": jax.P("i"), "out_specs": jax.P("i"), "check_vma": False}
+        jax.jit(jax.shard_map(lambda x: rj.all_reduce(x, group), mesh=mesh, **specs))(numbers(0))
+
+    assert all("more than 1 device" in str(error) for error in team.attempt(sharded))
+
+
+def test_after_a_loss_all_reduce_needs_no_retrace_and_calls_by_rank_fail_clearly(cluster):
+    def outlive(group):
+        traces, x = [], jnp.full(2**17, 2.0 * group.rank)
+        mean = jax.jit(lambda x: traces.append(x) or rj.all_reduce(x, group, "mean"))
+        gather = jax.jit(lambda x: rj.all_gather(x, group))
+        before = float(mean(x)[0]), len(gather(x).block_until_ready())
+        if group.rank == 2:
+            group.close()
+            return None
+        after = float(mean(x)[0])
+        for cause in ("w2 left", r"compiled for rank \d of 3"):
+            with pytest.raises(MembershipChangedError, match=cause), rj.typed_errors():
+                gather(x)
+        gather.clear_cache()
+        return before, (after, len(gather(x).block_until_ready())), len(traces)
+
+    assert cluster.team(3, min_workers=1).run(outlive)[:2] == [((2, 3), (1, 2), 1)] * 2

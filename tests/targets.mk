@@ -1,0 +1,56 @@
+# The tests that are too long for every change. ARGS go to pytest.
+
+.PHONY: test-slow test-chaos test-compose test-torch-backend
+.PHONY: test-sanitizers test-versions test-oldest test-newest
+
+test-slow: $(VENV)/.has-test
+	$(BIN)/pytest -m slow $(ARGS)
+
+test-chaos: $(VENV)/.has-test
+	$(BIN)/pytest -m slow --capture=no tests/faults/test_chaos.py
+
+# Needs root and Debian, and no Docker: the script starts an engine of its own.
+test-compose: $(VENV)/.has-test
+	PYTHON=$(BIN)/python tests/deploy/private-engine.sh \
+	$(BIN)/pytest -m slow --capture=no tests/deploy/test_compose.py
+
+test-torch-backend: $(VENV)/.has-test
+	$(BIN)/python -m tests.torch.upstream_suite $(ARGS)
+
+# The rest run in other environments, each a folder of its own under build/.
+
+PUMP_TESTS := $(patsubst %,tests/worker/test_%.py,pump all_reduce collectives compression handles) \
+              tests/faults/test_recovery.py
+SANITIZED_BUILD := -C cmake.define.RINGFOLD_SANITIZE=ON -C install.strip=false
+
+# Python is not built with the sanitizer, so its runtime is preloaded, along with the C++ one whose
+# exceptions it intercepts. Python and XLA free little at exit, so leaks cannot be judged.
+test-sanitizers: build/sanitized/.has-pump
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 UBSAN_OPTIONS=print_stacktrace=1 \
+	build/sanitized/bin/pytest --capture=sys $(or $(ARGS),$(PUMP_TESTS))
+
+test-versions: test-oldest test-newest
+
+test-oldest test-newest: test-%: build/%/.has-pump
+	build/$*/bin/pip list | grep -E '^(jax|grpcio|protobuf) '
+	build/$*/bin/pytest $(ARGS)
+
+build/oldest/bin/python:
+	tests/make-venv.sh 3.11 build/oldest
+
+build/newest/bin/python:
+	tests/make-venv.sh 3.13 build/newest
+
+build/sanitized/bin/python:
+	$(PYTHON) -m venv build/sanitized
+
+.PRECIOUS: build/%/.has-requirements
+build/%/.has-requirements: pyproject.toml tests/requirements.py | build/%/bin/python $(VENV)/.has-test
+	$(BIN)/python tests/requirements.py $(if $(filter oldest,$*),oldest,newest) > $(@D)/wanted.txt
+	$(@D)/bin/pip install --quiet --no-compile --upgrade --requirement $(@D)/wanted.txt
+	touch $@
+
+build/%/.has-pump: build/%/.has-requirements $(wildcard worker/native/*)
+	$(@D)/bin/pip install --quiet --no-deps --editable . $(if $(filter sanitized,$*),$(SANITIZED_BUILD))
+	touch $@
