@@ -1,10 +1,6 @@
 """The gRPC names, credentials and options that both sides share."""
 
-import os
-import re
-
-from ringfold_protos.errors import RingfoldError
-from ringfold_protos.limits import MAX_MESSAGE_BYTES, MAX_REPLY_BYTES, MAX_TOKEN_LENGTH
+from ringfold_protos.limits import MAX_MESSAGE_BYTES, MAX_REPLY_BYTES
 
 SERVICE = "ringfold.v1.Coordinator"
 RECONNECT_SECONDS = 1.0
@@ -19,25 +15,6 @@ def method(name: str) -> str:
 
 def authorization(token: str | None) -> tuple[tuple[str, str], ...]:
     return (("authorization", f"Bearer {token}"),) if token else ()
-
-
-def check_token(token: str, source: str) -> None:
-    """A token must fit a header. The error never repeats it."""
-    if not re.fullmatch(rf"[ -~]{{1,{MAX_TOKEN_LENGTH}}}", token):
-        raise RingfoldError(
-            f"{source} must hold one line of 1 to {MAX_TOKEN_LENGTH} printable ASCII characters"
-        )
-
-
-def read_token(path: str | os.PathLike[str]) -> str:
-    source = f"the token file {os.fspath(path)!r}"
-    try:
-        with open(path, encoding="utf-8-sig", errors="replace") as file:
-            token = file.read(2 * MAX_TOKEN_LENGTH).strip()
-    except OSError as error:
-        raise RingfoldError(f"{source} cannot be read: {error.strerror}") from None
-    check_token(token, source)
-    return token
 
 
 def client_options() -> Options:

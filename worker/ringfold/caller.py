@@ -16,6 +16,7 @@ from ringfold.collectives.sync import State, Sync, SyncCall, TreeState
 from ringfold.handles import Handle, Started
 from ringfold.pairs import Message, Pairs
 from ringfold.queueing import CallQueue
+from ringfold.timeline import Timeline
 from ringfold.values.out import Out
 from ringfold.values.tree import Tree, cache_key, flatten
 from ringfold_protos.errors import RingfoldError
@@ -36,12 +37,12 @@ _HANDOVER_SECONDS = 0.02
 
 
 class Caller:
-    def __init__(self, engine: Engine, timeout: float) -> None:
+    def __init__(self, engine: Engine, timeout: float, timeline: Timeline | None) -> None:
         self.engine = engine
-        self.queue: CallQueue[Call] = CallQueue(engine)
+        self.queue = CallQueue(timeline.recording(engine, "collectives") if timeline else engine)
         self.fence: Callable[[], None] | None = None
         """Waits for the calls that this thread has made through a framework's own queue."""
-        self._pairs = Pairs(engine, timeout)
+        self._pairs = Pairs(engine, timeout, timeline)
         self._seen: Plan | None = None
         """The plan of the last call that a caller saw finish."""
         self._told: Plan | None = None

@@ -1,11 +1,13 @@
 """The one place where a worker reads its environment. An empty variable counts as unset."""
 
 import os
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeVar
 
 from ringfold_protos.errors import AttachError
+from ringfold_protos.limits import MAX_TOKEN_LENGTH
 
 T = TypeVar("T")
 
@@ -31,6 +33,30 @@ def integers(variable: str) -> list[int] | None:
         return [int(item) for item in value.strip("[]").replace(",", " ").split()]
 
     return _parsed(variable, parse, "a list of integers, such as 0,1")
+
+
+def token() -> str | None:
+    if given := text("RINGFOLD_TOKEN"):
+        return checked_token(given, "RINGFOLD_TOKEN")
+    return read_token(path) if (path := text("RINGFOLD_TOKEN_FILE")) else None
+
+
+def read_token(path: str | os.PathLike[str]) -> str:
+    source = f"the token file {os.fspath(path)!r}"
+    try:
+        with open(path, encoding="utf-8-sig", errors="replace") as file:
+            return checked_token(file.read(2 * MAX_TOKEN_LENGTH).strip(), source)
+    except OSError as error:
+        raise SettingError(f"{source} cannot be read: {error.strerror}") from None
+
+
+def checked_token(token: str, source: str) -> str:
+    """A token must fit a header. The error never repeats it."""
+    if not re.fullmatch(rf"[ -~]{{1,{MAX_TOKEN_LENGTH}}}", token):
+        raise SettingError(
+            f"{source} must be one line of 1 to {MAX_TOKEN_LENGTH} printable ASCII characters"
+        )
+    return token
 
 
 def _parsed(variable: str, parse: Callable[[str], T], expected: str) -> T | None:

@@ -108,7 +108,7 @@ class Handle:
         return self._source
 
 
-def when_done(handle: Handle, callback: Callable[[], None]) -> None:
+def when_done(handle: Handle, callback: Callable[[], object]) -> None:
     """For the handle of one call. The callback may run on the queue's thread."""
     (future,) = handle._live().futures
     future.add_done_callback(lambda _: callback())

@@ -15,6 +15,7 @@ from ringfold.collectives.base import Barrier, Call
 from ringfold.links import routes
 from ringfold.links.listener import Listener
 from ringfold.settings import Settings
+from ringfold.timeline import Timeline
 from ringfold_protos.address import Address
 from ringfold_protos.errors import AttachError, RingfoldError
 from ringfold_protos.messages import Hello, Parent
@@ -59,13 +60,16 @@ class Membership:
             settings.devices,
             parent and parent[1],
         )
-        engine = Engine(settings, hello, port[0], coordinator_ip)
-        try:
+        self._timeline = None
+        with contextlib.ExitStack() as unless_started:
+            if settings.trace_folder:
+                self._timeline = Timeline(settings.trace_folder, hello.job, hello.name, hello.id)
+                unless_started.callback(self._timeline.close)
+            engine = Engine(settings, hello, port[0], coordinator_ip)
+            unless_started.callback(engine.leave, "an interrupted attach")
             engine.await_start(deadline)
-            self.caller = Caller(engine, settings.timeout)
-        except BaseException:
-            engine.leave("an interrupted attach")
-            raise
+            self.caller = Caller(engine, settings.timeout, self._timeline)
+            unless_started.pop_all()
         (self._parent._children if self._parent else _open).add(self)
         try:
             self._prove_links()
@@ -116,6 +120,8 @@ class Membership:
         finally:
             (self._parent._children if self._parent else _open).discard(self)
             self._port[0].dismiss(self.caller.engine.id)
+            if self._timeline is not None:
+                self._timeline.close()
             if self._parent is None:
                 self._port[0].close()
 

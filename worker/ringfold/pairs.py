@@ -23,6 +23,7 @@ from ringfold.links.handshake import PAIR_EPOCH
 from ringfold.links.linkset import LinkSet
 from ringfold.queueing import CallQueue
 from ringfold.schedules.steps import Input, Layout, Output, Peer, Step
+from ringfold.timeline import Timeline
 from ringfold.values.tree import Tree
 from ringfold_protos.errors import RingfoldError
 from ringfold_protos.messages import SIGNATURE_BYTES, Cause, Failure, FailureKind
@@ -70,7 +71,6 @@ class _Channel:
         self, engine: Engine, ends: tuple[Member, Member], side: int, tag: int, timeout: float
     ):
         assert engine.credentials is not None
-        self.queue: CallQueue[Call] = CallQueue(self)
         self._engine = engine
         self._peer = ends[1 - side]
         self._timeout = timeout
@@ -175,11 +175,12 @@ _RECEIVE_ENVELOPE = lower_alone(NETWORK, _receiving([(0, 0, _ENVELOPE.size)]))
 class Pairs:
     """A group's channels. Any thread may ask for one."""
 
-    def __init__(self, engine: Engine, timeout: float) -> None:
+    def __init__(self, engine: Engine, timeout: float, timeline: Timeline | None) -> None:
         self._engine = engine
         self._timeout = timeout
+        self._timeline = timeline
         self._lock = threading.Lock()
-        self._channels: dict[tuple[int, bool], dict[int, _Channel]] = {}
+        self._channels: dict[tuple[int, bool], dict[int, tuple[_Channel, CallQueue[Call]]]] = {}
 
     def queue(self, me: Member, peer: Member, tag: Any, *, sends: bool) -> CallQueue[Call]:
         if isinstance(tag, bool) or not hasattr(tag, "__index__"):
@@ -197,15 +198,18 @@ class Pairs:
                         f"with {printable(peer.name)}. Messages keep their order, so reuse a tag"
                     )
                 ends, side = ((me, peer), _SENDER) if sends else ((peer, me), _RECEIVER)
-                channels[int(tag)] = _Channel(self._engine, ends, side, int(tag), self._timeout)
-            return channels[int(tag)].queue
+                channel = _Channel(self._engine, ends, side, int(tag), self._timeout)
+                track = f"{'to' if sends else 'from'} {peer.name}, tag {tag}"
+                performer = self._timeline.recording(channel, track) if self._timeline else channel
+                channels[int(tag)] = channel, CallQueue(performer)
+            return channels[int(tag)][1]
 
     def close(self, deadline: float) -> None:
         with self._lock:
             channels = [channel for tags in self._channels.values() for channel in tags.values()]
             self._channels.clear()
-        for channel in channels:
-            channel.queue.drain(max(deadline - time.monotonic(), 0))
-        for channel in channels:
+        for _, queue in channels:
+            queue.drain(max(deadline - time.monotonic(), 0))
+        for channel, queue in channels:
             channel.abort()
-            channel.queue.stop()
+            queue.stop()

@@ -70,8 +70,8 @@ class Network:
             )
         if self.advertise is not None:
             _address("advertise (RINGFOLD_ADVERTISE)", self.advertise)
-        if self.token and not re.fullmatch(r"[ -~]+", self.token):
-            raise SettingError("the token (RINGFOLD_TOKEN) must be printable ASCII")
+        if self.token:
+            environment.checked_token(self.token, "the token")
         port_range(self.ports)
 
 
@@ -86,6 +86,7 @@ class Settings:
     rank: int | None
     task: int | None
     devices: tuple[int, ...]
+    trace_folder: str | None
 
 
 def resolve_network(given: Network | None) -> Network:
@@ -94,7 +95,7 @@ def resolve_network(given: Network | None) -> Network:
         _first(given.transport, environment.text("RINGFOLD_TRANSPORT"), "auto"),
         _first(given.advertise, environment.text("RINGFOLD_ADVERTISE")),
         _first(given.ports, environment.text("RINGFOLD_PORTS")),
-        _first(given.token, environment.text("RINGFOLD_TOKEN")),
+        environment.token() if given.token is None else given.token,
         _first(given.tls_ca, environment.text("RINGFOLD_TLS_CA")),
     )
 
@@ -144,6 +145,7 @@ def resolve(
         None if rank is None else int(rank),
         None if task is None else _check_range("task", task, 0, 2**31 - 1),
         _devices(environment.integers("RINGFOLD_DEVICES") if devices is None else devices),
+        environment.text("RINGFOLD_TRACE"),
     )
 
 

@@ -10,7 +10,6 @@ import typer
 
 from ringfold import environment
 from ringfold.cli import options
-from ringfold_protos import rpc
 from ringfold_protos.address import DEFAULT_PORT, Address
 from ringfold_protos.errors import RingfoldError
 
@@ -65,7 +64,7 @@ def coordinator(
     from ringfold_server.runs.coordinator import Policy
     from ringfold_server.serve import ServerSettings, serve
 
-    token = _token(token_file)
+    token = environment.read_token(token_file) if token_file else environment.token()
     for address in filter(None, (listen, http)):
         if not (address.is_loopback or token or insecure):
             raise RingfoldError(
@@ -84,14 +83,6 @@ def coordinator(
             state_dir = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="ringfold-")))
         settings = ServerSettings(listen, state_dir, policy, http, token, tls, one_run_within)
         serve(settings, _announce)
-
-
-def _token(file: Path | None) -> str | None:
-    if file is not None:
-        return rpc.read_token(file)
-    if token := environment.text("RINGFOLD_TOKEN"):
-        rpc.check_token(token, "RINGFOLD_TOKEN")
-    return token
 
 
 def _announce(address: Address, url: str | None) -> None:

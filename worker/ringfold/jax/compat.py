@@ -37,7 +37,7 @@ def await_programs() -> None:
     tokens = dispatch.runtime_tokens
     try:
         if (token := tokens.current_tokens.get(ORDER)) is not None:
-            token.block_until_ready()  # type: ignore[no-untyped-call]
+            token.block_until_ready()
     except jax.errors.JaxRuntimeError:
         del tokens.current_tokens[ORDER]
         tokens.output_runtime_tokens.clear()

@@ -44,7 +44,7 @@ def create(options: Any, _: Any) -> "ProcessGroup":
 
 class ProcessGroup(dist.ProcessGroup):
     def __init__(self, group: Group, name: str) -> None:
-        super().__init__(group.rank, group.size)  # type: ignore[call-arg,arg-type]
+        super().__init__(group.rank, group.size)  # type: ignore[call-arg]
         self.group = group
         self._name = name
 
@@ -66,18 +66,18 @@ class ProcessGroup(dist.ProcessGroup):
 
     # Reductions.
 
-    def allreduce(self, tensors: Tensors, opts: Any = None) -> Work:  # type: ignore[override]
+    def allreduce(self, tensors: Tensors, opts: Any = None) -> Work:
         if tensors and tensors[0].is_sparse:
             return self._allreduce_sparse(tensors, opts)
         return self._call("all_reduce", opts, tensors, tensors, _op(opts, tensors), out=tensors)
 
     allreduce_coalesced = allreduce  # type: ignore[assignment]
 
-    def reduce(self, tensors: Tensors, opts: Any) -> Work:  # type: ignore[override]
+    def reduce(self, tensors: Tensors, opts: Any) -> Work:
         op = _op(opts, tensors)
         return self._call("reduce", opts, tensors, tensors, op, root=opts.rootRank, out=tensors)
 
-    def reduce_scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any = None) -> Work:  # type: ignore[override]
+    def reduce_scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any = None) -> Work:
         return self.reduce_scatter_single_coalesced(outputs, list(map(torch.stack, inputs)), opts)
 
     def reduce_scatter_single(self, output: Tensor, whole: Tensor, opts: Any = None) -> Work:
@@ -93,10 +93,10 @@ class ProcessGroup(dist.ProcessGroup):
 
     # Movements.
 
-    def broadcast(self, tensors: Tensors, opts: Any) -> Work:  # type: ignore[override]
+    def broadcast(self, tensors: Tensors, opts: Any) -> Work:
         return self._call("broadcast", opts, tensors, tensors, root=opts.rootRank, out=tensors)
 
-    def allgather(self, outputs: list[Tensors], inputs: Tensors, opts: Any = None) -> Work:  # type: ignore[override]
+    def allgather(self, outputs: list[Tensors], inputs: Tensors, opts: Any = None) -> Work:
         is_uneven = any(part.shape != parts[0].shape for parts in outputs for part in parts)
         x = [tensor.reshape(-1) for tensor in inputs] if is_uneven else inputs
         finish = _spreading(outputs)
@@ -104,7 +104,7 @@ class ProcessGroup(dist.ProcessGroup):
 
     def allgather_coalesced(
         self, by_rank: list[Tensors], inputs: Tensors, opts: Any = None
-    ) -> Work:  # type: ignore[override]
+    ) -> Work:
         if [len(tensors) for tensors in by_rank] != [len(inputs)] * self.size():
             raise ValueError("the outputs must be a list like the inputs for each rank")
         return self.allgather(list(map(list, zip(*by_rank, strict=True))), inputs, opts)
@@ -119,11 +119,11 @@ class ProcessGroup(dist.ProcessGroup):
         out = [output.view(self.size(), *part.shape) for output, part in pairs]
         return self._call("all_gather", opts, outputs, inputs, out=out)
 
-    def gather(self, outputs: list[Tensors], inputs: Tensors, opts: Any) -> Work:  # type: ignore[override]
+    def gather(self, outputs: list[Tensors], inputs: Tensors, opts: Any) -> Work:
         finish = _spreading(outputs) if self.rank() == opts.rootRank else None
         return self._call("gather", opts, outputs, inputs, root=opts.rootRank, finish=finish)
 
-    def scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any) -> Work:  # type: ignore[override]
+    def scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any) -> Work:
         if self.rank() == opts.rootRank:
             x = list(map(torch.stack, inputs))
         else:
@@ -142,7 +142,7 @@ class ProcessGroup(dist.ProcessGroup):
         sizes = list(input_rows) or [len(whole) // self.size()] * self.size()
         return self._call("all_to_all", opts, [output], whole, sizes=sizes, out=output)
 
-    def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work:  # type: ignore[override]
+    def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work:
         x, sizes = [torch.cat([part.reshape(-1) for part in inputs])], [*map(Tensor.numel, inputs)]
         return self._call("all_to_all", opts, outputs, x, sizes=sizes, finish=_spreading([outputs]))
 

@@ -1,0 +1,63 @@
+"""The compose cluster, really run. `make test-compose` gives it an engine."""
+
+import json
+import os
+import re
+import subprocess
+
+import pytest
+
+from tests.support import ROOT
+from tests.support.cluster import wait_until
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.timeout(1500),
+    pytest.mark.skipif("PRIVATE_ENGINE" not in os.environ, reason="run make test-compose"),
+]
+
+
+def output(*command):
+    return subprocess.check_output(command, text=True, cwd=ROOT / "deploy")
+
+
+def compose(*arguments):
+    return output("docker-compose", "--progress=quiet", *arguments)
+
+
+def job():
+    status = compose("exec", "-T", "coordinator", "ringfold", "status", "--json")
+    return next(iter(json.loads(status)["jobs"]), {"workers": []})
+
+
+def trains_on(size):
+    """Waits for that many members, and then for further steps. Returns the run's id."""
+
+    def last_step():
+        return max(map(int, re.findall(r"step (\d+)", compose("logs", "worker"))), default=0)
+
+    wait_until(lambda: sum(w["state"] == "running" for w in job()["workers"]) == size, 180)
+    step = last_step()
+    wait_until(lambda: last_step() >= step + 20)
+    print(f"{size} workers in epoch {job()['epoch']} have passed step {step + 20}")
+    return job()["run_id"]
+
+
+def test_training_outlives_a_kill_a_scale_up_and_restarts():
+    try:
+        compose("up", "--build", "--detach", "--scale", "worker=4")
+        run = trains_on(4)
+        assert compose("exec", "-T", "coordinator", "id", "-u") == "7470\n"
+        assert compose("port", "coordinator", "7470") == "127.0.0.1:7470\n"
+
+        output("docker", "kill", "ringfold-worker-1")
+        assert trains_on(3) == run
+        compose("up", "--detach", "--no-recreate", "--scale", "worker=5")
+        assert trains_on(5) == run
+        compose("restart", "coordinator")
+        output("docker", "stop", "ringfold-worker-2")
+        assert output("docker", "wait", "ringfold-worker-2") == "143\n"
+        wait_until(lambda: "(healthy)" in compose("ps", "coordinator"))
+        assert trains_on(4) == run
+    finally:
+        compose("down", "--volumes")

@@ -1,0 +1,87 @@
+"""The pump alone, on a socket pair: what it refuses, and what a peer can do to it."""
+
+import contextlib
+import socket
+import struct
+import threading
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ringfold import _native
+from ringfold._native import Format, Operand, Phase, Place, Program, Segment, Space, Step
+
+BYTES, SIGNATURE, SLICE = Format(1, 1), b"s" * 16, 64
+MEMORY, LINK = Operand(Place.MEMORY, 0, 0, BYTES), Operand(Place.LINK, 0, 0, BYTES)
+
+
+def program(lengths, source, target, count=None):
+    space = Space([Segment(index, 0, length) for index, length in enumerate(lengths)])
+    step = Step(count or sum(lengths), None, [source], [target])
+    return Program([7], [space], [Phase(None, SLICE, 1, 2, 0, [[step]])], None, False)
+
+
+def frames(data, call=1):
+    parts = (data[at : at + SLICE] for at in range(0, len(data), SLICE))
+    return b"".join(struct.pack("=q16sQ", call, SIGNATURE, len(part)) + part for part in parts)
+
+
+@contextlib.contextmanager
+def linked():
+    pump, (mine, theirs) = _native.Pump(0.0), socket.socketpair()
+    with mine, theirs:
+        pump.add_link(7, mine.fileno())
+        yield pump, theirs
+        pump.reset()
+
+
+def receive(pump, arrays):
+    return pump.start(
+        program([*map(len, arrays)], LINK, MEMORY), arrays, 1, SIGNATURE, False, False
+    )
+
+
+@given(st.lists(st.binary(max_size=200), min_size=1, max_size=6).filter(any))
+def test_segments_travel_as_one_run_of_frames(parts):
+    with linked() as (pump, peer):
+        sending = program([*map(len, parts)], MEMORY, LINK)
+        assert pump.start(sending, parts, 1, SIGNATURE, False, False) == _native.DONE
+        wire = peer.recv(2**16)
+        assert wire == frames(b"".join(parts))
+        peer.sendall(wire)
+        assert receive(pump, arrays := [bytearray(len(part)) for part in parts]) == _native.DONE
+        assert arrays == parts
+
+
+@given(st.integers(0, 2 * (32 + SLICE) - 1), st.booleans())
+def test_a_cut_stream_or_a_wrong_header_is_never_done(at, is_cut):
+    wire = bytearray(frames(bytes(2 * SLICE)))
+    if is_cut:
+        del wire[at:]
+    else:
+        wire[at % 32 + (32 + SLICE) * (at > SLICE)] ^= 0x80
+    with linked() as (pump, peer):
+        peer.sendall(wire)
+        peer.close()
+        status = receive(pump, [bytearray(2 * SLICE)])
+        assert (status, pump.faulty_link) == (_native.BROKEN if is_cut else _native.MISMATCH, 7)
+
+
+def test_a_wait_is_interrupted_and_resumed():
+    with linked() as (pump, peer):
+        threading.Timer(0.01, pump.interrupt).start()
+        assert receive(pump, [array := bytearray(3)]) == _native.INTERRUPTED
+        pump.clear_interrupt()
+        peer.sendall(frames(b"abc"))
+        assert (pump.resume(), array) == (_native.DONE, b"abc")
+
+
+def test_nothing_outside_the_arrays_can_be_touched():
+    with pytest.raises(ValueError, match="outside its space"):
+        program([8], LINK, MEMORY, count=9)
+    with linked() as (pump, _):
+        for array in (bytearray(7), bytes(8), np.zeros(16, np.uint8)[::2]):
+            with pytest.raises((ValueError, BufferError)):
+                pump.start(program([8], LINK, MEMORY), [array], 1, SIGNATURE, False, False)
