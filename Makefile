@@ -32,6 +32,9 @@ check-protos: $(PROTOC_VENV)/.has-protoc
 bench: $(VENV)/.has-bench build/mpich
 	$(BIN)/python -m benchmarks.compare $(ARGS)
 
+bench-%: $(VENV)/.has-bench
+	$(BIN)/python -m benchmarks.$* $(ARGS)
+
 # MPICH and Open MPI install the same file names, so MPICH gets a prefix of its own.
 build/mpich: | $(BIN)/python
 	$(BIN)/pip install --quiet --ignore-installed --prefix $@ mpich

@@ -1,6 +1,6 @@
 """All-reduce beside Gloo, Open MPI, MPICH, JAX's psum and a bare exchange of the same bytes.
 
-Writes all_reduce.json and all_reduce.svg, and prints the table.
+Writes all_reduce.json and all_reduce.svg, and prints the table in microseconds.
 """
 
 import argparse
@@ -33,7 +33,7 @@ def measure(options: argparse.Namespace, transport: str, workers: int) -> list[d
             rows.append(row | {"ratio": min(peers) / seconds["Ringfold"]})
             cells = [f"{seconds[n] * 1e6:,.1f}" if n in seconds else "" for n in options.contenders]
             setting = f"{TRANSPORTS[transport]}, {workers}"
-            print(_line(setting, show_size(nbytes), *cells, f"{rows[-1]['ratio']:.2f}"), flush=True)
+            harness.row(setting, show_size(nbytes), *cells, f"{rows[-1]['ratio']:.2f}")
     return rows
 
 
@@ -61,10 +61,6 @@ def draw(rows: list[dict], path: Path) -> None:
     figure.savefig(path, metadata={"Date": None})
 
 
-def _line(*cells: str) -> str:
-    return f"| {' | '.join(cells)} |"
-
-
 def main() -> None:
     def each(parse):
         return lambda text: [parse(item) for item in text.split(",")]
@@ -78,10 +74,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=harness.ROOT / "build")
     options = parser.parse_args()
 
-    print(
-        _line("workers", "size", *(f"{n} (µs)" for n in options.contenders), "best peer / Ringfold")
-    )
-    print(_line("---", *["--:"] * (len(options.contenders) + 2)))
+    harness.heading("workers", "size", *options.contenders, "best peer / Ringfold")
     rows = [
         row for t in options.transports for n in options.workers for row in measure(options, t, n)
     ]

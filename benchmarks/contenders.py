@@ -13,6 +13,8 @@ import numpy as np
 
 Call = Callable[[], Any]
 
+_SLICE_BYTES = 256 << 10
+
 
 class Ringfold:
     """A plain call: the result is a new array, and the input stays intact."""
@@ -22,9 +24,15 @@ class Ringfold:
 
         self.group = ringfold.attach(workers=size, rank=rank)
         self.barrier = self.group.barrier
+        self.adding = ringfold.Reducer(lambda a, b: a + b)
 
     def prepare(self, collective: str, x: np.ndarray) -> Call:
         group = self.group
+        if collective == "all_reduce_tree":
+            leaves = [leaf.copy() for leaf in np.array_split(x, 1000)]
+            return lambda: group.all_reduce(leaves)
+        if collective == "all_reduce_reducer":
+            return lambda: group.all_reduce(x, self.adding)
         if collective.startswith("all_reduce_"):
             compress = collective.removeprefix("all_reduce_")
             return lambda: group.all_reduce(x, compress=compress)
@@ -36,15 +44,32 @@ class Ringfold:
         return lambda: call(x)
 
 
+class JittedRingfold(Ringfold):
+    def __init__(self, rank: int, size: int, port: int) -> None:
+        import jax
+
+        import ringfold.jax
+
+        super().__init__(rank, size, port)
+        self.jax = jax
+        self.all_reduce = jax.jit(lambda x: ringfold.jax.all_reduce(x, self.group))
+
+    def prepare(self, collective: str, x: np.ndarray) -> Call:
+        on_device = self.jax.device_put(x)
+        return lambda: self.all_reduce(on_device).block_until_ready()
+
+
 class Gloo:
     """In place wherever torch.distributed allows it, and into tensors that already exist."""
+
+    backend = "gloo"
 
     def __init__(self, rank: int, size: int, port: int) -> None:
         import torch
         import torch.distributed as dist
 
         host = os.environ.get("MASTER_ADDR", "127.0.0.1")
-        dist.init_process_group("gloo", f"tcp://{host}:{port}", rank=rank, world_size=size)
+        dist.init_process_group(self.backend, f"tcp://{host}:{port}", rank=rank, world_size=size)
         self.torch, self.dist, self.rank, self.size = torch, dist, rank, size
         self.barrier = dist.barrier
 
@@ -72,6 +97,15 @@ class Gloo:
             ),
         }[collective]
         return lambda: (call(), out)[1]
+
+
+class TorchRingfold(Gloo):
+    backend = "ringfold"
+
+    def __init__(self, rank: int, size: int, port: int) -> None:
+        import ringfold.torch  # noqa: F401
+
+        super().__init__(rank, size, port)
 
 
 class Mpi:
@@ -141,20 +175,29 @@ class BareExchange:
 
     def prepare(self, collective: str, x: np.ndarray) -> Call:
         share = x.nbytes * (self.size - 1) // self.size
-        source, target = (a.data.cast("B")[-share:] for a in (x, x.copy()))
-        return lambda: (self._exchange(source, target), self._exchange(target, source))
+        source = x.data.cast("B")[-share:]
+        # As in the ring's first half, bytes land in a small buffer and are passed on from there.
+        target, staging = x.copy().data.cast("B")[-share:], memoryview(bytearray(_SLICE_BYTES))
+
+        def exchange() -> None:
+            for start in range(0, share, _SLICE_BYTES):
+                part = slice(start, start + _SLICE_BYTES)
+                passing = staging[: len(source[part])]
+                self._exchange(source[part], passing)
+                self._exchange(passing, target[part])
+
+        return exchange
 
     def _exchange(self, source: memoryview, target: memoryview) -> None:
         sent = received = 0
         while sent < len(source) or received < len(target):
             try:
-                # Never far ahead of the receiver, so that the bytes are still in cache for it.
-                if sent < min(len(source), received + 2**19):
-                    sent += self.succ.send(source[sent : sent + 2**18])
+                if sent < len(source):
+                    sent += self.succ.send(source[sent:])
             except BlockingIOError:
                 pass
             try:
                 if received < len(target):
-                    received += self.pred.recv_into(target[received : received + 2**18])
+                    received += self.pred.recv_into(target[received:])
             except BlockingIOError:
                 os.sched_yield()

@@ -29,6 +29,10 @@ CONTENDERS = {
     "bare exchange": "benchmarks.contenders:BareExchange",
 }
 _ANSWER_SECONDS = 900
+_TURN_SECONDS = 0.15
+# Small calls are timed in batches of about this many bytes, each call with its own array.
+_BATCH_BYTES = 2 << 20
+_MOST_IN_A_BATCH = 200
 
 
 class Crew:
@@ -95,15 +99,35 @@ def in_turns(measures: Mapping[str, Callable[[], float]], turns: int) -> dict[st
     return {name: statistics.median(values) for name, values in figures.items()}
 
 
+def timer(workers: Crew, collective: str, nbytes: int) -> Callable[[], float]:
+    """Measures the seconds of a call, as its slowest worker saw them."""
+
+    def measure(batch: int, rounds: int) -> float:
+        return max(workers.ask("benchmarks.worker:time_calls", collective, nbytes, batch, rounds))
+
+    if nbytes >= 2**29:
+        return lambda: measure(1, 1)
+    batch = min(max(_BATCH_BYTES // nbytes, 1), _MOST_IN_A_BATCH)
+    rough = measure(min(batch, 10), 1)
+    batch = max(min(batch, int(_TURN_SECONDS / 3 / rough)), 1)
+    rounds = min(max(int(_TURN_SECONDS / rough / batch), 2), 15)
+    return lambda: measure(batch, rounds)
+
+
 def time_in_turns(
     crews: Mapping[str, Crew], collective: str, nbytes: int, turns: int
 ) -> dict[str, float]:
-    """Seconds a call, as its slowest worker saw it."""
+    return in_turns({name: timer(each, collective, nbytes) for name, each in crews.items()}, turns)
 
-    def measure(workers: Crew) -> Callable[[], float]:
-        return lambda: max(workers.ask("benchmarks.worker:time_calls", collective, nbytes))
 
-    return in_turns({name: measure(workers) for name, workers in crews.items()}, turns)
+def row(*cells: object) -> None:
+    print(f"| {' | '.join(map(str, cells))} |", flush=True)
+
+
+def heading(*cells: str) -> None:
+    print()
+    row(*cells)
+    row("---", *["--:"] * (len(cells) - 1))
 
 
 def show_size(nbytes: int) -> str:

@@ -5,75 +5,95 @@ import os
 import statistics
 import sys
 import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from multiprocessing.connection import Client
 from typing import Any
 
 import numpy as np
 
+from ringfold.values.pool import pool
+
 PERIOD = 251  # A prime, so that a slice in the wrong place gives wrong numbers.
-TURN_SECONDS = 0.15
-# Small calls are timed in batches of about this many bytes, each call with its own array.
-BATCH_BYTES = 2 << 20
-MOST_IN_A_BATCH = 200
+_RAMP = np.tile(np.arange(PERIOD, dtype=np.float32), 256)
+# What compression may cost, as a share of the largest number.
+_TOLERANCES = {"all_reduce_bf16": 2**-7, "all_reduce_int8": 2**-6}
 
 
-def case(collective: str, nbytes: int, rank: int, size: int) -> tuple[np.ndarray, Any]:
-    """This rank's input, and the result that it must get. `nbytes` counts the larger of them."""
-    count = max(nbytes // 4, 1)
-    pattern = np.tile(np.arange(PERIOD, dtype=np.float32), count // PERIOD + 1)[:count]
-    if collective.startswith(("all_reduce", "reduce")):
-        total = pattern * size + size * (size - 1) // 2
-        if collective == "reduce_scatter":
-            return (pattern + rank).reshape(size, -1), total.reshape(size, -1)[rank]
-        return pattern + rank, total if collective != "reduce" or rank == 0 else None
-    if collective == "broadcast":
-        return pattern + rank, pattern
-    if collective == "send":
-        return pattern + rank, pattern + rank - 1 if rank % 2 else None
-    rows, ranks = pattern.reshape(size, -1), np.arange(size, dtype=np.float32)[:, None]
+@dataclass(frozen=True)
+class Pattern:
+    """Row j is a repeating ramp times `scale`, plus `offsets[j]`. It takes no memory to check."""
+
+    offsets: Sequence[int]
+    scale: int = 1
+
+    def parts(self, array: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        for row, offset in zip(array.reshape(len(self.offsets), -1), self.offsets, strict=True):
+            numbers = _RAMP[: len(row)] * self.scale + offset
+            for start in range(0, len(row), len(numbers)):
+                yield row[start : start + len(numbers)], numbers[: len(row) - start]
+
+    def fill(self, array: np.ndarray) -> np.ndarray:
+        for part, numbers in self.parts(array):
+            part[:] = numbers
+        return array
+
+    def check(self, result: np.ndarray, tolerance: float = 0) -> None:
+        for part, numbers in self.parts(result):
+            if not np.abs(part - numbers).max() <= tolerance * PERIOD * self.scale:
+                raise AssertionError("a result is wrong")
+            if part.flags.writeable:
+                part.fill(-1)  # Its memory may be reused, and must not be right by luck.
+
+
+def case(collective: str, rank: int, size: int) -> tuple[Pattern, Pattern | None]:
+    """This rank's input, and the result that it must get."""
+    ranks, total = range(size), size * (size - 1) // 2
+    one, rows = Pattern([rank]), Pattern([rank + 300 * row for row in ranks])
     return {
-        "all_gather": lambda: (rows[rank] + rank, rows + ranks),
-        "gather": lambda: (rows[rank] + rank, rows + ranks if rank == 0 else None),
-        "scatter": lambda: (rows + rank, rows[rank]),
-        "all_to_all": lambda: (rows + rank, rows[rank] + ranks),
-    }[collective]()
+        "reduce": (one, None if rank else Pattern([total], size)),
+        "reduce_scatter": (rows, Pattern([total + 300 * rank * size], size)),
+        "all_gather": (one, Pattern(ranks)),
+        "gather": (one, None if rank else Pattern(ranks)),
+        "broadcast": (one, Pattern([0])),
+        "scatter": (rows, Pattern([300 * rank])),
+        "all_to_all": (rows, Pattern([other + 300 * rank for other in ranks])),
+        "send": (one, Pattern([rank - 1]) if rank % 2 else None),
+    }.get(collective, (one, Pattern([total], size)))
 
 
-def time_calls(contender: Any, rank: int, size: int, collective: str, nbytes: int) -> float:
-    """The median seconds of a call. Every result is checked, off the clock."""
-    given, expected = case(collective, nbytes, rank, size)
-    tolerance = (
-        {"all_reduce_bf16": 2**-7, "all_reduce_int8": 2**-6}.get(collective, 0) * size * PERIOD
-    )
-    batch = min(max(BATCH_BYTES // nbytes, 1), MOST_IN_A_BATCH)
-    arrays = [given.copy() for _ in range(batch)]
+def aligned(count: int) -> np.ndarray:
+    memory = np.empty(count + 16, np.float32)
+    return memory[-memory.ctypes.data % 64 // 4 :][:count]
+
+
+def time_calls(
+    contender: Any, rank: int, size: int, collective: str, nbytes: int, batch: int, rounds: int
+) -> float:
+    """The median seconds of a call. `nbytes` counts the larger of its input and its result."""
+    given, expected = case(collective, rank, size)
+    count = max(nbytes // 4, 1) // (size if collective.endswith("gather") else 1)
+    shape = (count,) if len(given.offsets) == 1 else (size, -1)
+    arrays = [given.fill(aligned(count).reshape(shape)) for _ in range(batch)]
     calls = [contender.prepare(collective, array) for array in arrays]
-    # The same on every rank, and about TURN_SECONDS at a gigabyte a second. The first only warms.
-    rounds = 1 + min(max(int(TURN_SECONDS * 1e9 / (nbytes * batch)), 2), 7)
     seconds = []
-    for _ in range(rounds):
+    for _ in range(1 + rounds):  # The first only warms.
         contender.barrier()
         start = time.perf_counter()
         results = [call() for call in calls]
         seconds.append((time.perf_counter() - start) / batch)
         contender.barrier()  # Checking must not take the processor from a rank that is still timed.
-        if expected is not None and getattr(contender, "is_checked", True):
-            for result in results:
-                _check(np.asarray(result).reshape(expected.shape), expected, tolerance)
-        results = result = None
+        while results:
+            result = results.pop()
+            if expected is not None and getattr(contender, "is_checked", True):
+                joined = np.concatenate(result) if isinstance(result, list) else np.asarray(result)
+                expected.check(joined, _TOLERANCES.get(collective, 0))
+            result = joined = None
         for array in arrays:
-            np.copyto(array, given)
+            given.fill(array)
+    if nbytes >= 2**29:
+        pool.release_idle(0)  # The next contender needs the memory.
     return statistics.median(seconds[1:])
-
-
-def _check(result: np.ndarray, expected: np.ndarray, tolerance: float) -> None:
-    is_right = (
-        np.abs(result - expected).max() <= tolerance if tolerance else (result == expected).all()
-    )
-    if not is_right:
-        raise AssertionError("a result is wrong")
-    if result.flags.writeable:
-        result.fill(-1)  # Its memory may be reused, and must not be right by luck.
 
 
 def load(path: str) -> Any:

@@ -104,11 +104,11 @@ void bind_program(nb::module_& m) {
   nb::class_<Step>(m, "Step").def(
       nb::init<uint64_t, std::optional<int32_t>, std::vector<Operand>, std::vector<Operand>>(),
       nb::arg("elements"), nb::arg("kernel").none(), nb::arg("sources"), nb::arg("targets"));
-  nb::class_<Phase>(m, "Phase").def(
-      nb::init<std::optional<int32_t>, uint64_t, uint64_t, uint32_t, int64_t,
-               std::vector<std::vector<Step>>>(),
-      nb::arg("fold").none(), nb::arg("slice_elements"), nb::arg("tile_elements"),
-      nb::arg("window"), nb::arg("contributors"), nb::arg("lanes"));
+  nb::class_<Phase>(m, "Phase")
+      .def(nb::init<std::optional<int32_t>, uint64_t, uint64_t, uint32_t, int64_t,
+                    std::vector<std::vector<Step>>>(),
+           nb::arg("fold").none(), nb::arg("slice_elements"), nb::arg("tile_elements"),
+           nb::arg("window"), nb::arg("contributors"), nb::arg("lanes"));
   nb::class_<Segment>(m, "Segment").def(nb::init<uint32_t, uint64_t, uint64_t>());
   nb::class_<Space>(m, "Space").def(nb::init<std::vector<Segment>>());
   nb::class_<Program>(m, "Program")
@@ -153,8 +153,9 @@ void bind_pump(nb::module_& m) {
       .def_prop_ro("holds", &Pump::holds)
       .def_prop_ro("fold", &Pump::fold)
       .def_prop_ro("faulty_link", &Pump::faulty_link)
-      .def_prop_ro("address",
-                   [](BoundPump& pump) { return reinterpret_cast<uintptr_t>(static_cast<Pump*>(&pump)); })
+      .def_prop_ro(
+          "address",
+          [](BoundPump& pump) { return reinterpret_cast<uintptr_t>(static_cast<Pump*>(&pump)); })
       .def_prop_ro("bytes_sent", [](const BoundPump& pump) { return pump.traffic().sent.load(); })
       .def_prop_ro("bytes_received",
                    [](const BoundPump& pump) { return pump.traffic().received.load(); })
@@ -168,9 +169,11 @@ void bind_pool(nb::module_& m) {
                                       {0, nullptr}};
   nb::class_<Pool::Block>(m, "Block", nb::type_slots(block_slots));
   nb::class_<Pool>(m, "Pool")
-      .def(nb::new_([](size_t limit, size_t on_miss) { return std::make_shared<Pool>(limit, on_miss); }))
+      .def(nb::new_(
+          [](size_t limit, size_t on_miss) { return std::make_shared<Pool>(limit, on_miss); }))
       .def("take", &Pool::take)
-      .def("release_idle", [](Pool& pool, double seconds) { pool.release_idle(from_seconds(seconds)); })
+      .def("release_idle",
+           [](Pool& pool, double seconds) { pool.release_idle(from_seconds(seconds)); })
       .def_prop_ro("live_bytes", &Pool::live_bytes)
       .def_prop_ro("idle_bytes", &Pool::idle_bytes);
 }

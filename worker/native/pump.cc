@@ -167,7 +167,9 @@ bool Pump::work() {
     if (lane.batch >= lane.slices) continue;
     const Step& step = (*lane.steps)[lane.step];
     if (step.kernel && phase_->fold != running_fold_) continue;
-    auto is_full = [&](const Operand& target) { return is_link(target) && !has_room(target.index); };
+    auto is_full = [&](const Operand& target) {
+      return is_link(target) && !has_room(target.index);
+    };
     if (std::any_of(step.targets.begin(), step.targets.end(), is_full)) continue;
     if (step.kernel ? try_begin_fold(lane, step) : try_copy(lane, step)) return true;
   }

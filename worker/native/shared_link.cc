@@ -129,7 +129,9 @@ class SharedLink final : public Link {
 
 }  // namespace
 
-uint64_t SegmentShape::bytes() const { return kControlBytes + 2 * slots * (kCacheLine + slot_bytes); }
+uint64_t SegmentShape::bytes() const {
+  return kControlBytes + 2 * slots * (kCacheLine + slot_bytes);
+}
 
 std::unique_ptr<Link> make_shared_link(uint64_t key, int socket, Traffic& traffic, int segment,
                                        SegmentShape shape, bool side) {

@@ -81,12 +81,15 @@ class TcpLink final : public Link {
   }
 
   void commit(const Header& header) override {
-    queue_.push_back({header, {Span(spare_.back().data(), header.bytes)}, std::move(spare_.back())});
+    queue_.push_back(
+        {header, {Span(spare_.back().data(), header.bytes)}, std::move(spare_.back())});
     spare_.pop_back();
   }
 
   bool takes_loans() const override { return true; }
-  void lend(const Header& header, const Spans& data) override { queue_.push_back({header, data, {}}); }
+  void lend(const Header& header, const Spans& data) override {
+    queue_.push_back({header, data, {}});
+  }
 
   bool flush() override {
     while (!queue_.empty()) {

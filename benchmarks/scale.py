@@ -1,0 +1,136 @@
+"""Large arrays, many real workers, very many simulated ones, and a large topology."""
+
+import asyncio
+import re
+import resource
+import time
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import grpc
+import numpy as np
+
+from benchmarks import harness
+from benchmarks.worker import aligned, case
+from ringfold import Topology
+from ringfold.values.pool import pool
+from ringfold_protos import messages, rpc, wire
+from ringfold_protos.v1 import coordinator_pb2
+from ringfold_server.planning.planner import first_plan
+from tests.support.cluster import Cluster
+
+SIMULATED = 1024
+
+
+def extra_bytes(contender: Any, rank: int, size: int, nbytes: int) -> int:
+    """The most memory that a call needs beyond its result."""
+
+    def kibibytes(field: str) -> int:
+        return int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+
+    given, expected = case("all_reduce", rank, size)
+    x = given.fill(aligned(nbytes // 4))
+    pool.release_idle(0)
+    Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
+    before = kibibytes("VmRSS")
+    result = contender.group.all_reduce(x)
+    extra = (kibibytes("VmHWM") - before) * 1024 - nbytes
+    expected.check(result)
+    return extra
+
+
+def large_arrays() -> None:
+    sizes = [2**27, 2**29, 5 * 2**28]
+    harness.heading("2 workers", "size", "ns a byte", "over 128 MiB's", "beyond the result (MiB)")
+    for name, transport in {"TCP": "tcp", "one host": "host"}.items():
+        with harness.crew("Ringfold", 2, transport) as crew:
+            harness.timer(crew, "all_reduce", 4)  # Compiles the fold.
+            extras = [max(crew.ask("benchmarks.scale:extra_bytes", n)) / 2**20 for n in sizes]
+            seconds = harness.in_turns({n: harness.timer(crew, "all_reduce", n) for n in sizes}, 5)
+        paces = [seconds[n] / n * 1e9 for n in sizes]
+        for n, pace, extra in zip(sizes, paces, extras, strict=True):
+            figures = f"{pace:.3f}", f"{pace / paces[0]:.2f}", f"{extra:.1f}"
+            harness.row(name, harness.show_size(n), *figures)
+
+
+def real_workers(cluster: Cluster) -> None:
+    def timed(group: Any) -> float:
+        x = np.full(2**17, 1 << group.rank)
+        group.all_reduce(x)
+        start = time.perf_counter()
+        totals = [group.all_reduce(x) for _ in range(10)]
+        seconds = (time.perf_counter() - start) / 10
+        assert all((total == 2**32 - 1).all() for total in totals)
+        return seconds
+
+    team = cluster.team(32)
+    harness.row("32 real workers sum 1 MiB", f"{max(team.run(timed)):.3f}")
+    for worker in team:
+        worker.kill()
+
+
+def hello(number: int, settings: messages.JobSettings) -> messages.Hello:
+    return messages.Hello("large", number + 1, f"w{number}", "host", "127.0.0.1:1", settings, 600.0)
+
+
+async def simulated_workers(address: str) -> None:
+    """Each has its own connection, and answers a notice with a report, as a real one does."""
+
+    async def next_plan(stream: Any) -> int:
+        while True:
+            # Only the envelope is read: here one core would decode every worker's copy of the plan.
+            message = coordinator_pb2.CoordinatorMessage.FromString(await stream.read())
+            if message.HasField("verdict"):
+                return len(message.verdict.plan.members)
+            if message.HasField("notice"):
+                await stream.write(wire.encode_from_worker(report))
+
+    async def attach(number: int) -> Any:
+        channel = grpc.aio.insecure_channel(address, rpc.client_options())
+        stream = channel.stream_stream(rpc.method("Attach"))()
+        await stream.write(wire.encode_from_worker(hello(number, settings)))
+        assert await next_plan(stream) == SIMULATED
+        return channel, stream
+
+    settings = messages.JobSettings(SIMULATED, min_workers=1)
+    report = messages.Report(1, messages.Cause.NOTICE, held=0, entered=0)
+    start = time.perf_counter()
+    (victim, _), *others = await asyncio.gather(*map(attach, range(SIMULATED)))
+    harness.row(
+        "1,024 simulated workers get their first plan", f"{time.perf_counter() - start:.2f}"
+    )
+
+    start = time.perf_counter()
+    await victim.close()
+    broken = replace(report, cause=messages.Cause.LINK, unreachable=(1,))
+    await others[0][1].write(wire.encode_from_worker(broken))
+    sizes = await asyncio.gather(*(next_plan(stream) for _, stream in others))
+    assert set(sizes) == {SIMULATED - 1}
+    harness.row("and a new one after a loss", f"{time.perf_counter() - start:.2f}")
+    await asyncio.gather(*(channel.close() for channel, _ in others))
+
+
+def planning() -> None:
+    topology = Topology.from_slice("v5p-16384")
+    settings = messages.JobSettings(8192, topology=topology.serialized(), subchunks=4)
+    hellos = [replace(hello(n, settings), host=f"host-{n // 4}") for n in range(8192)]
+    start = time.perf_counter()
+    encoded = wire.encode(first_plan("run", settings, hellos), coordinator_pb2.Plan)
+    seconds = time.perf_counter() - start
+    harness.row(f"planning 8,192 devices, into {len(encoded) / 2**20:.2f} MiB", f"{seconds:.2f}")
+
+
+def main() -> None:
+    large_arrays()
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    harness.heading("", "seconds")
+    with Cluster() as cluster:
+        address = cluster.own_coordinator().address
+        real_workers(cluster)
+        asyncio.run(simulated_workers(address))
+    planning()
+
+
+if __name__ == "__main__":
+    main()
