@@ -1,6 +1,7 @@
 """Dead, frozen and late workers, and links that break."""
 
 import ctypes
+import os
 import signal
 import threading
 
@@ -135,3 +136,26 @@ def test_an_elastic_job_evicts_a_worker_that_stays_late(cluster):
     team = cluster.team(3, min_workers=1, timeout=3)
     assert team[:2].run(roll_call) == [3, 3]
     wait_until(lambda: isinstance(team[2].start(roll_call).outcome(), EvictedError))
+
+
+def test_pages_that_a_leaver_had_lent_and_then_changed_reach_no_result(cluster):
+    def broadcast(group, x=None):
+        return set(group.broadcast(np.ones(2**18) if x is None else x).tolist())
+
+    def give_up_and_overwrite(group):
+        threading.Timer(0.5, os.kill, [os.getpid(), signal.SIGINT]).start()
+        with pytest.raises(KeyboardInterrupt):
+            broadcast(group, x := np.ones(2**18))
+        x.fill(-1)
+
+    coordinator = cluster.own_coordinator("--dead-after", 1)
+    root, receiver = team = cluster.team(2, min_workers=1, network=Network("tcp"))
+    team.run(lambda group: [broadcast(group) for _ in range(20)])  # The sockets' buffers grow.
+    receiver.start(broadcast)
+    await_state(cluster, team, "stuck")
+    coordinator.kill()  # So that its notice cannot come before the bytes are read.
+    receiver.signal(signal.SIGSTOP)
+    root.run(give_up_and_overwrite)
+    receiver.signal(signal.SIGCONT)
+    coordinator.start()
+    assert isinstance(receiver.outcome(), MembershipChangedError)

@@ -1,9 +1,12 @@
 """The pump alone, on a socket pair: what it refuses, and what a peer can do to it."""
 
 import contextlib
+import resource
+import signal
 import socket
 import struct
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -20,7 +23,7 @@ MEMORY, LINK = Operand(Place.MEMORY, 0, 0, BYTES), Operand(Place.LINK, 0, 0, BYT
 def program(lengths, source, target, count=None):
     space = Space([Segment(index, 0, length) for index, length in enumerate(lengths)])
     step = Step(count or sum(lengths), None, [source], [target])
-    return Program([7], [space], [Phase(None, SLICE, 1, 2, 0, [[step]])], None, False)
+    return Program([7], [space], [Phase(None, SLICE, 1, 2, 0, [[step]], False)], None, False)
 
 
 def frames(data, call=1):
@@ -32,6 +35,7 @@ def frames(data, call=1):
 def linked():
     pump, (mine, theirs) = _native.Pump(0.0), socket.socketpair()
     with mine, theirs:
+        mine.setblocking(False)
         pump.add_link(7, mine.fileno())
         yield pump, theirs
         pump.reset()
@@ -85,3 +89,24 @@ def test_nothing_outside_the_arrays_can_be_touched():
         for array in (bytearray(7), bytes(8), np.zeros(16, np.uint8)[::2]):
             with pytest.raises((ValueError, BufferError)):
                 pump.start(program([8], LINK, MEMORY), [array], 1, SIGNATURE, False, False)
+
+
+def lend_pages(_, pipes_allowed):
+    """Sends once whole, and returns the status of a second time, when the reader hangs up."""
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    data = np.random.default_rng(0).bytes(3 << 20)
+    phase = Phase(None, len(data), 1, 2, 0, [[Step(len(data), None, [MEMORY], [LINK])]], True)
+    lending = Program([7], [Space([Segment(0, 0, len(data))])], [phase], None, False)
+    with linked() as (pump, peer), ThreadPoolExecutor(1) as reader:
+        received = reader.submit(peer.recv, 32 + len(data), socket.MSG_WAITALL)
+        if not pipes_allowed:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (0, 0))
+        assert pump.start(lending, [data], 1, SIGNATURE, False, False) == _native.DONE
+        assert received.result()[32:] == data
+        reader.submit(lambda: (peer.recv(100_000, socket.MSG_WAITALL), peer.close()))
+        return pump.start(lending, [data], 2, SIGNATURE, False, False)
+
+
+@pytest.mark.parametrize("pipes_allowed", [True, False])
+def test_lent_pages_arrive_with_or_without_a_pipe_and_raise_no_sigpipe(cluster, pipes_allowed):
+    assert cluster.worker().run(lend_pages, pipes_allowed) == _native.BROKEN

@@ -1,6 +1,7 @@
 """Every schedule, checked against the definition of its collective."""
 
 import random
+from collections import defaultdict, deque
 from dataclasses import replace
 
 import pytest
@@ -12,7 +13,13 @@ from tests.support import symbolic
 from tests.support.symbolic import Flaw, Term
 
 SIZES = range(1, 18)
-ALL_REDUCES = [ring.all_reduce, butterfly.halving_doubling, butterfly.doubling, direct.shuffle]
+ALL_REDUCES = [
+    ring.all_reduce,
+    butterfly.halving_doubling,
+    butterfly.doubling,
+    direct.shuffle,
+    direct.star,
+]
 
 
 def layouts(size, subchunks=1):
@@ -99,7 +106,7 @@ def test_all_reduces_of_any_length_plain_and_compressed(algorithm, size):
         schedules = [algorithm(place, length) for place in layouts(size)]
         optimal = None if algorithm is butterfly.doubling else 2 * (size - 1) * length
         check(schedules, [reduced(size, length)] * size, optimal)
-        if size > 1 and algorithm is not butterfly.doubling:
+        if size > 1 and algorithm not in (butterfly.doubling, direct.star):
             check(
                 list(map(rewrites.compressed, schedules)), [reduced(size, length)] * size, optimal
             )
@@ -139,15 +146,16 @@ def test_a_ring_spread_over_connections(size):
 
 @pytest.mark.parametrize("size", SIZES)
 def test_nobody_passes_the_closing_barrier_before_everyone_has_reached_it(size):
-    def with_payload(step):
-        return step if step.sources else replace(step, sources=(Input(),))
-
-    lanes = [list(map(with_payload, *agreement.closing_barrier(place))) for place in layouts(size)]
-    symbolic.run([[lane] for lane in lanes])
-    heard = [{rank} for rank in range(size)]
-    for round_ in range(1, len(lanes[0]), 2):
-        heard = [known | heard[lanes[r][round_].sources[0].rank] for r, known in enumerate(heard)]
-    assert heard == [set(range(size))] * size
+    """Each message carries all whom its sender has heard of."""
+    lanes = [deque(*agreement.closing_barrier(place)) for place in layouts(size)]
+    heard, links = [{rank} for rank in range(size)], defaultdict(deque)
+    for _ in range(4 * size):
+        for rank, lane in enumerate(lanes):
+            if lane and lane[0].targets:
+                links[rank, lane.popleft().targets[0].rank].append(set(heard[rank]))
+            elif lane and links[lane[0].sources[0].rank, rank]:
+                heard[rank] |= links[lane.popleft().sources[0].rank, rank].popleft()
+    assert not any(lanes) and not any(links.values()) and heard == [set(range(size))] * size
 
 
 def receive_before_sending(lane):

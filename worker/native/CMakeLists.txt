@@ -11,7 +11,8 @@ execute_process(
   OUTPUT_VARIABLE JAXLIB_DIR OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 
 nanobind_add_module(_native NOMINSIZE NB_DOMAIN ringfold
-  fold_ffi.cc jit_ffi.cc module.cc pool.cc program.cc pump.cc shared_link.cc tcp_link.cc)
+  fold_ffi.cc jit_ffi.cc module.cc pool.cc program.cc pump.cc pump_steps.cc
+  shared_link.cc slot_writer.cc splicer.cc tcp_link.cc)
 target_compile_features(_native PRIVATE cxx_std_20)
 target_compile_options(_native PRIVATE -Wall -Wextra)
 target_include_directories(_native SYSTEM PRIVATE "${JAXLIB_DIR}/include")

@@ -64,10 +64,14 @@ class Link {
   // Memory for the next frame, which commit() then queues.
   virtual std::byte* reserve(uint64_t bytes) = 0;
   virtual void commit(const Header& header) = 0;
+  // What to fill that memory through, if not memcpy.
+  virtual SlotWriter* writer(bool /*from_cache*/) { return nullptr; }
   // Whether lend() saves a copy.
   virtual bool takes_loans() const { return false; }
-  // Queues bytes that stay as they are until the link is flushed.
-  virtual void lend(const Header& header, const Spans& data) { send_copy(header, data); }
+  // Queues bytes that stay as they are until the link is flushed, or even until they are received.
+  virtual void lend(const Header& header, const Spans& data, bool /*until_received*/) {
+    send_copy(header, data);
+  }
   // True once nothing is queued on this side.
   virtual bool flush() { return true; }
 
@@ -77,7 +81,16 @@ class Link {
   virtual void wake(short /*events*/) {}
 
   void send_copy(const Header& header, const Spans& data) {
-    SpanCursor(data).read(reserve(header.bytes), header.bytes);
+    std::byte* to = reserve(header.bytes);
+    SlotWriter* through = writer(false);
+    for (Span span : data) {
+      if (through) {
+        through->copy(to, span.data(), span.size());
+      } else {
+        std::ranges::copy(span, to);
+      }
+      to += span.size();
+    }
     commit(header);
   }
 

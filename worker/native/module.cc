@@ -106,9 +106,9 @@ void bind_program(nb::module_& m) {
       nb::arg("elements"), nb::arg("kernel").none(), nb::arg("sources"), nb::arg("targets"));
   nb::class_<Phase>(m, "Phase")
       .def(nb::init<std::optional<int32_t>, uint64_t, uint64_t, uint32_t, int64_t,
-                    std::vector<std::vector<Step>>>(),
+                    std::vector<std::vector<Step>>, bool>(),
            nb::arg("fold").none(), nb::arg("slice_elements"), nb::arg("tile_elements"),
-           nb::arg("window"), nb::arg("contributors"), nb::arg("lanes"));
+           nb::arg("window"), nb::arg("contributors"), nb::arg("lanes"), nb::arg("lends_pages"));
   nb::class_<Segment>(m, "Segment").def(nb::init<uint32_t, uint64_t, uint64_t>());
   nb::class_<Space>(m, "Space").def(nb::init<std::vector<Segment>>());
   nb::class_<Program>(m, "Program")

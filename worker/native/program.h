@@ -28,6 +28,8 @@ struct Operand {
   Format format;
 };
 
+inline bool is_link(const Operand& operand) { return operand.place == Place::kLink; }
+
 // Gives the same bytes to every target: its one source's, or a kernel's result on its sources.
 struct Step {
   uint64_t elements;
@@ -45,6 +47,7 @@ struct Phase {
   uint32_t window;
   int64_t contributors;  // Passed on to the kernels.
   std::vector<std::vector<Step>> lanes;
+  bool lends_pages;  // Whether memory may be read as late as when its peer receives it.
 
   // Derived by Program.
   uint32_t registers = 0;

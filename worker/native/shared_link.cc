@@ -81,6 +81,11 @@ class SharedLink final : public Link {
 
   std::byte* reserve(uint64_t) override { return slot(side_, written_) + kCacheLine; }
 
+  SlotWriter* writer(bool from_cache) override {
+    writers_[from_cache].begin_frame();
+    return &writers_[from_cache];
+  }
+
   void commit(const Header& header) override {
     std::memcpy(slot(side_, written_), &header, sizeof header);
     count(traffic_.sent, sizeof header + header.bytes);
@@ -121,6 +126,7 @@ class SharedLink final : public Link {
   const pid_t mapped_by_ = getpid();
   End& mine_;
   End& theirs_;
+  SlotWriter writers_[2];  // Where a copy comes from changes its speed too.
   uint64_t written_ = 0;
   uint64_t consumed_ = 0;
   uint64_t known_consumed_ = 0;

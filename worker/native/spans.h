@@ -7,6 +7,8 @@
 #include <span>
 #include <vector>
 
+#include "slot_writer.h"
+
 namespace ringfold {
 
 using Span = std::span<std::byte>;
@@ -16,7 +18,8 @@ using Spans = std::vector<Span>;
 class SpanCursor {
  public:
   SpanCursor() = default;
-  explicit SpanCursor(const Spans& spans) : next_(spans.data()) {}
+  explicit SpanCursor(const Spans& spans, SlotWriter* writer = nullptr)
+      : next_(spans.data()), writer_(writer) {}
 
   // As many of the next `bytes` as are contiguous.
   Span take(size_t bytes) {
@@ -37,13 +40,18 @@ class SpanCursor {
   void write(const std::byte* from, size_t bytes) {
     for (size_t done = 0; done < bytes;) {
       Span piece = take(bytes - done);
-      std::memcpy(piece.data(), from + done, piece.size());
+      if (writer_) {
+        writer_->copy(piece.data(), from + done, piece.size());
+      } else {
+        std::memcpy(piece.data(), from + done, piece.size());
+      }
       done += piece.size();
     }
   }
 
  private:
   const Span* next_ = nullptr;
+  SlotWriter* writer_ = nullptr;
   Span rest_;
 };
 

@@ -5,12 +5,14 @@
 #include <deque>
 
 #include "link.h"
+#include "splicer.h"
 
 namespace ringfold {
 namespace {
 
 // A read for a small frame takes whatever follows it too, which saves a system call a frame.
 constexpr size_t kReadAheadBytes = 16 << 10;
+constexpr size_t kSmallestSpliced = 64 << 10;
 
 // The ranges of one system call, leaving out the bytes that earlier calls have moved.
 class Ranges {
@@ -87,19 +89,17 @@ class TcpLink final : public Link {
   }
 
   bool takes_loans() const override { return true; }
-  void lend(const Header& header, const Spans& data) override {
-    queue_.push_back({header, data, {}});
+  void lend(const Header& header, const Spans& data, bool until_received) override {
+    queue_.push_back({header, data, {}, until_received && header.bytes >= kSmallestSpliced});
   }
 
   bool flush() override {
     while (!queue_.empty()) {
-      Ranges ranges(sent_);
-      for (Frame& frame : queue_) ranges.add(frame.header, frame.data);
-      msghdr message = ranges.message();
-      size_t wrote = checked(sendmsg(socket, &message, MSG_DONTWAIT | MSG_NOSIGNAL));
+      const bool splices = is_spliced(queue_.front()) && sent_ >= sizeof(Header);
+      const size_t wrote = checked(splices ? splice_first_frame() : send_copies());
       count(traffic_.sent, wrote);
       retire(wrote);
-      if (wrote < ranges.total()) return false;
+      if (wrote == 0 && (!splices || splicer_.is_usable())) return false;
     }
     return true;
   }
@@ -113,7 +113,32 @@ class TcpLink final : public Link {
     Header header;
     Spans data;
     std::vector<std::byte> storage;
+    bool may_splice = false;
   };
+
+  bool is_spliced(const Frame& frame) const { return frame.may_splice && splicer_.is_usable(); }
+
+  // All that is queued, up to the data of the first frame that is spliced.
+  ssize_t send_copies() {
+    Ranges ranges(sent_);
+    int flags = MSG_DONTWAIT | MSG_NOSIGNAL;
+    for (Frame& frame : queue_) {
+      if (is_spliced(frame)) {
+        ranges.add(&frame.header, sizeof frame.header);
+        flags |= MSG_MORE;
+        break;
+      }
+      ranges.add(frame.header, frame.data);
+    }
+    msghdr message = ranges.message();
+    return sendmsg(socket, &message, flags);
+  }
+
+  ssize_t splice_first_frame() {
+    Ranges ranges(sent_);
+    ranges.add(queue_.front().header, queue_.front().data);
+    return splicer_.send(socket, ranges.all());
+  }
 
   size_t checked(ssize_t result) const {
     if (result < 0 && errno != EAGAIN && errno != EINTR) broken();
@@ -160,6 +185,7 @@ class TcpLink final : public Link {
   Span ahead_;
 
   std::deque<Frame> queue_;
+  Splicer splicer_;
   size_t sent_ = 0;  // Of the first queued frame, with its header.
   std::vector<std::vector<std::byte>> spare_;
 };

@@ -43,6 +43,7 @@ class Phase:
         window: int,
         contributors: int,
         lanes: Sequence[Sequence[Step]],
+        lends_pages: bool,
     ) -> None: ...
 
 class Segment:

@@ -9,6 +9,8 @@ import time
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, TypeVar
 
+import numpy as np
+
 from ringfold.agreement.engine import Abort, Engine
 from ringfold.agreement.machine import Outcome
 from ringfold.collectives.base import Call, Collective, OutOfDate, Refused, Seat
@@ -79,9 +81,13 @@ class Caller:
         if told is not self._seen and kind.by_rank and told.membership != self.plan.membership:
             return Call(OutOfDate(kind.word), [], None, told.membership)
         try:
-            leaves, structure = ([], None) if x is NOTHING else flatten(x)
-            # With their types, since a root of 1.0 or True is equal to the valid 1.
-            key = request, *map(type, request), cache_key(leaves, structure)
+            # A root comes last, and one of 1.0 or True would be equal to the valid 1.
+            if type(x) is np.ndarray:
+                leaves, structure = [x], None
+                key: Hashable = request, type(request[-1]), x.shape, x.dtype
+            else:
+                leaves, structure = ([], None) if x is NOTHING else flatten(x)
+                key = request, type(request[-1]), cache_key(leaves, structure)
             if (collective := self._recall(key)) is None:
                 tree = Tree(leaves, structure) if x is not NOTHING else None
                 collective = self._remember(key, kind(tree, self.seat, *request[1:]))

@@ -63,13 +63,19 @@ class Collective:
     def transfers(self, site: Site) -> list[Transfer]:
         return []
 
+    def signed_bytes(self) -> int:
+        """Those that are sent as they lie. The signature makes it the same on every rank."""
+        return sum(spec.nbytes for spec in self.tree.specs) if hasattr(self, "tree") else 0
+
     def run(self, call: "Call", executor: Executor) -> None:
         """One attempt. The outputs are the call's before it can be held."""
         lowered = self._lowered
         if lowered is None or lowered[0] is not executor.site:
+            site = executor.site
+            lends_pages = self.signed_bytes() >= site.tuning.lends_pages_from
             lowered = self._lowered = (
-                executor.site,
-                lower(executor.site, self.transfers(executor.site)),
+                site,
+                lower(site, self.transfers(site), lends_pages=lends_pages),
             )
         executor.run(lowered[1], call.arrays(self.results) + self.padding)
 

@@ -8,7 +8,7 @@ import numpy as np
 from ringfold.collectives.base import Collective, Seat, by_rows, require_axis, size_of, whole
 from ringfold.execution.lowering import Piece, Site, Transfer
 from ringfold.fold.reducer import Op, Reducer, check_op
-from ringfold.schedules import butterfly, direct, rewrites, ring
+from ringfold.schedules import agreement, butterfly, direct, rewrites, ring
 from ringfold.schedules.steps import BLOCK_ELEMENTS, Layout, Schedule
 from ringfold.values.dtypes import Dtype, family
 from ringfold.values.tree import Tree
@@ -88,6 +88,9 @@ class AllReduce(_Reduction):
         # same bits on different processors, and only if both have the same uncompressed terms.
         self._may_double = isinstance(op, str) and not compress
 
+    def signed_bytes(self) -> int:
+        return 0 if self._compress else super().signed_bytes()
+
     def transfers(self, site: Site) -> list[Transfer]:
         return [self._transfer(site, dtype) for dtype in self._leaves_of]
 
@@ -121,6 +124,8 @@ class AllReduce(_Reduction):
             return ALGORITHMS[self._algorithm]
         if nbytes > SMALL_BYTES:
             return ring.all_reduce
+        if layout.size in agreement.STAR_SIZES and nbytes * layout.size <= 2 * SMALL_BYTES:
+            return direct.star
         may_double = self._may_double and family(dtype) != "complex"
         return butterfly.doubling if may_double else butterfly.halving_doubling
 

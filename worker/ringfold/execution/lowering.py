@@ -49,12 +49,20 @@ class Runnable:
     folds: tuple[Callable[[Any], None], ...]
 
 
-def lower(site: Site, transfers: Sequence[Transfer], *, closes: bool = True) -> Runnable:
-    """The transfers run one after another. With `closes`, the closing barrier follows."""
-    lowering = _Lowering(site.tuning)
+def lower(
+    site: Site, transfers: Sequence[Transfer], *, closes: bool = True, lends_pages: bool = False
+) -> Runnable:
+    """The transfers run one after another. With `closes`, the closing barrier follows.
+
+    With `lends_pages`, on which all ranks must agree, the kernel reads arrays only when a peer
+    receives them. A worker that gave up on the call may by then have changed them, so two more
+    barriers come before anyone holds it. The first shows each worker that all has been received,
+    and the second shows everyone that each was still in the call after that.
+    """
+    lowering = _Lowering(site.tuning, lends_pages)
     phases = [lowering.phase(transfer, _BYTES) for transfer in transfers or [Transfer([])]]
-    if closes:
-        phases.append(lowering.phase(Transfer(agreement.closing_barrier(site.layout)), _NOTHING))
+    barrier = Transfer(agreement.closing_barrier(site.layout))
+    phases += [lowering.phase(barrier, _NOTHING) for _ in range(2 * lends_pages + closes)]
     peers = agreement.greeting(site.layout)
     return lowering.finish(
         phases, peers and (lowering.link(peers[0]), lowering.link(peers[1])), closes
@@ -68,8 +76,9 @@ def lower_alone(tuning: Tuning, transfers: Sequence[Transfer]) -> Runnable:
 
 
 class _Lowering:
-    def __init__(self, tuning: Tuning) -> None:
+    def __init__(self, tuning: Tuning, lends_pages: bool = False) -> None:
         self._tuning = tuning
+        self._lends_pages = lends_pages
         self._links: dict[int, int] = {}
         self._spaces: list[_native.Space] = []
         self._folds: list[Callable[[Any], None]] = []
@@ -115,6 +124,7 @@ class _Lowering:
             self._tuning.window,
             transfer.contributors,
             lanes,
+            self._lends_pages,
         )
 
     def finish(

@@ -1,12 +1,13 @@
 """How a plan's links are driven. Every member derives the same, and no result depends on it."""
 
+import math
 from dataclasses import dataclass
 
 from ringfold import _native
 from ringfold.schedules.steps import BLOCK_ELEMENTS
 from ringfold_protos.plan import Plan
 
-SPIN_SECONDS = 300e-6
+SPIN_SECONDS = 1e-3
 _SCRATCH_BYTES = 32 << 20
 # A chunk this long keeps several connections' windows full.
 _SPREAD_FROM_BYTES = 4 << 20
@@ -19,6 +20,9 @@ class Tuning:
     """The slices that a lane has in flight."""
     connections: int = 1
     """Between two neighbours, over all rings. One alone is held back by its TCP window."""
+
+    lends_pages_from: float = 2 << 20
+    """The bytes of a call from which saving TCP's copy is worth two more barriers."""
 
     @property
     def segment_shape(self) -> _native.SegmentShape:
@@ -33,8 +37,8 @@ class Tuning:
         return max(self.connections // rings, 1) if chunk_bytes >= _SPREAD_FROM_BYTES else 1
 
 
-SHARED_MEMORY = Tuning(slice_bytes=128 << 10, window=2)
-LOOPBACK = Tuning(slice_bytes=256 << 10, window=2)
+SHARED_MEMORY = Tuning(slice_bytes=256 << 10, window=1, lends_pages_from=math.inf)
+LOOPBACK = Tuning(slice_bytes=512 << 10, window=2)
 NETWORK = Tuning(slice_bytes=256 << 10, window=4, connections=4)
 
 

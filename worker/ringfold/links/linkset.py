@@ -3,6 +3,7 @@
 The thread that owns the pump owns the set. Any thread may call `cut_peers`.
 """
 
+import contextlib
 import errno
 import os
 import socket
@@ -134,6 +135,10 @@ class LinkSet:
     def _add(self, key: int, connection: Connection, *, side: bool) -> None:
         link = self._sockets[key] = connection.socket
         link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        if self._peer(key).host == self.members[self._rank].host:
+            # Nothing is congested within a host, where a pacing algorithm such as BBR only delays.
+            with contextlib.suppress(OSError):
+                link.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
         if connection.segment is None or self._segment_shape is None:
             self._pump.add_link(key, link.fileno())
             return

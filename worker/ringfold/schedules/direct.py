@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from ringfold.schedules.steps import (
     Input,
+    Lane,
     Layout,
     Operand,
     Output,
@@ -28,15 +29,27 @@ def shuffle(layout: Layout, length: int) -> Schedule:
     terms: list[Operand] = [
         Input(0, start) if rank == layout.rank else Peer(rank) for rank in range(layout.size)
     ]
-    total = terms[0]
+    steps += _fold_in_order(count, terms, (Output(0, start), *(peer for peer, _, _ in peers)))
+    steps += [Step(count, (peer,), (Output(0, start),)) for peer, start, count in reversed(peers)]
+    return [steps]
+
+
+def star(layout: Layout, length: int) -> Schedule:
+    """Shuffle with one shard, which rank 0 owns: the fewest messages, and only one rank folds."""
+    if layout.size == 1:
+        return alone(length, finishes=True)
+    if layout.rank != 0:
+        return [[Step(length, (Input(),), (Peer(0),)), Step(length, (Peer(0),), (Output(),))]]
+    peers = [Peer(rank) for rank in layout.others()]
+    return [_fold_in_order(length, [Input(), *peers], (Output(), *peers))]
+
+
+def _fold_in_order(count: int, terms: Sequence[Operand], targets: tuple[Operand, ...]) -> Lane:
+    steps, total = [], terms[0]
     for term in terms[1:-1]:
         steps.append(Step(count, (total, term), (Scratch(),)))
         total = Scratch()
-    everyone: tuple[Operand, ...] = (Output(0, start), *(peer for peer, _, _ in peers))
-    steps.append(Step(count, (total, terms[-1]), everyone, finishes=True))
-
-    steps += [Step(count, (peer,), (Output(0, start),)) for peer, start, count in reversed(peers)]
-    return [steps]
+    return [*steps, Step(count, (total, terms[-1]), targets, finishes=True)]
 
 
 def all_to_all(layout: Layout, sent: Sequence[int], received: Sequence[int]) -> Schedule:
