@@ -82,12 +82,13 @@ class Gloo:
             out = self.torch.ones(x.shape[1:])
         elif collective == "all_to_all":
             out = self.torch.ones(x.shape)
-        rows = list(out if collective == "gather" else tensor) if rank == 0 else None
+        has_rows = rank == 0 and collective in ("gather", "scatter")
+        rows = list(out if collective == "gather" else tensor) if has_rows else None
         call = {
             "all_reduce": lambda: dist.all_reduce(tensor),
             "reduce": lambda: dist.reduce(tensor, 0),
-            "reduce_scatter": lambda: dist.reduce_scatter_tensor(out, tensor.view(-1)),
-            "all_gather": lambda: dist.all_gather_into_tensor(out.view(-1), tensor),
+            "reduce_scatter": lambda: dist.reduce_scatter_single(out, tensor.view(-1)),
+            "all_gather": lambda: dist.all_gather_single(out.view(-1), tensor),
             "gather": lambda: dist.gather(tensor, rows, 0),
             "broadcast": lambda: dist.broadcast(tensor, 0),
             "scatter": lambda: dist.scatter(out, rows, 0),

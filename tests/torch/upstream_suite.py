@@ -1,6 +1,7 @@
-"""Runs the backend tests that ship in PyTorch's wheel against "ringfold", on 3 workers.
+"""Runs the backend tests that ship in PyTorch's wheel against "ringfold".
 
-Each test gets its own processes. The exit status says whether exactly those of KNOWN fail.
+They run on 4 workers, or on 8 if they ask for more. The exit status says whether exactly those of
+KNOWN fail. Arguments choose tests by name.
 """
 
 import multiprocessing
@@ -10,20 +11,32 @@ import tempfile
 import unittest
 from collections import Counter
 
-os.environ |= {"BACKEND": "ringfold", "WORLD_SIZE": "3", "GLOO_SOCKET_IFNAME": "lo"}
+os.environ |= {"BACKEND": "ringfold", "WORLD_SIZE": "4", "GLOO_SOCKET_IFNAME": "lo"}
 os.environ["OMP_NUM_THREADS"] = "1"
 
 from torch.testing._internal import common_distributed, common_utils
 
+import ringfold.fold.program
 import ringfold.torch  # noqa: F401
 
+# Ringfold's recv always names its source.
+KNOWN = {f"test_send_recv_any_source{way}" for way in ("", "_autograd_profiler", "_torch_profiler")}
+# Skips that name other backends, though the test needs no GPU and nothing of theirs.
+LIFTED = (
+    "Only MPI supports",
+    "get_future is only supported on",
+    "Only Gloo backend supports sparse",
+    "GLOO Batch Send Recv CPU",
+)
+
+skip_if = common_utils.skip_but_pass_in_sandcastle_if
+common_utils.skip_but_pass_in_sandcastle_if = lambda condition, reason: skip_if(
+    condition and not reason.startswith(LIFTED), reason
+)
 for feature in ("ddp", "subgroup"):
     common_distributed.DistTestCases.backend_feature[feature].add("ringfold")
 
 from torch.testing._internal.distributed import distributed_test  # noqa: E402
-
-# Ringfold's recv always names its source.
-KNOWN = {f"test_send_recv_any_source{way}" for way in ("", "_autograd_profiler", "_torch_profiler")}
 
 
 class Suite(distributed_test.TestDistBackend, distributed_test.DistributedTest._DistTestBase):
@@ -33,16 +46,28 @@ class Suite(distributed_test.TestDistBackend, distributed_test.DistributedTest._
         self._start_processes(multiprocessing.get_context("fork").Process)
 
 
+def run(names):
+    """The names that failed, and why each of those that were skipped was."""
+    result = unittest.TextTestRunner(verbosity=2).run(unittest.TestSuite(map(Suite, names)))
+    failed = {test._testMethodName for test, _ in result.failures + result.errors}
+    return failed, {test._testMethodName: reason for test, reason in result.skipped}
+
+
 def main():
     common_utils.SEED = 1234
     os.environ["TEMP_DIR"] = tempfile.gettempdir()
     names = sys.argv[1:] or unittest.defaultTestLoader.getTestCaseNames(Suite)
-    result = unittest.TextTestRunner(verbosity=2).run(unittest.TestSuite(map(Suite, names)))
-    failed = {test._testMethodName for test, _ in result.failures + result.errors}
-    for reason, count in Counter(reason for _, reason in result.skipped).most_common():
+    failed, skipped = run(names)
+    os.environ["WORLD_SIZE"] = "8"
+    wider = [name for name, reason in skipped.items() if "small world" in reason]
+    failed_too, skipped_again = run(wider)
+    failed |= failed_too
+    skipped = {name: skipped[name] for name in skipped if name not in wider} | skipped_again
+
+    for reason, count in Counter(skipped.values()).most_common():
         print(f"{count:4} skipped: {reason}")
-    passed = len(names) - len(failed) - len(result.skipped)
-    print(f"{passed} passed, {len(result.skipped)} skipped, {len(failed)} failed:", *sorted(failed))
+    passed = len(names) - len(failed) - len(skipped)
+    print(f"{passed} passed, {len(skipped)} skipped, {len(failed)} failed:", *sorted(failed))
     sys.exit(failed != KNOWN.intersection(names))
 
 

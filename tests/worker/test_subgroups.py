@@ -54,11 +54,13 @@ def test_a_pending_recv_holds_up_no_collective(team):
     assert team.run(ring) == [3, 0, 1, 2]
 
 
-def test_a_message_of_another_shape_is_refused_and_the_next_arrives(team):
-    team[2].run(lambda group: (group.send(np.ones(3), 3), group.send(7, 3)))
+@pytest.mark.parametrize("count", [3, 2**21])
+def test_a_message_of_another_shape_is_refused_and_the_next_arrives(team, count):
+    team[2].start(lambda group: (group.send(np.ones(count), 3), group.send(7, 3)))
     error = team[3].start(lambda group: group.recv(np.ones(4), 2)).outcome()
-    assert isinstance(error, MismatchError) and "w2 sent x = float64[3]" in str(error)
+    assert isinstance(error, MismatchError) and f"w2 sent x = float64[{count}]" in str(error)
     assert team[3].run(lambda group: group.recv(0, 2)) == 7
+    team[2].result()
 
 
 def test_a_message_outlives_its_senders_leaving(cluster):

@@ -90,7 +90,9 @@ class TcpLink final : public Link {
 
   bool takes_loans() const override { return true; }
   void lend(const Header& header, const Spans& data, bool until_received) override {
-    queue_.push_back({header, data, {}, until_received && header.bytes >= kSmallestSpliced});
+    // Many short spans lie on small pages, which cost more to pin than to copy.
+    const bool is_worth_it = header.bytes >= kSmallestSpliced && data.size() <= 2;
+    queue_.push_back({header, data, {}, until_received && is_worth_it});
   }
 
   bool flush() override {

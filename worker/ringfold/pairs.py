@@ -22,7 +22,7 @@ from ringfold.execution.tuning import NETWORK, SPIN_SECONDS
 from ringfold.links.handshake import PAIR_EPOCH
 from ringfold.links.linkset import LinkSet
 from ringfold.queueing import CallQueue
-from ringfold.schedules.steps import Input, Layout, Output, Peer, Step
+from ringfold.schedules.steps import Input, Layout, Output, Peer, Schedule, Step
 from ringfold.timeline import Timeline
 from ringfold.values.tree import Tree
 from ringfold_protos.errors import RingfoldError
@@ -38,6 +38,8 @@ _SENDER, _RECEIVER = 0, 1
 _ENVELOPE = struct.Struct(f"<{SIGNATURE_BYTES}sQ232s")
 _WIRE_SIGNATURE = hashlib.blake2b(b"send", digest_size=SIGNATURE_BYTES).digest()
 _LAST_WORDS_SECONDS = 1.0
+# A message this long would outgrow the socket, and so wait for its `recv`, in any case.
+_LENDS_PAGES_FROM_BYTES = 8 << 20
 
 
 def _sending(*pieces: Piece) -> list[Transfer]:
@@ -47,6 +49,15 @@ def _sending(*pieces: Piece) -> list[Transfer]:
 
 def _receiving(piece: Piece) -> list[Transfer]:
     return [Transfer([[Step(size_of(piece), (Peer(_SENDER),), (Output(),))]], outputs=[piece])]
+
+
+def _receipt(length: int, *, sends: bool) -> Schedule | None:
+    """The receiver says that it has all, and the sender that it has not changed its array."""
+    if length < _LENDS_PAGES_FROM_BYTES:
+        return None
+    peer = Peer(_RECEIVER if sends else _SENDER)
+    say, hear = Step(1, (), (peer,)), Step(1, (peer,), ())
+    return [[hear, say] if sends else [say, hear]]
 
 
 class Message(Collective):
@@ -63,7 +74,7 @@ class Message(Collective):
         summary = "; ".join(self.description[name is None :]).encode(errors="backslashreplace")
         self.envelope = _ENVELOPE.pack(self.signature, size_of(body), summary)
         transfers = _sending([(count, 0, _ENVELOPE.size)], body) if sends else _receiving(body)
-        self.runnable = lower_alone(NETWORK, transfers)
+        self.runnable = lower_alone(NETWORK, transfers, _receipt(size_of(body), sends=sends))
 
 
 class _Channel:
@@ -126,7 +137,8 @@ class _Channel:
         if signature == message.signature:
             executor.run(message.runnable, call.arrays(message.results))
             return None
-        executor.run(lower_alone(NETWORK, [Transfer([[Step(length, (Peer(_SENDER),), ())]])]), [])
+        dropping = Transfer([[Step(length, (Peer(_SENDER),), ())]])
+        executor.run(lower_alone(NETWORK, [dropping], _receipt(length, sends=False)), [])
         sent, expected = (
             printable(summary.rstrip(b"\0").decode(errors="replace"))
             for summary in (theirs, _ENVELOPE.unpack(message.envelope)[2])

@@ -69,10 +69,14 @@ def lower(
     )
 
 
-def lower_alone(tuning: Tuning, transfers: Sequence[Transfer]) -> Runnable:
-    """For `send` and `recv`, which neither greet nor close."""
-    lowering = _Lowering(tuning)
-    return lowering.finish([lowering.phase(each, _BYTES) for each in transfers], None, False)
+def lower_alone(
+    tuning: Tuning, transfers: Sequence[Transfer], receipt: Schedule | None = None
+) -> Runnable:
+    """For `send` and `recv`, which neither greet nor close. A receipt makes lending pages safe."""
+    lowering = _Lowering(tuning, lends_pages=receipt is not None)
+    phases = [lowering.phase(each, _BYTES) for each in transfers]
+    phases += [lowering.phase(Transfer(receipt), _NOTHING)] if receipt else []
+    return lowering.finish(phases, None, False)
 
 
 class _Lowering:
