@@ -2,6 +2,8 @@
 
 import os
 import re
+import signal
+import threading
 
 import jax
 import jax.numpy as jnp
@@ -218,3 +220,30 @@ def test_after_a_loss_all_reduce_needs_no_retrace_and_calls_by_rank_fail_clearly
         return before, (after, len(gather(x).block_until_ready())), len(traces)
 
     assert cluster.team(3, min_workers=1).run(outlive)[:2] == [((2, 3), (1, 2), 1)] * 2
+
+
+def test_a_joiner_compiles_before_its_sync(cluster):
+    def step(group, size):
+        total = jax.jit(lambda x: rj.all_reduce(x, group)).lower(1.0).compile()
+        while group.sync(0) == 0 and group.size < size:
+            pass
+        return float(total(1.0))
+
+    team = cluster.team(1, min_workers=1).start(step, 2)
+    late = cluster.attach(job=team.job, min_workers=1)
+    late.result()
+    assert late.run(step, 2) == team[0].result() == 2
+
+
+def test_waiting_for_a_program_answers_ctrl_c(cluster):
+    def interrupted(group):
+        total = (
+            jax.jit(lambda x: rj.all_reduce(x @ x, group))
+            .lower(x := jnp.ones((600, 600)))
+            .compile()
+        )
+        threading.Timer(1, os.kill, [os.getpid(), signal.SIGINT]).start()
+        with group:
+            total(x).block_until_ready()
+
+    assert isinstance(cluster.team(2)[0].start(interrupted).outcome(20), KeyboardInterrupt)

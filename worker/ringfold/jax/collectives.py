@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from ringfold.collectives.base import Collective, require_axis
+from ringfold.collectives.base import Collective, Seat, require_axis
 from ringfold.collectives.movements import AllGather, AllToAll, Broadcast
 from ringfold.collectives.reductions import AllReduce, ReduceScatter
 from ringfold.fold.reducer import Op, check_op
@@ -86,14 +86,15 @@ def _call(x: Any, group: Group, name: str | None, kind: type[Collective], *optio
 
     caller = group._caller
     caller.fence = compat.await_programs
-    seat, rows = caller.seat_in(caller.told), None
+    # A joiner may compile an all_reduce before its sync, so that the others never wait for that.
+    told = None if kind is AllReduce else caller.told
+    seat, rows = caller.seat_in(told) if told else Seat(0, 1), None
     # Checked here, since vmap would give a number an axis.
     if kind in (ReduceScatter, AllToAll) or (kind, *options) == (AllGather, True):
         require_axis(Tree(list(map(jax.typeof, operands)), structure))
         rows = tuple(seat.size * len(x) for x in operands) if kind is AllGather else None
-    operation = Operation(
-        caller, seat, caller.told.membership, kind, name, options, structure, rows
-    )
+    membership = told.membership if told else 0
+    operation = Operation(caller, seat, membership, kind, name, options, structure, rows)
     with jax.named_scope(name) if name else contextlib.nullcontext():
         results = primitive.bind(operation, operands)
     for index, reference in references.items():

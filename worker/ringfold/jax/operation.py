@@ -22,7 +22,7 @@ class Operation:
     caller: Caller
     seat: Seat
     membership: int
-    """With `seat`, what the caller had been told when the program was traced."""
+    """With `seat`, what the caller had been told when a call by rank was traced."""
     kind: type[Collective]
     name: str | None
     options: tuple[Any, ...]

@@ -5,13 +5,17 @@ with its last user, even after `kill -9`. Its pages are reserved up front and it
 so touching it never raises SIGBUS. Whenever one cannot be had, the link stays on TCP.
 """
 
+import ctypes
 import fcntl
 import os
 import secrets
 from dataclasses import dataclass
 
 _NAME = "ringfold-link"
-_SEALS = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
+# Pythons that are built for an old glibc, such as conda's, lack these.
+_memfd_create = ctypes.CDLL(None).memfd_create
+_MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
+_F_ADD_SEALS, _F_SEAL_SEAL, _F_SEAL_SHRINK, _F_SEAL_GROW = 1033, 1, 2, 4
 _TOKEN_BYTES = 16
 
 
@@ -29,15 +33,14 @@ NO_OFFER = Offer(0, 0, 0, bytes(_TOKEN_BYTES))
 
 def create(size: int) -> Offer | None:
     """The caller owns the offer's descriptor."""
-    try:
-        descriptor = os.memfd_create(_NAME, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
-    except OSError:
+    descriptor = _memfd_create(_NAME.encode(), _MFD_CLOEXEC | _MFD_ALLOW_SEALING)
+    if descriptor < 0:
         return None
     token = secrets.token_bytes(_TOKEN_BYTES)
     try:
         os.posix_fallocate(descriptor, 0, size)
         os.pwrite(descriptor, token, 0)
-        fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, _SEALS)
+        fcntl.fcntl(descriptor, _F_ADD_SEALS, _F_SEAL_SHRINK | _F_SEAL_GROW | _F_SEAL_SEAL)
     except OSError:
         os.close(descriptor)
         return None
