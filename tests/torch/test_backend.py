@@ -93,9 +93,8 @@ def test_objects_messages_and_subgroups(pair):
         sending = dist.isend(mine(), 1 - rank)
         dist.recv(received, 1 - rank)
         sending.wait()
-        alone, total = dist.new_group([1]), mine()
-        if rank:
-            dist.all_reduce(total, group=alone)
+        alone, total = dist.new_group([rank]), mine()  # Both groups get the same name.
+        dist.all_reduce(total, group=alone)
         return objects, received[0, 0].item(), total[0].item()
 
     objects = [{"rank": ""}, {"rank": "x"}]

@@ -21,6 +21,11 @@ import ringfold.torch  # noqa: F401
 
 # Ringfold's recv always names its source.
 KNOWN = {f"test_send_recv_any_source{way}" for way in ("", "_autograd_profiler", "_torch_profiler")}
+# These build their model only if the backend's name is mpi, gloo or nccl.
+KNOWN |= {
+    f"test_accumulate_gradients_no_sync{way}"
+    for way in ("", "_allreduce_hook", "_allreduce_with_then_hook", "_grad_is_view")
+}
 # Skips that name other backends, though the test needs no GPU and nothing of theirs.
 LIFTED = (
     "Only MPI supports",
@@ -33,7 +38,7 @@ skip_if = common_utils.skip_but_pass_in_sandcastle_if
 common_utils.skip_but_pass_in_sandcastle_if = lambda condition, reason: skip_if(
     condition and not reason.startswith(LIFTED), reason
 )
-for feature in ("ddp", "subgroup"):
+for feature in ("ddp", "gpu", "subgroup"):
     common_distributed.DistTestCases.backend_feature[feature].add("ringfold")
 
 from torch.testing._internal.distributed import distributed_test  # noqa: E402

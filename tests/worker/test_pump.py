@@ -107,6 +107,6 @@ def lend_pages(_, pipes_allowed):
         return pump.start(lending, [data], 2, SIGNATURE, False, False)
 
 
-@pytest.mark.parametrize("pipes_allowed", [True, False])
-def test_lent_pages_arrive_with_or_without_a_pipe_and_raise_no_sigpipe(cluster, pipes_allowed):
-    assert cluster.worker().run(lend_pages, pipes_allowed) == _native.BROKEN
+def test_lent_pages_arrive_with_or_without_a_pipe_and_raise_no_sigpipe(cluster):
+    worker = cluster.worker()  # UBSan needs a pipe too, when it first meets a type.
+    assert [worker.run(lend_pages, allowed) for allowed in (True, False)] == [_native.BROKEN] * 2

@@ -1,5 +1,6 @@
 """A process group on a `Group`. Its methods' names and arguments are those that torch calls."""
 
+import hashlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -34,11 +35,13 @@ def create(options: Any, _: Any) -> "ProcessGroup":
         return ProcessGroup(group, options.group_id)
     world = dist.group.WORLD
     ranks = list(options.global_ranks_in_group or range(size))
+    # Groups of different ranks can have one name.
+    key = f"{options.group_id}-{hashlib.sha256(repr(ranks).encode()).hexdigest()[:8]}"
     if isinstance(world, ProcessGroup):
-        group = Group(world.group._membership.subgroup(options.group_id, ranks))
+        group = Group(world.group._membership.subgroup(key, ranks))
     else:
         seconds = options.timeout.total_seconds()
-        group = rendezvous.attach(options.store, rank, size, seconds, f"/{options.group_id}")
+        group = rendezvous.attach(options.store, rank, size, seconds, f"/{key}")
     return ProcessGroup(group, options.group_id)
 
 
