@@ -34,7 +34,7 @@ test-versions: test-oldest test-newest
 
 test-oldest test-newest: test-%: build/%/.has-pump
 	build/$*/bin/pip list | grep -E '^(jax|grpcio|protobuf) '
-	build/$*/bin/pytest $(ARGS)
+	build/$*/bin/pytest -n 2 --dist loadfile $(ARGS)
 
 build/oldest/bin/python:
 	tests/make-venv.sh 3.11 build/oldest

@@ -38,7 +38,7 @@ skip_if = common_utils.skip_but_pass_in_sandcastle_if
 common_utils.skip_but_pass_in_sandcastle_if = lambda condition, reason: skip_if(
     condition and not reason.startswith(LIFTED), reason
 )
-for feature in ("ddp", "gpu", "subgroup"):
+for feature in ("ddp", "gpu", "plugin", "subgroup"):
     common_distributed.DistTestCases.backend_feature[feature].add("ringfold")
 
 from torch.testing._internal.distributed import distributed_test  # noqa: E402
