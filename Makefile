@@ -2,6 +2,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
+# The tests start hundreds of interpreters, which would each compile every module again.
+unexport PYTHONDONTWRITEBYTECODE
+
 # The oldest supported protoc, so that the generated code loads on the oldest supported protobuf.
 PROTOC_VENV := .venv-protoc
 PROTOC := $(PROTOC_VENV)/bin/python -m grpc_tools.protoc -Iprotos
@@ -15,7 +18,7 @@ demo: $(VENV)/.has-examples
 test: $(VENV)/.has-test
 	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
-lint: $(VENV)/.has-test $(VENV)/.has-lint
+lint: $(VENV)/.has-test
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy

@@ -84,7 +84,7 @@ class Caller:
             # A root comes last, and one of 1.0 or True would be equal to the valid 1.
             if type(x) is np.ndarray:
                 leaves, structure = [x], None
-                key: Hashable = request, type(request[-1]), x.shape, x.dtype
+                key: Any = request, type(request[-1]), x.shape, x.dtype
             else:
                 leaves, structure = ([], None) if x is NOTHING else flatten(x)
                 key = request, type(request[-1]), cache_key(leaves, structure)

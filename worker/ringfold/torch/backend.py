@@ -74,7 +74,7 @@ class ProcessGroup(dist.ProcessGroup):
             return self._allreduce_sparse(tensors, opts)
         return self._call("all_reduce", opts, tensors, tensors, _op(opts, tensors), out=tensors)
 
-    allreduce_coalesced = allreduce  # type: ignore[assignment]
+    allreduce_coalesced = allreduce
 
     def reduce(self, tensors: Tensors, opts: Any) -> Work:
         op = _op(opts, tensors)
