@@ -18,6 +18,7 @@ from ringfold import MembershipChangedError, MismatchError
 from ringfold.jax import primitive
 
 SIZE, COLUMNS = 3, 50_000
+DEVICES = {"XLA_FLAGS": f"--xla_force_host_platform_device_count={SIZE}"}
 
 
 @pytest.fixture(scope="module", params=["in place", "on one core", "through host memory"])
@@ -29,9 +30,7 @@ def team(request, lasting_cluster):
             rule = primitive._lower_through_host
             mlir.register_lowering(primitive.collective_p, rule, platform="cpu", cacheable=False)
 
-    team = lasting_cluster.team(
-        SIZE, env={"XLA_FLAGS": f"--xla_force_host_platform_device_count={SIZE}"}
-    )
+    team = lasting_cluster.team(SIZE, env=DEVICES)
     team.run(prepare, request.param)
     return team
 
@@ -77,19 +76,24 @@ def transformed(collective, x):
     }
 
 
+@pytest.fixture(scope="module")
+def under_pmap(lasting_cluster):
+    def mapped(_, collective):
+        run = jax.pmap(lambda x: transformed(collective, x), "i")
+        return jax.device_get(run(np.stack([numbers(rank) for rank in range(SIZE)])))
+
+    worker = lasting_cluster.worker(DEVICES)
+    return {kind: worker.run(mapped, theirs) for kind, (_, theirs) in COUNTERPARTS.items()}
+
+
 @pytest.mark.parametrize("kind", COUNTERPARTS)
-def test_values_and_derivatives_are_those_of_lax_under_pmap(team, kind):
-    ours, theirs = COUNTERPARTS[kind]
+def test_values_and_derivatives_are_those_of_lax_under_pmap(team, under_pmap, kind):
+    ours, expected = COUNTERPARTS[kind][0], under_pmap[kind]
 
     def jitted(group):
         run = jax.jit(lambda x: transformed(lambda x: ours(x, group), x))
         return jax.device_get(run(numbers(group.rank)))
 
-    def mapped(_):
-        run = jax.pmap(lambda x: transformed(theirs, x), "i")
-        return jax.device_get(run(np.stack([numbers(rank) for rank in range(SIZE)])))
-
-    expected = team[0].run(mapped)
     for rank, found in enumerate(team.run(jitted)):
         for key in found:
             tolerance = 1e-5 if kind == "mean" else 0

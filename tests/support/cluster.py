@@ -157,7 +157,13 @@ class Team(list):
         return self
 
     def outcomes(self, seconds=PATIENCE):
-        return [worker.outcome(seconds) for worker in self]
+        found = []
+        try:
+            found.extend(worker.outcome(seconds) for worker in self)
+        except AssertionError as silence:
+            # A worker that failed before its call is the likeliest reason that another waits.
+            raise silence from next((each for each in found if isinstance(each, Exception)), None)
+        return found
 
     def results(self, seconds=PATIENCE):
         outcomes = self.outcomes(seconds)
