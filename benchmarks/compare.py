@@ -39,6 +39,7 @@ def measure(options: argparse.Namespace, transport: str, workers: int) -> list[d
 
 def draw(rows: list[dict], path: Path) -> None:
     import matplotlib.pyplot as plt
+    from matplotlib.ticker import LogLocator
 
     settings = list(dict.fromkeys((row["transport"], row["workers"]) for row in rows))
     figure, axes = plt.subplots(
@@ -53,7 +54,8 @@ def draw(rows: list[dict], path: Path) -> None:
             axis.loglog(sizes, ratios, style, label=name, color=f"C{list(CONTENDERS).index(name)}")
         axis.set_title(f"{TRANSPORTS[transport]}, {workers} workers")
         axis.set_xticks(sizes, [show_size(size) for size in sizes], rotation=60)
-        axis.xaxis.minorticks_off()
+        axis.minorticks_off()
+        axis.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
         axis.yaxis.set_major_formatter("{x:g}")
         axis.legend(fontsize="small")
     figure.supylabel("time over Ringfold's (above 1, Ringfold is faster)")
