@@ -14,7 +14,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 def test_installed_outside_the_checkout_it_trains_the_example(tmp_path, source):
     subprocess.run([sys.executable, "-m", "venv", tmp_path / "venv"], check=True)
     pip, ringfold = tmp_path / "venv/bin/pip", tmp_path / "venv/bin/ringfold"
-    url = f"git+{ROOT.as_uri()}"
+    url = f"git+file://localhost{ROOT}"  # An older pip wants a host in it.
     if source == "wheel":
         subprocess.run([pip, "wheel", "--quiet", "--no-deps", "-w", tmp_path, ROOT], check=True)
         url = next(tmp_path.glob("ringfold-*.whl")).as_uri()

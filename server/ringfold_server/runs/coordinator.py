@@ -24,6 +24,8 @@ from ringfold_server.runs.actions import Action, Forget, Log, RunRecord, Send, d
 from ringfold_server.runs.lobby import Lobby
 from ringfold_server.runs.run import Run
 
+# One pause between attempts to reconnect is not enough on a busy host.
+_ORPHANS_SECONDS = 5 * RECONNECT_SECONDS
 _FORGOTTEN = "the coordinator has lost its record of the run"
 
 
@@ -59,7 +61,7 @@ class Coordinator:
         self.orphans: dict[int, Hello] = {}
         """Members of runs that the store does not hold."""
         # Until orphans have had time to call back, new elastic workers could split their run.
-        self._orphans_due = now + (2 * RECONNECT_SECONDS if policy.has_predecessor else 0)
+        self._orphans_due = now + (_ORPHANS_SECONDS if policy.has_predecessor else 0)
 
     def plan_of(self, job: str) -> Plan | None:
         run = self._named.get(job)
