@@ -174,6 +174,8 @@ def test_an_uncaught_exception_ends_the_process_and_peers_learn_why(cluster):
 
 def test_a_forked_child_is_unharmed_and_cannot_hide_its_parents_death(cluster):
     code = """
+import warnings
+warnings.filterwarnings("ignore", "This process .* is multi-threaded")  # Python's own, from 3.12.
 if os.fork() == 0:
     try:
         group.barrier()
