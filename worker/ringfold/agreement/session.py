@@ -150,7 +150,11 @@ class Session:
         try:
             attach: grpc.StreamStreamMultiCallable[bytes, bytes]
             attach = self._channel.stream_stream(rpc.method("Attach"))
-            replies = attach(iter(outbox.get, None), metadata=self._metadata)
+            # Older gRPC drives a reconnect only every 5 s unless a call is waiting for it. The
+            # first attempts do not wait, so that they can say what is wrong.
+            replies = attach(
+                iter(outbox.get, None), metadata=self._metadata, wait_for_ready=self.has_connected
+            )
         except ValueError:
             return True  # The channel has been closed.
         try:
