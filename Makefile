@@ -7,8 +7,10 @@ unexport PYTHONDONTWRITEBYTECODE
 
 # The oldest supported protoc, so that the generated code loads on the oldest supported protobuf.
 PROTOC_VENV := .venv-protoc
-PROTOC := $(PROTOC_VENV)/bin/python -m grpc_tools.protoc -Iprotos
+PROTOC := $(PROTOC_VENV)/bin/python -m grpc_tools.protoc
 PROTOS := $(wildcard protos/ringfold_protos/v1/*.proto)
+XLA_PROTO := worker/ringfold/fold/xla_executable.proto
+NATIVE := $(wildcard worker/native/CMakeLists.txt worker/native/*/*)
 
 .PHONY: demo test lint protos check-protos bench
 
@@ -25,27 +27,35 @@ lint: $(VENV)/.has-test
 	$(BIN)/lint-imports --no-cache
 
 protos: $(PROTOC_VENV)/.has-protoc
-	$(PROTOC) --python_out=protos --pyi_out=protos $(PROTOS)
+	$(PROTOC) -Iprotos --python_out=protos --pyi_out=protos $(PROTOS)
+	$(PROTOC) -Iworker --python_out=worker --pyi_out=worker $(XLA_PROTO)
 
 check-protos: $(PROTOC_VENV)/.has-protoc
 	rm -rf build/protos && mkdir -p build/protos
-	$(PROTOC) --python_out=build/protos --pyi_out=build/protos $(PROTOS)
+	$(PROTOC) -Iprotos --python_out=build/protos --pyi_out=build/protos $(PROTOS)
+	$(PROTOC) -Iworker --python_out=build/protos --pyi_out=build/protos $(XLA_PROTO)
 	diff -r -x '*.proto' -x '__*' build/protos/ringfold_protos/v1 protos/ringfold_protos/v1
+	for file in build/protos/ringfold/fold/*; do diff $$file $(dir $(XLA_PROTO)) || exit; done
 
-bench: $(VENV)/.has-bench build/mpich
+bench: $(VENV)/.has-bench build/mpich build/impi
 	$(BIN)/python -m benchmarks.compare $(ARGS)
 
+bench-messages: build/mpich build/impi
 bench-%: $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks.$* $(ARGS)
 
-# MPICH and Open MPI install the same file names, so MPICH gets a prefix of its own.
+# The MPIs install the same file names, so all but Open MPI get a prefix of their own.
 build/mpich: | $(BIN)/python
 	$(BIN)/pip install --quiet --ignore-installed --prefix $@ mpich
+
+# Intel MPI exists only for x86-64. Without it, the benchmark leaves it out.
+build/impi: | $(BIN)/python
+	-$(BIN)/pip install --quiet --ignore-installed --prefix $@ impi-rt
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.has-%: pyproject.toml $(wildcard worker/native/*) | $(BIN)/python
+$(VENV)/.has-%: pyproject.toml $(NATIVE) | $(BIN)/python
 	$(BIN)/pip install --quiet --editable '.[$*]'
 	touch $@
 

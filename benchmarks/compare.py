@@ -1,4 +1,4 @@
-"""All-reduce beside Gloo, Open MPI, MPICH, JAX's psum and a bare exchange of the same bytes.
+"""All-reduce beside Gloo, three MPIs, JAX's psum and a bare exchange of the same bytes.
 
 Writes all_reduce.json and all_reduce.svg, and prints the table in microseconds.
 """
@@ -6,20 +6,25 @@ Writes all_reduce.json and all_reduce.svg, and prints the table in microseconds.
 import argparse
 import contextlib
 import json
+import math
 from importlib.metadata import version
 from pathlib import Path
 
 from benchmarks import harness
 from benchmarks.harness import CONTENDERS, show_size
 
-SIZES = "4,256,4K,64K,256K,1M,4M,16M,128M,1G"
+SIZES = "4,256,4K,16K,64K,256K,1M,2M,5M,16M,128M,1G"
 LIMIT = "bare exchange"
-TCP_ONLY = {"Gloo", "JAX psum", LIMIT}
+ONLY_ON = {
+    **dict.fromkeys(["Gloo", "JAX psum", LIMIT], "tcp"),
+    **dict.fromkeys(["Open MPI sm", "MPICH release_gather"], "host"),
+}
+DEFAULT_PEERS = ("Gloo", "Open MPI", "MPICH")
 TRANSPORTS = {"tcp": "TCP", "host": "one host"}
 
 
 def measure(options: argparse.Namespace, transport: str, workers: int) -> list[dict]:
-    names = [name for name in options.contenders if transport == "tcp" or name not in TCP_ONLY]
+    names = [name for name in options.contenders if ONLY_ON.get(name, transport) == transport]
     rows = []
     with contextlib.ExitStack() as stack:
         crews = {
@@ -30,10 +35,15 @@ def measure(options: argparse.Namespace, transport: str, workers: int) -> list[d
             seconds = harness.time_in_turns(crews, "all_reduce", nbytes, turns)
             peers = [time for name, time in seconds.items() if name not in ("Ringfold", LIMIT)]
             row = {"transport": transport, "workers": workers, "bytes": nbytes, "seconds": seconds}
-            rows.append(row | {"ratio": min(peers) / seconds["Ringfold"]})
+            defaults = [time for name, time in seconds.items() if name in DEFAULT_PEERS]
+            ratios = {
+                key: min(times, default=math.nan) / seconds["Ringfold"]
+                for key, times in (("over_defaults", defaults), ("over_all", peers))
+            }
+            rows.append(row | ratios)
             cells = [f"{seconds[n] * 1e6:,.1f}" if n in seconds else "" for n in options.contenders]
             setting = f"{TRANSPORTS[transport]}, {workers}"
-            harness.row(setting, show_size(nbytes), *cells, f"{rows[-1]['ratio']:.2f}")
+            harness.row(setting, show_size(nbytes), *cells, *(f"{r:.2f}" for r in ratios.values()))
     return rows
 
 
@@ -67,16 +77,17 @@ def main() -> None:
     def each(parse):
         return lambda text: [parse(item) for item in text.split(",")]
 
+    installed = filter(harness.is_installed, CONTENDERS)
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--sizes", type=each(harness.parse_size), default=SIZES)
     parser.add_argument("--workers", type=each(int), default="2,4")
     parser.add_argument("--transports", type=each(str), default="tcp,host")
-    parser.add_argument("--contenders", type=each(str), default=",".join(CONTENDERS))
+    parser.add_argument("--contenders", type=each(str), default=",".join(installed))
     parser.add_argument("--turns", type=int, default=5)
     parser.add_argument("--out", type=Path, default=harness.ROOT / "build")
     options = parser.parse_args()
 
-    harness.heading("workers", "size", *options.contenders, "best peer / Ringfold")
+    harness.heading("workers", "size", *options.contenders, "speed-up over defaults", "over all")
     rows = [
         row for t in options.transports for n in options.workers for row in measure(options, t, n)
     ]

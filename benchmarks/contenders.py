@@ -40,6 +40,11 @@ class Ringfold:
             return lambda: (
                 group.recv(x, group.rank - 1) if group.rank % 2 else group.send(x, group.rank + 1)
             )
+        if collective == "round_trip":
+            send, recv = group.send, group.recv
+            if group.rank == 0:
+                return lambda: send(x, 1) or recv(x, 1)
+            return lambda: send(echo := recv(x, 0), 0) or echo
         call = getattr(group, collective)
         return lambda: call(x)
 
@@ -110,7 +115,7 @@ class TorchRingfold(Gloo):
 
 
 class Mpi:
-    """Open MPI or MPICH, in place."""
+    """Any of the MPIs, in place."""
 
     def __init__(self, rank: int, size: int, port: int) -> None:
         from mpi4py import MPI
@@ -120,6 +125,11 @@ class Mpi:
         self.barrier = self.world.Barrier
 
     def prepare(self, collective: str, x: np.ndarray) -> Call:
+        if collective == "round_trip":
+            send, recv = self.world.Send, self.world.Recv
+            if self.world.rank == 0:
+                return lambda: send(x, 1) or recv(x, 1) or x
+            return lambda: recv(x, 0) or send(x, 0) or x
         all_reduce, in_place = self.world.Allreduce, self.mpi.IN_PLACE
         return lambda: all_reduce(in_place, x) or x
 

@@ -39,12 +39,12 @@ def digest(contender: Any, rank: int, size: int) -> str:
 def main() -> None:
     def report(what: str, seconds: dict[str, float]) -> None:
         ours, theirs = seconds.values()
-        harness.row(what, f"{ours * 1e3:.2f}", f"{theirs * 1e3:.2f}", f"{theirs / ours:.2f}")
+        harness.row(what, f"{ours * 1e3:.3f}", f"{theirs * 1e3:.3f}", f"{theirs / ours:.2f}")
 
     harness.heading("", "Ringfold (ms)", "peer (ms)", "peer / Ringfold")
     jitted = harness.crew("Ringfold", 2, contender="benchmarks.contenders:JittedRingfold")
     with jitted as ours, harness.crew("JAX psum", 2) as psum:
-        for nbytes in (2**20, 2**24, 2**27):
+        for nbytes in (2**12, 2**20, 2**24, 2**27):
             seconds = harness.time_in_turns(
                 {"ours": ours, "psum": psum}, "all_reduce", nbytes, TURNS
             )

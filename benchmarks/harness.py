@@ -14,17 +14,21 @@ from multiprocessing.connection import Connection, Listener
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ringfold.cli.launch.local_coordinator import local_coordinator
+from ringfold.control.private_coordinator import PrivateCoordinator
 
 T = TypeVar("T")
 
 ROOT = Path(__file__).parents[1]
 MPICH = ROOT / "build" / "mpich"
+INTEL_MPI = ROOT / "build" / "impi"
 CONTENDERS = {
     "Ringfold": "benchmarks.contenders:Ringfold",
     "Gloo": "benchmarks.contenders:Gloo",
     "Open MPI": "benchmarks.contenders:Mpi",
     "MPICH": "benchmarks.contenders:Mpi",
+    "Open MPI sm": "benchmarks.contenders:Mpi",
+    "MPICH release_gather": "benchmarks.contenders:Mpi",
+    "Intel MPI": "benchmarks.contenders:Mpi",
     "JAX psum": "benchmarks.contenders:JaxPsum",
     "bare exchange": "benchmarks.contenders:BareExchange",
 }
@@ -67,8 +71,8 @@ def crew(
         env = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
         env["RINGFOLD_TRANSPORT"] = "tcp" if transport == "tcp" else "auto"
         if name.startswith("Ringfold") and "RINGFOLD_COORDINATOR" not in place(0)[1]:
-            address, network = stack.enter_context(local_coordinator())
-            env |= {"RINGFOLD_COORDINATOR": str(address), "RINGFOLD_TOKEN": network.token}
+            own = stack.enter_context(contextlib.closing(PrivateCoordinator.start()))
+            env |= {"RINGFOLD_COORDINATOR": str(own.address), "RINGFOLD_TOKEN": own.token}
         worker = [sys.executable, "-m", "benchmarks.worker", control, contender or CONTENDERS[name]]
         worker += [str(size), str(_free_ports(size))]
         if name in _MPI_LAUNCHERS:
@@ -88,6 +92,10 @@ def crew(
         yield workers
         for connection in connections:
             connection.send(None)
+
+
+def is_installed(name: str) -> bool:
+    return name != "Intel MPI" or (INTEL_MPI / "lib").is_dir()
 
 
 def in_turns(measures: Mapping[str, Callable[[], float]], turns: int) -> dict[str, float]:
@@ -188,7 +196,44 @@ def _mpich(size: int, transport: str) -> tuple[list[str], dict[str, str]]:
     return command, variables
 
 
-_MPI_LAUNCHERS = {"Open MPI": _open_mpi, "MPICH": _mpich}
+def _open_mpi_sm(size: int, transport: str) -> tuple[list[str], dict[str, str]]:
+    """Its collectives for shared memory. The better `xhc` is in no 5.0 release."""
+    command, variables = _open_mpi(size, transport)
+    return [*command, "--mca", "coll_sm_priority", "100"], variables
+
+
+def _mpich_release_gather(size: int, transport: str) -> tuple[list[str], dict[str, str]]:
+    command, variables = _mpich(size, transport)
+    return command, variables | {
+        "MPIR_CVAR_ALLREDUCE_COMPOSITION": "3",  # Wholly in shared memory.
+        "MPIR_CVAR_ALLREDUCE_POSIX_INTRA_ALGORITHM": "release_gather",
+    }
+
+
+def _intel_mpi(size: int, transport: str) -> tuple[list[str], dict[str, str]]:
+    """On one host it chooses its own shared-memory collectives, and it binds to cores itself."""
+    variables = {
+        "I_MPI_ROOT": str(INTEL_MPI),
+        "MPI4PY_LIBMPI": str(INTEL_MPI / "lib" / "libmpi.so.12"),
+        "LD_LIBRARY_PATH": str(INTEL_MPI / "lib"),
+        "FI_PROVIDER_PATH": str(INTEL_MPI / "lib" / "libfabric"),
+        "FI_PROVIDER": "tcp",
+        "FI_TCP_IFACE": "lo",
+        "I_MPI_FABRICS": "ofi" if transport == "tcp" else "shm",
+    }
+    if size > len(os.sched_getaffinity(0)):
+        variables |= {"I_MPI_THREAD_YIELD": "2", "I_MPI_SPIN_COUNT": "1"}
+    launcher = [str(INTEL_MPI / "bin" / "mpiexec.hydra"), "-launcher", "fork", "-iface", "lo"]
+    return [*launcher, "-localhost", "127.0.0.1", "-hosts", "127.0.0.1", "-n", str(size)], variables
+
+
+_MPI_LAUNCHERS = {
+    "Open MPI": _open_mpi,
+    "MPICH": _mpich,
+    "Open MPI sm": _open_mpi_sm,
+    "MPICH release_gather": _mpich_release_gather,
+    "Intel MPI": _intel_mpi,
+}
 
 
 def _free_ports(count: int) -> int:

@@ -8,7 +8,7 @@ import numpy as np
 
 import ringfold
 from benchmarks import harness
-from ringfold_protos import wire
+from ringfold_protos.protocol import wire
 from tests.support.cluster import Cluster
 
 KILLS = 12

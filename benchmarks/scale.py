@@ -15,20 +15,21 @@ from benchmarks import harness
 from benchmarks.worker import aligned, case
 from ringfold import Topology
 from ringfold.values.pool import pool
-from ringfold_protos import messages, rpc, wire
+from ringfold_protos.protocol import messages, rpc, wire
 from ringfold_protos.v1 import coordinator_pb2
 from ringfold_server.planning.planner import first_plan
 from tests.support.cluster import Cluster
 
 SIMULATED = 1024
+DISTINCT_CALLS = 100_000
+
+
+def kibibytes(field: str) -> int:
+    return int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
 
 def extra_bytes(contender: Any, rank: int, size: int, nbytes: int) -> int:
     """The most memory that a call needs beyond its result."""
-
-    def kibibytes(field: str) -> int:
-        return int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
-
     given, expected = case("all_reduce", rank, size)
     x = given.fill(aligned(nbytes // 4))
     pool.release_idle(0)
@@ -52,6 +53,41 @@ def large_arrays() -> None:
         for n, pace, extra in zip(sizes, paces, extras, strict=True):
             figures = f"{pace:.3f}", f"{pace / paces[0]:.2f}", f"{extra:.1f}"
             harness.row(name, harness.show_size(n), *figures)
+
+
+def growth(contender: Any, rank: int, size: int, varied: str) -> list[float]:
+    """MiB beyond what the first 10,000 calls left, after each further 25,000."""
+    memory, found = np.ones(DISTINCT_CALLS + 10_001, np.int8), []
+    for call in range(len(memory)):
+        if varied == "names":
+            contender.group.all_reduce(memory[:1024], name=f"step {call}")
+        else:
+            contender.group.all_reduce(memory[:call])
+        if call % 25_000 == 10_000:
+            pool.release_idle(0)
+            found.append(kibibytes("VmRSS") / 1024)
+    return [each - found[0] for each in found[1:]]
+
+
+def idle_share(contender: Any, rank: int, size: int) -> float:
+    """The share of a core that a worker uses between calls, with all of its threads started."""
+    group = contender.group
+    sending = group.send_async(0, 1 - rank)
+    group.recv(0, 1 - rank), sending.result(), group.barrier_async().result()
+    start = time.process_time()
+    time.sleep(10)
+    return (time.process_time() - start) / 10
+
+
+def long_lives() -> None:
+    harness.heading("growth (MiB) after calls", *map("{:,}".format, range(25_000, 100_001, 25_000)))
+    with harness.crew("Ringfold", 2, "host") as crew:
+        for varied in ("names", "shapes"):
+            worst = map(max, *crew.ask("benchmarks.scale:growth", varied))
+            harness.row(f"with different {varied}", *(f"{mebibytes:.1f}" for mebibytes in worst))
+        print(
+            f"\nAn idle worker uses {max(crew.ask('benchmarks.scale:idle_share')):.2%} of a core."
+        )
 
 
 def real_workers(cluster: Cluster) -> None:
@@ -123,6 +159,7 @@ def planning() -> None:
 
 def main() -> None:
     large_arrays()
+    long_lives()
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     harness.heading("", "seconds")
     with Cluster() as cluster:

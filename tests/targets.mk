@@ -19,8 +19,8 @@ test-torch-backend: $(VENV)/.has-test
 
 # The rest run in other environments, each a folder of its own under build/.
 
-PUMP_TESTS := $(patsubst %,tests/worker/test_%.py,pump all_reduce collectives compression handles) \
-              tests/faults/test_recovery.py
+PUMP_TESTS := $(patsubst %,tests/worker/test_%.py,pump all_reduce call_path collectives compression \
+                handles messages) tests/fold tests/faults/test_recovery.py
 SANITIZED_BUILD := -C cmake.define.RINGFOLD_SANITIZE=ON -C install.strip=false
 
 # Python is not built with the sanitizer, so its runtime is preloaded, along with the C++ one whose
@@ -51,6 +51,6 @@ build/%/.has-requirements: pyproject.toml tests/requirements.py | build/%/bin/py
 	$(@D)/bin/pip install --quiet --no-compile --upgrade --requirement $(@D)/wanted.txt
 	touch $@
 
-build/%/.has-pump: build/%/.has-requirements $(wildcard worker/native/*)
+build/%/.has-pump: build/%/.has-requirements $(NATIVE)
 	$(@D)/bin/pip install --quiet --no-deps --editable . $(if $(filter sanitized,$*),$(SANITIZED_BUILD))
 	touch $@

@@ -8,8 +8,9 @@ from dataclasses import replace
 
 from google.protobuf.message import DecodeError
 
-from ringfold_protos import limits, wire
-from ringfold_protos.messages import SIGNATURE_BYTES, Join, Progress, Report, WorkerMessage
+from ringfold_protos import limits
+from ringfold_protos.protocol import wire
+from ringfold_protos.protocol.messages import SIGNATURE_BYTES, Join, Progress, Report, WorkerMessage
 from ringfold_protos.text import clipped
 
 

@@ -16,9 +16,9 @@ from google.protobuf.message import DecodeError
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from ringfold_protos import rpc
 from ringfold_protos.address import Address
 from ringfold_protos.errors import RingfoldError
+from ringfold_protos.protocol import rpc
 from ringfold_server.access import Gate, Tls, TokenInterceptor
 from ringfold_server.runs.coordinator import Policy
 from ringfold_server.service import CoordinatorService

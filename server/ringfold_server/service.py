@@ -7,10 +7,10 @@ from typing import Any
 import grpc
 from google.protobuf.message import DecodeError
 
-from ringfold_protos import rpc, wire
 from ringfold_protos.limits import MAX_SUBGROUP_NAME_LENGTH, MAX_WATCHERS
-from ringfold_protos.messages import Hello
-from ringfold_protos.plan import Plan
+from ringfold_protos.protocol import rpc, wire
+from ringfold_protos.protocol.messages import Hello
+from ringfold_protos.protocol.plan import Plan
 from ringfold_protos.text import clipped
 from ringfold_protos.v1 import coordinator_pb2
 from ringfold_server.runs.survey import survey

@@ -9,10 +9,10 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from ringfold_protos import wire
-from ringfold_protos.messages import Dismissal, Hello, Leave, WorkerMessage
-from ringfold_protos.plan import Plan
-from ringfold_protos.rpc import RECONNECT_SECONDS
+from ringfold_protos.protocol import wire
+from ringfold_protos.protocol.messages import Dismissal, Hello, Leave, WorkerMessage
+from ringfold_protos.protocol.plan import Plan
+from ringfold_protos.protocol.rpc import RECONNECT_SECONDS
 from ringfold_server.runs.actions import Action, Forget, Log, Publish, Save, Send
 from ringfold_server.runs.coordinator import Coordinator, Policy
 from ringfold_server.store import Store, StoreError

@@ -10,8 +10,8 @@ from pathlib import Path
 
 from google.protobuf.message import DecodeError
 
-from ringfold_protos import wire
 from ringfold_protos.errors import RingfoldError
+from ringfold_protos.protocol import wire
 from ringfold_protos.v1 import store_pb2
 from ringfold_server.runs.actions import RunRecord
 

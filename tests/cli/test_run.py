@@ -119,6 +119,26 @@ def test_an_elastic_job_carries_on_past_a_dead_worker(script):
     assert finished.stdout.count("worker-0 worker-2\n") == 2
 
 
+def test_a_failure_that_is_noticed_after_the_runs_end_spares_the_survivors(script, tmp_path):
+    """They are still saving their model when the failed worker at last exits."""
+    path = script(f"""
+        from pathlib import Path
+        with ringfold.attach() as group:
+            if (rank := group.rank) != 2:
+                group.all_reduce(1)
+        folder = Path({str(tmp_path)!r})
+        (folder / f"closed{{rank}}").touch()
+        while len(list(folder.glob("closed*"))) < 3:
+            time.sleep(0.01)
+        if rank == 2:
+            sys.exit(1)
+        time.sleep(4)  # Longer than a failed job's workers are given.
+        print("saved")
+    """)
+    finished = ringfold("run", "-n", 3, "--min-workers", 2, path)
+    assert (finished.returncode, finished.stdout.count("saved")) == (0, 2)
+
+
 def test_a_dead_worker_is_replaced(script):
     path = script(ELASTIC.format(size=3))
     finished = ringfold("run", "-n", 3, "--min-workers", 2, "--restarts", 1, path)

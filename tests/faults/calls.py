@@ -5,11 +5,13 @@ import socket
 
 import numpy as np
 
+from ringfold.api.group import attachment_of
 from tests.support.cluster import wait_until
+from tests.support.internals import sockets_of
 
 
 def own_bit(group):
-    return 1 << int(group._membership.settings.name[1:])
+    return 1 << int(attachment_of(group).settings.name[1:])
 
 
 def roll_call(group, count=300_000):
@@ -18,7 +20,7 @@ def roll_call(group, count=300_000):
 
 
 def break_links(group):
-    for link in list(group._caller.engine._executor.links._sockets.values()):
+    for link in list(sockets_of(group).values()):
         with contextlib.suppress(OSError):
             link.shutdown(socket.SHUT_RDWR)
 

@@ -3,7 +3,7 @@
 import pytest
 
 from ringfold import AttachError, EvictedError, Network
-from ringfold.cli.client import fetch_status
+from ringfold.control.client import fetch_status
 from ringfold_protos.address import Address
 from tests.faults.calls import assert_all, roll_call
 from tests.support.cluster import wait_until

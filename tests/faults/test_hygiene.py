@@ -19,7 +19,7 @@ from hypothesis import strategies as st
 
 import ringfold
 from ringfold import AttachError, Network, RingfoldError, Rings, WorkerLostError
-from ringfold.links import dialing, handshake, segments
+from ringfold.transport import dialing, handshake, segments
 from ringfold_protos.address import Address
 from tests.faults.calls import assert_all, await_state, break_links, roll_call
 from tests.support.cluster import Team, wait_until

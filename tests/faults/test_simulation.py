@@ -1,6 +1,6 @@
 import pytest
 
-from ringfold_protos.messages import FailureKind
+from ringfold_protos.protocol.messages import FailureKind
 from tests.support.simulation import World
 
 

@@ -10,7 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ringfold import AttachError, Network
-from ringfold_protos import limits, messages, rpc, wire
+from ringfold_protos import limits
+from ringfold_protos.protocol import messages, rpc, wire
 from ringfold_server.runs.actions import Send
 from ringfold_server.runs.coordinator import Coordinator, Policy
 from tests.faults.calls import assert_all, roll_call

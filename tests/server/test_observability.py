@@ -4,6 +4,7 @@ import base64
 import http.client
 import json
 import os
+import re
 import shutil
 
 import pytest
@@ -68,6 +69,7 @@ def test_status_names_the_call_and_who_is_missing(coordinator, stuck):
 def test_doctor_checks_the_install_the_coordinator_and_the_links(coordinator, stuck):
     finished = command(coordinator, "doctor")
     assert finished.returncode == 0 and "reached 3 of 3 workers" in finished.stdout
+    assert re.search("ok +kernels +direct", finished.stdout)
     finished = ringfold("doctor", "--coordinator", coordinator.address)
     assert finished.returncode == 1 and "Set RINGFOLD_TOKEN" in finished.stdout
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from ringfold import Topology, ring_permutations
-from ringfold_protos.messages import Hello, JobSettings
+from ringfold_protos.protocol.messages import Hello, JobSettings
 from ringfold_server.planning.placement import Refusal
 from ringfold_server.planning.planner import first_plan, next_plan
 from ringfold_server.planning.tour import task_order

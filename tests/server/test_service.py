@@ -12,7 +12,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 )
 
 from ringfold import Rings, Topology, ring_permutations
-from ringfold_protos import rpc
+from ringfold_protos.protocol import rpc
 from ringfold_protos.v1 import coordinator_pb2
 
 

@@ -4,6 +4,7 @@ import ctypes
 import itertools
 import logging
 import multiprocessing
+import multiprocessing.connection
 import os
 import signal
 import subprocess
@@ -17,9 +18,9 @@ import cloudpickle
 import grpc
 
 import ringfold
-from ringfold.cli.client import fetch_status
-from ringfold_protos import rpc
+from ringfold.control.client import fetch_status
 from ringfold_protos.address import Address
+from ringfold_protos.protocol import rpc
 from ringfold_protos.v1 import coordinator_pb2
 
 PATIENCE = 60
@@ -27,7 +28,7 @@ RINGFOLD = [sys.executable, "-m", "ringfold"]
 
 # Forked from a process that has only imported these, a worker starts in milliseconds.
 _processes = multiprocessing.get_context("forkserver")
-_processes.set_forkserver_preload(["ringfold.fold.program", "hypothesis", "pytest", __name__])
+_processes.set_forkserver_preload(["ringfold.fold.table", "hypothesis", "pytest", __name__])
 _job_numbers = itertools.count()
 
 
@@ -166,11 +167,20 @@ class Team(list):
         return found
 
     def results(self, seconds=PATIENCE):
-        outcomes = self.outcomes(seconds)
-        for outcome in outcomes:
+        """Raises the first exception to come. The others may be waiting for that worker."""
+        found, deadline = {}, time.monotonic() + seconds
+        while waiting := [worker for worker in self if worker not in found]:
+            pipes = [worker._pipe for worker in waiting]
+            if not multiprocessing.connection.wait(pipes, max(deadline - time.monotonic(), 0)):
+                break
+            found |= {worker: worker.outcome() for worker in waiting if worker.has_answered()}
+            if any(isinstance(each, BaseException) for each in found.values()):
+                deadline = min(deadline, time.monotonic() + 10)
+        for outcome in found.values():
             if isinstance(outcome, BaseException):
                 raise outcome
-        return outcomes
+        assert not waiting, f"{len(waiting)} workers did not answer in {seconds} s"
+        return [found[worker] for worker in self]
 
     def run(self, function, *arguments):
         return self.start(function, *arguments).results()

@@ -1,16 +1,17 @@
 """Drives the real state machines of the coordinator and the workers through seeded faults.
 
 Only the shells are modelled. The data plane is the weakest that any collective has: a worker can
-hold a call once its predecessor's signature has matched, and return it once everyone holds it.
+hold a call once its predecessor's signature has matched, and return it once everyone holds it. As
+in a real worker, the machine hears of a call that passes the gate only if something goes wrong.
 """
 
 import random
 from collections import defaultdict, deque
 from dataclasses import dataclass, replace
 
-from ringfold.agreement.machine import Agreement
-from ringfold_protos import messages
-from ringfold_protos.messages import STALE_SIGNATURE, Cause, FailureKind
+from ringfold.agreement.machine import ANY_MEMBERSHIP, Agreement, Outcome
+from ringfold_protos.protocol import messages
+from ringfold_protos.protocol.messages import STALE_SIGNATURE, Cause, FailureKind
 from ringfold_server.runs import actions
 from ringfold_server.runs.coordinator import Coordinator, Policy
 
@@ -26,6 +27,7 @@ class Call:
     label: str
     by_rank: bool = False
     is_sync: bool = False
+    membership: int = 0
 
     @property
     def signature(self):
@@ -51,7 +53,10 @@ class Worker:
         self.standing = {}
         self.is_connected = self.is_gone = self.is_in_call = self.has_asked = False
         self.wakes_at = self.entered_at = 0.0
-        self.told = 0
+        self.acknowledged = 0
+        # What native code keeps: its counters, and the call that it is running by itself.
+        self.entered = self.finished = -1
+        self.unwatched = None
 
     def send(self, message):
         if isinstance(message, messages.Report | messages.Join):
@@ -59,8 +64,19 @@ class Worker:
         if self.is_connected:
             self.to_coordinator.append(message)
 
+    def watched(self):
+        """The machine, after it has caught up with native code and taken over from it."""
+        self.agreement.catch_up(self.finished)
+        if call := self.unwatched:
+            self.unwatched = None
+            self.agreement.enter(call)
+            assert self.agreement.begin() == call.signature
+            if self.id in self.attempt().holders:
+                self.agreement.hold()
+        return self.agreement
+
     def hear(self):
-        message, plan = self.from_coordinator.popleft(), self.agreement.plan
+        message, plan = self.from_coordinator.popleft(), self.watched().plan
         if isinstance(message, messages.Welcome):
             self.hello = replace(self.hello, run_id=message.joins_run or self.hello.run_id)
         elif isinstance(message, messages.Probe):
@@ -69,6 +85,7 @@ class Worker:
                 self.agreement.freeze(Cause.LINK, lost)
         elif not isinstance(message, messages.Stall):
             self.agreement.receive(message)
+            self.entered = self.agreement.entered
             if plan := getattr(message, "plan", None):
                 self.hello = replace(self.hello, run_id=plan.run_id, epoch=plan.epoch)
                 self.standing.pop(messages.Join, None)
@@ -76,6 +93,8 @@ class Worker:
     def next_move(self):
         """What this worker can do now, if anything."""
         agreement = self.agreement
+        if self.unwatched:
+            return self.data_move(self.unwatched)
         if self.is_in_call and agreement.call is None:
             return lambda: self.finish(agreement.take_outcome())
         if agreement.plan is None:
@@ -83,9 +102,9 @@ class Worker:
                 return self.leave
             return self.ask if self.hello.run_id and not self.has_asked else None
         if not self.is_in_call:
-            return self.enter if agreement.entered < CALLS else self.leave
+            return self.enter if self.entered < CALLS else self.leave
         if agreement.is_running:
-            return self.data_move()
+            return self.data_move(agreement.call)
         return None if agreement.is_frozen else self.begin
 
     def ask(self):
@@ -93,27 +112,34 @@ class Worker:
         self.agreement.ask_to_join(SYNC)
 
     def enter(self):
-        number = self.agreement.entered + 1
+        self.entered = number = self.entered + 1
         call = ROUND[number % 3]
         if number and not call.is_sync and self.world.chance(0.02):
             call = Call("a mistake")
         self.is_in_call, self.entered_at = True, self.world.now
-        self.agreement.enter(call, self.told)
+        membership = ANY_MEMBERSHIP if number == 0 or call.is_sync else self.acknowledged
+        call, agreement = replace(call, membership=membership), self.agreement
+        is_bound = number > 0 and not call.is_sync and self.world.chance(0.8)
+        if is_bound and number <= agreement.last_unwatched_call and not agreement.is_stale(call):
+            self.unwatched = call
+            self.attempt().signatures[self.id] = call.signature
+        else:
+            self.watched().enter(call)
 
     def begin(self):
         if (signature := self.agreement.begin()) is not None:
             self.attempt().signatures[self.id] = signature
-            self.attempt().asks_for_verdict |= self.agreement.sync_needs_verdict()
+            self.attempt().asks_for_verdict |= self.agreement.sync_needs_verdict
 
     def attempt(self, plan=None):
         plan = plan or self.agreement.plan
-        return self.world.attempts[plan.run_id, plan.epoch, self.agreement.entered]
+        return self.world.attempts[plan.run_id, plan.epoch, self.entered]
 
     def neighbour(self, distance):
         plan = self.agreement.plan
         return plan.members[(plan.ranks[self.id] + distance) % len(plan.members)].id
 
-    def data_move(self):
+    def data_move(self, call):
         agreement, attempt, world = self.agreement, self.attempt(), self.world
         size, mine, pred = (
             len(agreement.plan.members),
@@ -122,36 +148,46 @@ class Worker:
         )
         is_cut = {self.id, pred} in world.cuts
         if not is_cut and attempt.signatures.get(pred, mine) != mine:
-            return lambda: agreement.freeze(Cause.MISMATCH, [pred])
+            return lambda: self.watched().freeze(Cause.MISMATCH, [pred])
         if self.id in attempt.holders:
             if not is_cut and (len(attempt.holders) == size or world.skips_barrier):
-                return lambda: self.finish(agreement.complete())
-        elif not agreement.call.is_sync:
+                return self.complete
+        elif not call.is_sync:
             if not is_cut and pred in attempt.signatures:
                 return self.hold
         elif not is_cut and list(attempt.signatures.values()) == [mine] * size:
             return (lambda: agreement.freeze(Cause.JOIN)) if attempt.asks_for_verdict else self.hold
         return (
-            None if world.reaches(self.id, pred) else lambda: agreement.freeze(Cause.LINK, [pred])
+            None
+            if world.reaches(self.id, pred)
+            else lambda: self.watched().freeze(Cause.LINK, [pred])
         )
 
     def hold(self):
-        self.agreement.hold()
+        if not self.unwatched:
+            self.agreement.hold()
         self.attempt().holders.add(self.id)
+
+    def complete(self):
+        if not self.unwatched:
+            self.finish(self.agreement.complete())
+            return
+        self.unwatched, self.finished = None, self.entered
+        self.finish(Outcome(self.entered, self.agreement.plan))
 
     def finish(self, outcome):
         self.is_in_call = False
         kind = outcome.failure and outcome.failure.kind
         if kind not in UNBOUND:
             self.world.check(self, outcome, kind)
-        is_told = outcome.call == 0 or ROUND[outcome.call % 3].is_sync
-        if kind is FailureKind.MEMBERSHIP or (kind is None and is_told):
-            self.told = outcome.plan.membership
+        acknowledges = outcome.call == 0 or ROUND[outcome.call % 3].is_sync
+        if kind is FailureKind.MEMBERSHIP or (kind is None and acknowledges):
+            self.acknowledged = outcome.plan.membership
         if kind not in (None, FailureKind.MEMBERSHIP, FailureKind.MISMATCH):
             self.leave()
 
     def leave(self):
-        self.send(messages.Leave(self.agreement.finished))
+        self.send(messages.Leave(self.watched().finished))
         self.is_gone = True
 
 
@@ -247,7 +283,7 @@ class World:
         for worker in self.workers.values():
             if worker.is_in_call and not worker.is_gone and self.now - worker.entered_at >= 1:
                 waited = self.now - worker.entered_at
-                worker.send(messages.Progress(worker.agreement.entered, stalled_seconds=waited))
+                worker.send(messages.Progress(worker.entered, stalled_seconds=waited))
 
     def perform(self, todo):
         for action in todo:
@@ -285,7 +321,7 @@ class World:
 
     def break_link(self, worker):
         if worker.agreement.plan and not worker.is_gone and worker.neighbour(1) != worker.id:
-            worker.agreement.freeze(Cause.LINK, [worker.neighbour(1)])
+            worker.watched().freeze(Cause.LINK, [worker.neighbour(1)])
 
     def cut_link(self, worker):
         if worker.agreement.plan and worker.neighbour(1) != worker.id:

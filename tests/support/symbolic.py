@@ -7,7 +7,8 @@ reader and one writer, so every interleaving ends alike and it is enough to try 
 from collections import Counter, defaultdict, deque
 from typing import NamedTuple
 
-from ringfold.schedules.steps import Form, Input, Output, Peer, Scratch
+from ringfold.fold.forms import Form
+from ringfold.schedules.steps import Input, Output, Peer, Scratch
 
 
 class Flaw(AssertionError):

@@ -16,7 +16,7 @@ os.environ["OMP_NUM_THREADS"] = "1"
 
 from torch.testing._internal import common_distributed, common_utils
 
-import ringfold.fold.program
+import ringfold.fold.table
 import ringfold.torch  # noqa: F401
 
 # Ringfold's recv always names its source.

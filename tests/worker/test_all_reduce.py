@@ -11,9 +11,10 @@ import pytest
 
 import ringfold
 from ringfold import Network, Rings
-from ringfold.fold import program
-from ringfold.links.linkset import rank_of
+from ringfold.fold import kernels
+from ringfold.transport.linkset import rank_of
 from tests.support import tensorflow_cases
+from tests.support.internals import sockets_of
 
 CASES = tensorflow_cases("all_reduce_values")
 
@@ -42,7 +43,7 @@ def test_halving_doubling_sums_are_tensorflows_bit_for_bit(cluster, case):
 
 def bytes_received_by_link(group):
     """From the kernel's count for each socket: tcpi_bytes_received."""
-    sockets = group._caller.engine._executor.links._sockets
+    sockets = sockets_of(group)
     info = {k: s.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 136) for k, s in sockets.items()}
     return [(rank_of(key), struct.unpack_from("Q", data, 128)[0]) for key, data in info.items()]
 
@@ -85,10 +86,10 @@ def test_a_new_size_compiles_nothing(cluster):
         counts = []
         for size in (1, 1000, 8193, 70_001, 3_000_000):
             assert (group.all_reduce(np.ones(size, np.float32), "mean") == 1).all()
-            counts.append(program._compiled.cache_info().misses)
+            counts.append(kernels.compile_kernel.cache_info().misses)
         return counts
 
-    assert cluster.team(3).run(compiles_after_each_size) == [[1] * 5] * 3
+    assert cluster.team(3).run(compiles_after_each_size) == [[3] * 5] * 3
 
 
 def test_a_numpy_call_leaves_the_users_jax_alone(cluster):

@@ -3,10 +3,10 @@ import itertools
 import numpy as np
 import pytest
 
-from ringfold.collectives import reductions
-from ringfold.fold.program import fold_for
-from ringfold.schedules import rewrites
+from ringfold.fold.table import fold_for
+from ringfold.schedules import choice, rewrites
 from ringfold.schedules.steps import Layout
+from tests.support.internals import bytes_sent
 
 ALGORITHMS = ["ring", "halving_doubling", "shuffle"]
 # The most that one coding can cost, as a share of the largest magnitude that it codes.
@@ -67,13 +67,12 @@ def test_every_float_keeps_its_dtype(team, compress):
 
 @pytest.mark.parametrize(("compress", "share"), [("bf16", 1 / 2), ("int8", 260 / 1024)])
 def test_fewer_bytes_travel(team, compress, share):
-    def bytes_sent(group, compress):
-        pump = group._caller.engine.pump
-        before = pump.bytes_sent
+    def bytes_of_a_call(group, compress):
+        before = bytes_sent(group)
         group.all_reduce(np.ones(2**20, np.float32), compress=compress)
-        return pump.bytes_sent - before
+        return bytes_sent(group) - before
 
-    ratio = team.run(bytes_sent, compress)[0] / team.run(bytes_sent, None)[0]
+    ratio = team.run(bytes_of_a_call, compress)[0] / team.run(bytes_of_a_call, None)[0]
     assert ratio == pytest.approx(share, 0.01)
 
 
@@ -87,10 +86,14 @@ def test_a_small_leaf_is_not_drowned_by_a_large_neighbour(team):
 @pytest.mark.parametrize("compress", [None, "bf16"])
 def test_the_fold_has_a_kernel_for_every_step_of_every_all_reduce(compress):
     fold = fold_for("mean", np.dtype(np.float16), compress)
-    for algorithm, size in itertools.product(reductions.ALGORITHMS.values(), range(2, 10)):
+    algorithms = [*choice.NAMED.values(), *choice.REPLICATED.values()]
+    algorithms += [] if compress else choice.REPLICATED
+    for algorithm, size in itertools.product(algorithms, range(2, 18)):
         kernels = set()
         for rank in range(size):
             schedule = algorithm(Layout(rank, (tuple(range(size)),)), 1000)
             steps = itertools.chain(*(rewrites.compressed(schedule) if compress else schedule))
-            kernels |= set(map(fold.kernel_of, steps))
+            for step in steps:
+                sources = tuple(source.form for source in step.sources)
+                kernels.add(fold.kernel(sources, step.targets[0].form, step.finishes))
         assert kernels - {None}

@@ -14,44 +14,47 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ringfold import _native
-from ringfold._native import Format, Operand, Phase, Place, Program, Segment, Space, Step
+from ringfold._native import Extent, Format, Operand, Phase, Place, Program, Space, Step
 
 BYTES, SIGNATURE, SLICE = Format(1, 1), b"s" * 16, 64
 MEMORY, LINK = Operand(Place.MEMORY, 0, 0, BYTES), Operand(Place.LINK, 0, 0, BYTES)
 
 
 def program(lengths, source, target, count=None):
-    space = Space([Segment(index, 0, length) for index, length in enumerate(lengths)])
+    space = Space([Extent(index, 0, length) for index, length in enumerate(lengths)])
     step = Step(count or sum(lengths), None, [source], [target])
-    return Program([7], [space], [Phase(None, SLICE, 1, 2, 0, [[step]], False)], None, False)
+    return Program([7], [space], [Phase(SLICE, 2, 0, [[step]], False)], None, False)
 
 
 def frames(data, call=1):
     parts = (data[at : at + SLICE] for at in range(0, len(data), SLICE))
-    return b"".join(struct.pack("=q16sQ", call, SIGNATURE, len(part)) + part for part in parts)
+    return b"".join(struct.pack("=q16sII", call, SIGNATURE, len(part), 0) + part for part in parts)
 
 
 @contextlib.contextmanager
 def linked():
-    pump, (mine, theirs) = _native.Pump(0.0), socket.socketpair()
+    pump, (mine, theirs) = _native.CallQueue(0.0, 0).pump, socket.socketpair()
     with mine, theirs:
         mine.setblocking(False)
-        pump.add_link(7, mine.fileno())
+        pump.add_link(7, mine.fileno(), None, _native.SegmentShape(0, 0), False)
         yield pump, theirs
-        pump.reset()
+        pump.drop_links()
 
 
-def receive(pump, arrays):
-    return pump.start(
-        program([*map(len, arrays)], LINK, MEMORY), arrays, 1, SIGNATURE, False, False
-    )
+def start(pump, program, buffers, call=1):
+    pump.begin(call, SIGNATURE)
+    return pump.start(program, [np.frombuffer(each, np.uint8) for each in buffers])
+
+
+def receive(pump, buffers):
+    return start(pump, program([*map(len, buffers)], LINK, MEMORY), buffers)
 
 
 @given(st.lists(st.binary(max_size=200), min_size=1, max_size=6).filter(any))
-def test_segments_travel_as_one_run_of_frames(parts):
+def test_extents_travel_as_one_run_of_frames(parts):
     with linked() as (pump, peer):
         sending = program([*map(len, parts)], MEMORY, LINK)
-        assert pump.start(sending, parts, 1, SIGNATURE, False, False) == _native.DONE
+        assert start(pump, sending, parts) == _native.DONE
         wire = peer.recv(2**16)
         assert wire == frames(b"".join(parts))
         peer.sendall(wire)
@@ -76,7 +79,8 @@ def test_a_cut_stream_or_a_wrong_header_is_never_done(at, is_cut):
 def test_a_wait_is_interrupted_and_resumed():
     with linked() as (pump, peer):
         threading.Timer(0.01, pump.interrupt).start()
-        assert receive(pump, [array := bytearray(3)]) == _native.INTERRUPTED
+        receiving = program([3], LINK, MEMORY)
+        assert start(pump, receiving, [array := bytearray(3)]) == _native.INTERRUPTED
         pump.clear_interrupt()
         peer.sendall(frames(b"abc"))
         assert (pump.resume(), array) == (_native.DONE, b"abc")
@@ -86,25 +90,25 @@ def test_nothing_outside_the_arrays_can_be_touched():
     with pytest.raises(ValueError, match="outside its space"):
         program([8], LINK, MEMORY, count=9)
     with linked() as (pump, _):
-        for array in (bytearray(7), bytes(8), np.zeros(16, np.uint8)[::2]):
-            with pytest.raises((ValueError, BufferError)):
-                pump.start(program([8], LINK, MEMORY), [array], 1, SIGNATURE, False, False)
+        for array in (np.zeros(7, np.uint8), np.frombuffer(bytes(8)), np.zeros(16, np.uint8)[::2]):
+            with pytest.raises(ValueError, match=r"too short|read-only|contiguous"):
+                pump.start(program([8], LINK, MEMORY), [array])
 
 
 def lend_pages(_, pipes_allowed):
     """Sends once whole, and returns the status of a second time, when the reader hangs up."""
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     data = np.random.default_rng(0).bytes(3 << 20)
-    phase = Phase(None, len(data), 1, 2, 0, [[Step(len(data), None, [MEMORY], [LINK])]], True)
-    lending = Program([7], [Space([Segment(0, 0, len(data))])], [phase], None, False)
+    phase = Phase(len(data), 2, 0, [[Step(len(data), None, [MEMORY], [LINK])]], True)
+    lending = Program([7], [Space([Extent(0, 0, len(data))])], [phase], None, False)
     with linked() as (pump, peer), ThreadPoolExecutor(1) as reader:
         received = reader.submit(peer.recv, 32 + len(data), socket.MSG_WAITALL)
         if not pipes_allowed:
             resource.setrlimit(resource.RLIMIT_NOFILE, (0, 0))
-        assert pump.start(lending, [data], 1, SIGNATURE, False, False) == _native.DONE
+        assert start(pump, lending, [data]) == _native.DONE
         assert received.result()[32:] == data
         reader.submit(lambda: (peer.recv(100_000, socket.MSG_WAITALL), peer.close()))
-        return pump.start(lending, [data], 2, SIGNATURE, False, False)
+        return start(pump, lending, [data], call=2)
 
 
 def test_lent_pages_arrive_with_or_without_a_pipe_and_raise_no_sigpipe(cluster):

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from ringfold import Reducer
+from tests.support.internals import bytes_sent
 
 
 @pytest.fixture(scope="module")
@@ -80,13 +81,13 @@ def test_a_mean_counts_devices_and_rounds_once(team):
 
 
 def test_one_value_travels_for_all_devices(team):
-    def bytes_sent(group, count):
-        pump, xs = group._caller.engine.pump, on_devices(lambda i: np.ones(30_000), count)
-        before = pump.bytes_sent
-        group.all_reduce_devices(xs)
-        return pump.bytes_sent - before
+    def bytes_of_a_call(group, count):
+        before = bytes_sent(group)
+        group.all_reduce_devices(on_devices(lambda i: np.ones(30_000), count))
+        return bytes_sent(group) - before
 
-    assert team.run(bytes_sent, 8) == team.run(bytes_sent, 1)
+    # A worker that has to wait may add a frame of 32 bytes, with only its signature.
+    assert team.run(bytes_of_a_call, 8) == pytest.approx(team.run(bytes_of_a_call, 1), abs=32)
 
 
 def test_a_result_is_on_its_inputs_device(team):

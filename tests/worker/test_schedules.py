@@ -6,8 +6,9 @@ from dataclasses import replace
 
 import pytest
 
-from ringfold.schedules import agreement, butterfly, direct, rewrites, ring
-from ringfold.schedules.steps import BLOCK_ELEMENTS, Input, Layout, Peer, Step
+from ringfold.fold.forms import BLOCK_ELEMENTS
+from ringfold.schedules import barriers, butterfly, choice, direct, rewrites, ring
+from ringfold.schedules.steps import Input, Layout, Peer, Step
 from ringfold_protos.limits import MAX_SUBCHUNKS
 from tests.support import symbolic
 from tests.support.symbolic import Flaw, Term
@@ -19,6 +20,7 @@ ALL_REDUCES = [
     butterfly.doubling,
     direct.shuffle,
     direct.star,
+    direct.exchange,
 ]
 
 
@@ -104,9 +106,9 @@ def test_ring_collectives_on_more_rings(size):
 def test_all_reduces_of_any_length_plain_and_compressed(algorithm, size):
     for length in (0, 1, size - 1, 3 * size + 1):
         schedules = [algorithm(place, length) for place in layouts(size)]
-        optimal = None if algorithm is butterfly.doubling else 2 * (size - 1) * length
+        optimal = None if algorithm in choice.REPLICATED else 2 * (size - 1) * length
         check(schedules, [reduced(size, length)] * size, optimal)
-        if size > 1 and algorithm not in (butterfly.doubling, direct.star):
+        if size > 1 and algorithm not in choice.REPLICATED:
             check(
                 list(map(rewrites.compressed, schedules)), [reduced(size, length)] * size, optimal
             )
@@ -145,14 +147,16 @@ def test_a_ring_spread_over_connections(size):
 
 
 @pytest.mark.parametrize("size", SIZES)
-def test_nobody_passes_the_closing_barrier_before_everyone_has_reached_it(size):
+@pytest.mark.parametrize("barrier", [barriers.flat, barriers.star, barriers.dissemination])
+def test_nobody_passes_a_barrier_before_everyone_has_reached_it(barrier, size):
     """Each message carries all whom its sender has heard of."""
-    lanes = [deque(*agreement.closing_barrier(place)) for place in layouts(size)]
+    lanes = [deque(*barrier(place)) for place in layouts(size)]
     heard, links = [{rank} for rank in range(size)], defaultdict(deque)
     for _ in range(4 * size):
         for rank, lane in enumerate(lanes):
             if lane and lane[0].targets:
-                links[rank, lane.popleft().targets[0].rank].append(set(heard[rank]))
+                for peer in lane.popleft().targets:
+                    links[rank, peer.rank].append(set(heard[rank]))
             elif lane and links[lane[0].sources[0].rank, rank]:
                 heard[rank] |= links[lane.popleft().sources[0].rank, rank].popleft()
     assert not any(lanes) and not any(links.values()) and heard == [set(range(size))] * size

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from ringfold import Network, Rings
+from tests.support.internals import native_queue
 from tests.support.values import FLOATS, SMALL_FLOATS, dtype_named
 
 ALGORITHMS = ["auto", "ring", "halving_doubling", "shuffle"]
@@ -90,10 +91,10 @@ def test_only_a_shape_is_needed_where_no_data_is_read(team):
 def test_thousands_of_leaves_are_one_call(team):
     def reduce_tree(group):
         tree = [np.full(i % 7, i, (np.float32, np.int16)[i % 2]) for i in range(3000)]
-        before = group._caller.engine.agreement.entered
+        before = native_queue(group).entered
         total = group.all_reduce(tree)
         is_right = all(np.array_equal(a, 3 * b) for a, b in zip(total, tree, strict=True))
-        return is_right, group._caller.engine.agreement.entered - before
+        return is_right, native_queue(group).entered - before
 
     assert team.run(reduce_tree) == [(True, 1)] * 3
 
@@ -147,16 +148,17 @@ def test_shuffles_bits_depend_on_no_placement_subchunks_or_fusion(cluster):
         assert team.run(shuffled) == [(left_to_right, left_to_right)] * 4
 
 
-def test_no_result_depends_on_the_transport(cluster, team):
+@pytest.mark.parametrize("size", [2, 3])
+def test_no_result_depends_on_the_transport(cluster, size):
     def digests(group):
         options = [{"algorithm": a} for a in ALGORITHMS] + [{"compress": "int8"}]
-        totals = (
-            group.all_reduce(noise(group.rank, n), **o) for o in options for n in (9, 300_001)
-        )
+        counts = (9, 5000, 30_000, 200_000, 300_001)  # Each has its own schedules under "auto".
+        totals = (group.all_reduce(noise(group.rank, n), **o) for o in options for n in counts)
         return [hashlib.sha256(total).hexdigest() for total in totals]
 
-    found = team.run(digests) + cluster.team(3, network=Network("tcp")).run(digests)
-    assert found == [found[0]] * 6
+    teams = (cluster.team(size, network=Network(transport)) for transport in ("auto", "tcp"))
+    found = [each for team in teams for each in team.run(digests)]
+    assert found == [found[0]] * 2 * size
 
 
 def test_torch_tensors_come_back_as_they_went(cluster):

@@ -3,24 +3,26 @@ project(ringfold LANGUAGES CXX)
 
 option(RINGFOLD_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
 
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module NumPy)
 find_package(nanobind CONFIG REQUIRED)
 execute_process(
   COMMAND "${Python_EXECUTABLE}" -c
           "import importlib.util as u; print(u.find_spec('jaxlib').submodule_search_locations[0])"
   OUTPUT_VARIABLE JAXLIB_DIR OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 
-nanobind_add_module(_native NOMINSIZE NB_DOMAIN ringfold
-  fold_ffi.cc jit_ffi.cc module.cc pool.cc program.cc pump.cc pump_steps.cc
-  shared_link.cc slot_writer.cc splicer.cc tcp_link.cc)
-target_compile_features(_native PRIVATE cxx_std_20)
-target_compile_options(_native PRIVATE -Wall -Wextra)
-target_include_directories(_native SYSTEM PRIVATE "${JAXLIB_DIR}/include")
+# core/ knows neither Python nor XLA. links/ and xla/ implement its interfaces, and python/ binds all.
+file(GLOB SOURCES CONFIGURE_DEPENDS core/*.cc links/*.cc xla/*.cc python/*.cc)
+nanobind_add_module(extension NOMINSIZE NB_DOMAIN ringfold ${SOURCES})
+target_compile_features(extension PRIVATE cxx_std_20)
+target_compile_options(extension PRIVATE -Wall -Wextra)
+target_include_directories(extension PRIVATE .)
+target_include_directories(extension SYSTEM PRIVATE "${JAXLIB_DIR}/include" ${Python_NumPy_INCLUDE_DIRS})
+target_link_libraries(extension PRIVATE ${CMAKE_DL_LIBS})
 
 if(RINGFOLD_SANITIZE)
   set(SANITIZERS -fsanitize=address,undefined -fno-sanitize-recover=all)
-  target_compile_options(_native PRIVATE ${SANITIZERS} -g -fno-omit-frame-pointer)
-  target_link_options(_native PRIVATE ${SANITIZERS})
+  target_compile_options(extension PRIVATE ${SANITIZERS} -g -fno-omit-frame-pointer)
+  target_link_options(extension PRIVATE ${SANITIZERS})
 endif()
 
-install(TARGETS _native LIBRARY DESTINATION ringfold)
+install(TARGETS extension LIBRARY DESTINATION ringfold/_native)

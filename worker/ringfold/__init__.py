@@ -5,11 +5,11 @@ import os as _os
 # Read when gRPC loads. Its fork handlers only print warnings here, since no child uses a group.
 _os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
 
-from ringfold.attaching import attach
-from ringfold.fold.reducer import Reducer
-from ringfold.group import Group
-from ringfold.handles import Handle, pack
-from ringfold.settings import Network, Rings
+from ringfold.api.attaching import attach
+from ringfold.api.group import Group
+from ringfold.api.handles import Handle, pack
+from ringfold.api.reducer import Reducer
+from ringfold.process.settings import Network, Rings
 from ringfold_protos.errors import (
     AttachError,
     CallTimeoutError,

@@ -92,12 +92,24 @@ class Ring(_message.Message):
     def __init__(self, pred: _Optional[_Iterable[int]] = ..., rank: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Status(_message.Message):
-    __slots__ = ("jobs", "protocol")
+    __slots__ = ("jobs", "protocol", "ended")
     JOBS_FIELD_NUMBER: _ClassVar[int]
     PROTOCOL_FIELD_NUMBER: _ClassVar[int]
+    ENDED_FIELD_NUMBER: _ClassVar[int]
     jobs: _containers.RepeatedCompositeFieldContainer[JobStatus]
     protocol: int
-    def __init__(self, jobs: _Optional[_Iterable[_Union[JobStatus, _Mapping]]] = ..., protocol: _Optional[int] = ...) -> None: ...
+    ended: _containers.RepeatedCompositeFieldContainer[EndedRun]
+    def __init__(self, jobs: _Optional[_Iterable[_Union[JobStatus, _Mapping]]] = ..., protocol: _Optional[int] = ..., ended: _Optional[_Iterable[_Union[EndedRun, _Mapping]]] = ...) -> None: ...
+
+class EndedRun(_message.Message):
+    __slots__ = ("job", "run_id", "lost_ranks")
+    JOB_FIELD_NUMBER: _ClassVar[int]
+    RUN_ID_FIELD_NUMBER: _ClassVar[int]
+    LOST_RANKS_FIELD_NUMBER: _ClassVar[int]
+    job: str
+    run_id: str
+    lost_ranks: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, job: _Optional[str] = ..., run_id: _Optional[str] = ..., lost_ranks: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class JobStatus(_message.Message):
     __slots__ = ("job", "state", "summary", "workers", "run_id", "epoch", "changes", "evictions")

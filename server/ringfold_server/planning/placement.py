@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from ringfold_protos.limits import MAX_RING_ENTRIES, MAX_WORKERS
-from ringfold_protos.messages import Hello, JobSettings
-from ringfold_protos.plan import FOUNDER, Member
+from ringfold_protos.protocol.messages import Hello, JobSettings
+from ringfold_protos.protocol.plan import FOUNDER, Member
 from ringfold_protos.text import printable
 from ringfold_protos.topology import Topology
 from ringfold_server.planning.tour import task_order

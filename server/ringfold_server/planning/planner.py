@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from ringfold_protos.messages import Hello, JobSettings
 from ringfold_protos.permutations import ring_orders, ring_tables
-from ringfold_protos.plan import Member, Plan, Ring
+from ringfold_protos.protocol.messages import Hello, JobSettings
+from ringfold_protos.protocol.plan import Member, Plan, Ring
 from ringfold_protos.topology import Topology
 from ringfold_server.planning.placement import Placement, given_topology
 from ringfold_server.planning.tour import task_order

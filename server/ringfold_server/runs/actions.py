@@ -3,7 +3,7 @@
 import logging
 from dataclasses import dataclass
 
-from ringfold_protos.messages import (
+from ringfold_protos.protocol.messages import (
     CoordinatorMessage,
     Dismissal,
     Failure,
@@ -11,8 +11,8 @@ from ringfold_protos.messages import (
     JobSettings,
     Verdict,
 )
-from ringfold_protos.plan import Plan
-from ringfold_protos.status import Change
+from ringfold_protos.protocol.plan import Plan
+from ringfold_protos.protocol.status import Change
 
 
 @dataclass(frozen=True)

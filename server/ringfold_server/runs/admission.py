@@ -5,9 +5,9 @@ from collections.abc import Iterable
 
 from ringfold_protos import limits
 from ringfold_protos.address import Address
-from ringfold_protos.messages import PROTOCOL, Hello, JobSettings
 from ringfold_protos.permutations import checked_device_order
-from ringfold_protos.plan import Member
+from ringfold_protos.protocol.messages import PROTOCOL, Hello, JobSettings
+from ringfold_protos.protocol.plan import Member
 from ringfold_protos.text import printable
 from ringfold_server.planning.placement import Refusal, given_topology
 

@@ -1,10 +1,11 @@
 """All the jobs of one coordinator: it seats each worker, and hands events to the worker's run."""
 
+import collections
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
 from ringfold_protos.limits import MAX_JOBS, MAX_WORKERS
-from ringfold_protos.messages import (
+from ringfold_protos.protocol.messages import (
     FailureKind,
     Hello,
     Leave,
@@ -14,8 +15,9 @@ from ringfold_protos.messages import (
     Welcome,
     WorkerMessage,
 )
-from ringfold_protos.plan import Plan
-from ringfold_protos.rpc import RECONNECT_SECONDS
+from ringfold_protos.protocol.plan import Plan
+from ringfold_protos.protocol.rpc import RECONNECT_SECONDS
+from ringfold_protos.protocol.status import EndedRun
 from ringfold_protos.text import printable
 from ringfold_server.planning.placement import Refusal
 from ringfold_server.planning.planner import first_plan
@@ -51,6 +53,8 @@ class Coordinator:
         self._random_bytes = random_bytes
         self._actions: list[Action] = []
         self.runs = {r.plan.run_id: Run(r, policy.dead_after, self._actions, now) for r in records}
+        self.forgotten: collections.deque[EndedRun] = collections.deque(maxlen=MAX_JOBS)
+        """The latest runs that have left `runs`. They are kept in memory only."""
         self.lobbies: dict[str, Lobby] = {}
         self.workers: dict[int, Hello] = {}
         """The connected ones. Each is in a lobby, in a run, held, or an orphan."""
@@ -248,6 +252,8 @@ class Coordinator:
     def _forget(self, run: Run) -> None:
         if self.runs.pop(run.plan.run_id, None):
             self._actions.append(Forget(run.plan.run_id))
+            if not run.record.is_subgroup:
+                self.forgotten.append(run.as_ended())
 
     # Runs that the store does not hold.
 

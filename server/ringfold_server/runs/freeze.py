@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from ringfold_protos.messages import Cause, Report
+from ringfold_protos.protocol.messages import Cause, Report
 from ringfold_server.runs.actions import Departure
 from ringfold_server.runs.presence import Presence
 

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from ringfold_protos.limits import MAX_WORKERS
-from ringfold_protos.messages import FailureKind, Hello, JobSettings, Join, Report
-from ringfold_protos.plan import Member
+from ringfold_protos.protocol.messages import FailureKind, Hello, JobSettings, Join, Report
+from ringfold_protos.protocol.plan import Member
 from ringfold_server.planning.placement import Placement, Refusal
 from ringfold_server.runs.actions import Action, dismiss
 from ringfold_server.runs.judgement import contrast

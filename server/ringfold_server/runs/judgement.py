@@ -4,8 +4,8 @@ import itertools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
-from ringfold_protos.messages import STALE_SIGNATURE, Failure, FailureKind, Report
-from ringfold_protos.plan import Member
+from ringfold_protos.protocol.messages import STALE_SIGNATURE, Failure, FailureKind, Report
+from ringfold_protos.protocol.plan import Member
 from ringfold_protos.text import listed, printable
 
 Reports = Mapping[Member, Report]

@@ -1,6 +1,6 @@
 """The workers that wait for a run of their job to start."""
 
-from ringfold_protos.messages import Hello
+from ringfold_protos.protocol.messages import Hello
 from ringfold_protos.text import printable
 from ringfold_server.planning.placement import Placement, Refusal
 from ringfold_server.planning.planner import place_founders

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from ringfold_protos.messages import Progress
+from ringfold_protos.protocol.messages import Progress
 
 # A worker counts as waiting for the others once its call has moved no byte for this long.
 WAITING_SECONDS = 1.0

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
-from ringfold_protos.messages import (
+from ringfold_protos.protocol.messages import (
     Cause,
     CoordinatorMessage,
     Failure,
@@ -22,8 +22,8 @@ from ringfold_protos.messages import (
     Welcome,
     WorkerMessage,
 )
-from ringfold_protos.plan import Member, Plan
-from ringfold_protos.status import Change
+from ringfold_protos.protocol.plan import Member, Plan
+from ringfold_protos.protocol.status import Change, EndedRun
 from ringfold_protos.text import listed, printable
 from ringfold_server.planning.planner import next_plan
 from ringfold_server.runs import judgement
@@ -78,6 +78,10 @@ class Run:
     def is_over(self, now: float) -> bool:
         """Whether nobody is left who could still ask for its verdict."""
         return self.presence.all_silent(self.record.timeout_seconds + self._dead_after, now)
+
+    def as_ended(self) -> EndedRun:
+        lost = (self.plan.ranks.get(departure.id) for departure in self.record.evicted)
+        return EndedRun(self.plan.job, self.plan.run_id, tuple(r for r in lost if r is not None))
 
     def has_member(self, worker: int) -> bool:
         return worker in self.presence.connected or worker in self.presence.absent

@@ -2,9 +2,9 @@
 
 from collections import defaultdict
 
-from ringfold_protos.messages import Hello, Progress
-from ringfold_protos.plan import Member
-from ringfold_protos.status import JobStatus, Status, WorkerStatus
+from ringfold_protos.protocol.messages import Hello, Progress
+from ringfold_protos.protocol.plan import Member
+from ringfold_protos.protocol.status import JobStatus, Status, WorkerStatus
 from ringfold_protos.text import listed, printable
 from ringfold_server.runs.coordinator import Coordinator
 from ringfold_server.runs.lobby import Lobby
@@ -26,7 +26,12 @@ def survey(coordinator: Coordinator, job: str = "") -> Status:
         *(_of_lobby(name, lobby) for name, lobby in coordinator.lobbies.items() if wanted(name)),
         *(_of_orphans(hellos) for name, hellos in orphans.items() if wanted(name)),
     ]
-    return Status(tuple(sorted(jobs, key=lambda status: status.job)))
+    ending = (r for r in coordinator.runs.values() if r.has_ended and not r.record.is_subgroup)
+    ended = [*coordinator.forgotten, *(run.as_ended() for run in ending)]
+    return Status(
+        tuple(sorted(jobs, key=lambda status: status.job)),
+        ended=tuple(run for run in ended if wanted(run.job)),
+    )
 
 
 def _of_run(run: Run) -> JobStatus:

@@ -6,7 +6,7 @@ from prometheus_client import Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from ringfold_protos.status import JobStatus, Status
+from ringfold_protos.protocol.status import JobStatus, Status
 from ringfold_protos.text import printable
 
 CONTENT_TYPE = "text/plain; version=0.0.4"

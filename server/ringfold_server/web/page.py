@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping
 from importlib import resources
 from xml.etree.ElementTree import Element, tostring
 
-from ringfold_protos.plan import Plan
-from ringfold_protos.status import JobStatus, Status, WorkerStatus
+from ringfold_protos.protocol.plan import Plan
+from ringfold_protos.protocol.status import JobStatus, Status, WorkerStatus
 from ringfold_protos.topology import Topology
 from ringfold_server.web.drawing import Mark, draw
 from ringfold_server.web.markup import tag

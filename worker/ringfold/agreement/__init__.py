@@ -1,1 +1,1 @@
-"""The worker's side of the promise that every call has one outcome on all survivors."""
+"""The worker's side of the agreement on each call's outcome. It is pure, and simulated."""

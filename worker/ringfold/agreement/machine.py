@@ -1,5 +1,8 @@
 """The worker's state machine. It does no I/O: events are calls, and messages leave by `send`.
 
+Healthy calls do not come here. Native code runs and counts them, up to `last_unwatched_call`, and
+`catch_up` tells the machine of them before its next event. Any other call goes through it:
+
     healthy:  enter -> begin -> (the data moves) -> hold -> (the closing barrier) -> complete
     a fault:  freeze -> (a verdict) -> take_outcome, or else begin again under the new plan
 
@@ -9,11 +12,11 @@ docs/architecture.md gives the rules, and why they are enough.
 import sys
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
-from typing import ClassVar, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 from ringfold_protos.errors import RingfoldError
 from ringfold_protos.limits import MAX_DESCRIPTION_BYTES
-from ringfold_protos.messages import (
+from ringfold_protos.protocol.messages import (
     STALE_SIGNATURE,
     Cause,
     Dismissal,
@@ -27,20 +30,29 @@ from ringfold_protos.messages import (
     Verdict,
     WorkerMessage,
 )
-from ringfold_protos.plan import Plan
+from ringfold_protos.protocol.plan import Plan
 from ringfold_protos.text import listed
 
-OPENING_CALL = 0
-"""The barrier with which `attach` proves the links. It does not care who is in it."""
+ANY_MEMBERSHIP = 0
+"""For the calls that do not care who is in them: `sync`, and the barrier that ends `attach`."""
 _LONGEST_LINE = 500
 
 
 class Signed(Protocol):
-    by_rank: ClassVar[bool]
-    is_sync: ClassVar[bool]
-    label: str
+    """What the machine needs to know of a call."""
+
     signature: bytes
-    description: tuple[str, ...]
+    membership: int
+    """The membership that its caller had acknowledged when making it."""
+
+    @property
+    def by_rank(self) -> bool: ...
+
+    @property
+    def is_sync(self) -> bool: ...
+
+    @property
+    def description(self) -> tuple[str, ...]: ...
 
 
 class Outcome(NamedTuple):
@@ -55,14 +67,14 @@ class Outcome(NamedTuple):
 
 
 class Agreement:
+    """One worker's view of which calls have which outcome. It is not thread-safe."""
+
     def __init__(self, settings: JobSettings, send: Callable[[WorkerMessage], None]) -> None:
         self._settings = settings
         self._send = send
         self.plan: Plan | None = None
         self.entered = -1
         self.finished = -1
-        self.label = ""
-        """That of call `entered`."""
         self.call: Signed | None = None
         """Call `entered`, while its outcome is open."""
         self.is_running = False
@@ -70,7 +82,6 @@ class Agreement:
         self.ending: Failure | None = None
         """What every call raises, once those that were settled before it are through."""
         self._held = -1
-        self._told = 0
         self._runs_without_data = False
         self._settled: dict[int, Outcome] = {}
         self._change = ""
@@ -85,19 +96,31 @@ class Agreement:
     def is_frozen(self) -> bool:
         return self._report is not None
 
+    @property
     def sync_needs_verdict(self) -> bool:
         return self._joiner_waits or self._is_short
 
+    @property
+    def last_unwatched_call(self) -> int:
+        """Up to this number, calls that are not stale may run without the machine."""
+        if self.plan is None or self.ending or self._report or self._settled:
+            return -1
+        return self._last_whole_call
+
     # The caller's events.
+
+    def catch_up(self, finished: int) -> None:
+        """The calls up to `finished` have completed. Nothing else has happened meanwhile."""
+        if finished > self.finished:
+            self.entered = self.finished = self._held = finished
 
     def ask_to_join(self, sync: Signed) -> None:
         self._send(Join(sync.signature, _within_limit(sync.description)))
 
-    def enter(self, call: Signed, told: int) -> None:
+    def enter(self, call: Signed) -> None:
         self.entered += 1
-        self.label = call.label
         if self.entered not in self._settled and self.ending is None:
-            self.call, self._told = call, told
+            self.call = call
             if self._report is not None:
                 self.freeze(Cause.NOTICE)
 
@@ -109,7 +132,7 @@ class Agreement:
             self.freeze(Cause.NOTICE)
             return None
         self.is_running = True
-        self._runs_without_data = self._is_stale(self.call)
+        self._runs_without_data = self.is_stale(self.call)
         return STALE_SIGNATURE if self._runs_without_data else self.call.signature
 
     def hold(self) -> None:
@@ -143,7 +166,7 @@ class Agreement:
         if call := self.call:
             report = replace(
                 report,
-                signature=STALE_SIGNATURE if self._is_stale(call) else call.signature,
+                signature=STALE_SIGNATURE if self.is_stale(call) else call.signature,
                 description=_within_limit(call.description[: None if self._describes else 1]),
                 in_sync=call.is_sync,
             )
@@ -203,12 +226,13 @@ class Agreement:
 
     # Calls whose caller's idea of the members is out of date.
 
-    def _is_stale(self, call: Signed) -> bool:
+    def is_stale(self, call: Signed) -> bool:
+        """A stale call runs without data, so that it fails alike on every worker."""
         assert self.plan is not None
-        if not self._is_short and self._told == self.plan.membership:
+        if call.membership == ANY_MEMBERSHIP:
             return False
-        minds = self._is_short or call.by_rank or self._settings.raise_on_loss
-        return minds and not call.is_sync and self.entered != OPENING_CALL
+        needs_its_members = call.by_rank or self._settings.raise_on_loss
+        return self._is_short or (needs_its_members and call.membership != self.plan.membership)
 
     def _stale(self) -> Failure:
         assert self.plan is not None

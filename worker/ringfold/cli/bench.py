@@ -12,7 +12,8 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 
-import ringfold
+from ringfold.api.attaching import attach
+from ringfold.api.group import Group
 from ringfold.cli import options
 from ringfold.cli.launch.supervisor import Job, supervise
 from ringfold.values.dtypes import Array
@@ -115,7 +116,7 @@ def bench(
         )
         raise typer.Exit(supervise(job))
 
-    with ringfold.attach(str(coordinator) if coordinator else None) as group:
+    with attach(str(coordinator) if coordinator else None) as group:
         prints_table = group.rank == 0 and not as_json
         if prints_table:
             print(f"# {collective} of float32 on {group.size} workers, median of {calls} calls")
@@ -142,7 +143,7 @@ def _sizes(smallest: int, largest: int) -> Iterator[int]:
         smallest *= 4
 
 
-def _measure(group: ringfold.Group, collective: str, size: int, calls: int) -> _Row:
+def _measure(group: Group, collective: str, size: int, calls: int) -> _Row:
     case, call, workers = _CASES[collective], getattr(group, collective), group.size
     columns = max(size // 4 // workers, 1)
     pattern = (np.arange(workers * columns) % _PERIOD).astype(np.float32).reshape(workers, columns)

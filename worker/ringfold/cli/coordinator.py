@@ -1,15 +1,16 @@
 """`ringfold coordinator`."""
 
-import contextlib
 import logging
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from ringfold import environment
 from ringfold.cli import options
+from ringfold.control.private_coordinator import Starter
+from ringfold.process import environment
 from ringfold_protos.address import DEFAULT_PORT, Address
 from ringfold_protos.errors import RingfoldError
 
@@ -57,6 +58,7 @@ def coordinator(
         Path | None, typer.Option(metavar="FILE", help="The PEM key of --tls-cert.")
     ] = None,
     one_run_within: Annotated[float | None, typer.Option(hidden=True)] = None,
+    starter: Annotated[int | None, typer.Option(hidden=True)] = None,
     quiet: Annotated[bool, typer.Option("--quiet", help="Log only warnings and errors.")] = False,
 ) -> None:
     """Serve jobs until SIGTERM."""
@@ -78,11 +80,17 @@ def coordinator(
     policy = Policy(dead_after, default_topology, has_predecessor=listen.port != 0)
     level = logging.WARNING if quiet else logging.INFO
     logging.basicConfig(level=level, format="%(asctime)s %(levelname)s %(message)s")
-    with contextlib.ExitStack() as stack:
-        if one_run_within is not None:  # A job's own coordinator, which nobody cleans up after.
-            state_dir = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="ringfold-")))
-        settings = ServerSettings(listen, state_dir, policy, http, token, tls, one_run_within)
+    settings = ServerSettings(listen, state_dir, policy, http, token, tls, one_run_within)
+    if starter is None:
         serve(settings, _announce)
+        return
+    channel = Starter(starter, owns_coordinator=one_run_within is None)
+    try:
+        with tempfile.TemporaryDirectory(prefix="ringfold-") as folder:
+            serve(replace(settings, state_dir=Path(folder)), channel.report_listening)
+    except RingfoldError as error:
+        channel.report_failure(error)
+        raise
 
 
 def _announce(address: Address, url: str | None) -> None:

@@ -1,26 +1,29 @@
 """`ringfold doctor`: tries what a worker on this host would do, and disturbs no job."""
 
 import json
+import logging
+import multiprocessing
 import os
 import platform
 import subprocess
 import sys
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from dataclasses import dataclass
 from importlib import metadata
 from typing import Literal
 
+import numpy as np
 import typer
 
 from ringfold.cli import options
-from ringfold.cli.client import fetch_status
-from ringfold.links import dialing, routes, segments
-from ringfold.settings import Network, resolve_network
+from ringfold.control.client import fetch_status
+from ringfold.process.settings import Network, resolve_network
+from ringfold.transport import dialing, routes, segments
 from ringfold_protos.address import Address
 from ringfold_protos.errors import RingfoldError
-from ringfold_protos.messages import PROTOCOL
-from ringfold_protos.status import Status
+from ringfold_protos.protocol.messages import PROTOCOL
+from ringfold_protos.protocol.status import Status
 from ringfold_protos.text import listed, printable
 
 _PACKAGES = ("ringfold", "jax", "jaxlib", "numpy", "grpcio", "protobuf")
@@ -49,6 +52,7 @@ def _examine(coordinator: Address | None) -> Iterator[_Finding]:
     versions = ", ".join(f"{name} {_version(name)}" for name in _PACKAGES)
     yield _Finding("ok", "install", f"Python {platform.python_version()}, {versions}")
     yield _trial_job()
+    yield _kernels()
     yield _shared_memory()
     subject = "settings"
     try:
@@ -77,7 +81,11 @@ def _version(package: str) -> str:
 def _trial_job() -> _Finding:
     """In other processes, so that even a crash of the pump or of XLA becomes a finding."""
     options = ["-n", "2", "--min-bytes", "1M", "--max-bytes", "1M", "--json"]
-    defaults = {key: value for key, value in os.environ.items() if not key.startswith("RINGFOLD_")}
+    defaults = {
+        key: value
+        for key, value in os.environ.items()
+        if not key.startswith("RINGFOLD_") or key == "RINGFOLD_DIRECT_KERNELS"
+    }
     with subprocess.Popen(
         [sys.executable, "-P", "-m", "ringfold", "bench", *options],
         stdout=subprocess.PIPE,
@@ -98,6 +106,27 @@ def _trial_job() -> _Finding:
     cause = next((line for line in reversed(lines) if "Error" in line), "".join(lines[-1:]))
     advice = "Run `ringfold bench -n 2` to see more, and reinstall Ringfold and JAX"
     return _Finding("FAIL", "all_reduce", f"2 workers here failed ({cause}). {advice}")
+
+
+def _kernels() -> _Finding:
+    """In another process too, since the check of a kernel runs XLA's machine code directly."""
+    try:
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            obstacle = pool.submit(_obstacle_to_direct_kernels).result()
+    except Exception as error:
+        advice = "If only this line fails, set RINGFOLD_DIRECT_KERNELS=0"
+        return _Finding("FAIL", "kernels", f"none could be built ({error}). {advice}")
+    if obstacle is None:
+        return _Finding("ok", "kernels", "direct: the pump calls XLA's machine code itself")
+    cost = "It is slower, and flushes subnormal values to zero"
+    return _Finding("note", "kernels", f"through XLA's runtime, since {obstacle}. {cost}")
+
+
+def _obstacle_to_direct_kernels() -> str | None:
+    from ringfold.fold.table import fold_for
+
+    logging.getLogger("ringfold").setLevel(logging.ERROR)  # The finding says the same.
+    return fold_for("mean", np.dtype(np.float32), None).obstacle
 
 
 def _shared_memory() -> _Finding:
@@ -128,7 +157,7 @@ def _data_port(coordinator: Address, network: Network) -> _Finding:
     local_ip, _ = routes.await_route(coordinator, _CONNECT_SECONDS)
     listener, address = routes.open_data_port(network, local_ip)
     try:
-        obstacle = dialing.knock(str(address), _CONNECT_SECONDS)
+        obstacle = dialing.probe(str(address), _CONNECT_SECONDS)
     finally:
         listener.close()
     if obstacle:
@@ -156,7 +185,7 @@ def _links(status: Status) -> _Finding:
     if not addresses:
         return _Finding("note", "links", "no worker to dial: check again while a job is attached")
     with ThreadPoolExecutor(len(addresses)) as pool:
-        obstacles = list(pool.map(lambda each: dialing.knock(each, _CONNECT_SECONDS), addresses))
+        obstacles = list(pool.map(lambda each: dialing.probe(each, _CONNECT_SECONDS), addresses))
     failures = [
         f"{names[address]} at {address} ({obstacle.strerror})"
         for address, obstacle in zip(addresses, obstacles, strict=True)

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from ringfold import environment
+from ringfold.process import environment
 from ringfold_protos.address import Address
 from ringfold_protos.topology import Topology, slices
 

@@ -14,11 +14,11 @@ from rich.table import Table
 from rich.text import Text
 
 from ringfold.cli import options
-from ringfold.cli.client import fetch_status
-from ringfold.settings import resolve_network
+from ringfold.control.client import fetch_status
+from ringfold.process.settings import resolve_network
 from ringfold_protos.address import DEFAULT_PORT, Address
 from ringfold_protos.errors import RingfoldError
-from ringfold_protos.status import JobStatus, Status
+from ringfold_protos.protocol.status import JobStatus, Status
 from ringfold_protos.text import printable
 
 _WATCH_SECONDS = 1.0

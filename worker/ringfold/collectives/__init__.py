@@ -1,1 +1,1 @@
-"""What each collective signs, returns and schedules."""
+"""What each collective means: from a request to its signature and its transfers. It is pure."""

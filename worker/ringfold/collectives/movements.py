@@ -1,157 +1,101 @@
 """The collectives that only move bytes. All the leaves travel together."""
 
-import abc
-import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from ringfold.collectives.base import Call, Collective, Seat, by_rows, require_axis, size_of, whole
-from ringfold.execution.executor import Executor
-from ringfold.execution.lowering import Piece, Runnable, Site, Transfer, lower
+from ringfold.collectives.pieces import Rows, by_rows, require_axis, whole
+from ringfold.collectives.requests import Allocate, Collective, RankAndSize, Request, Round
+from ringfold.collectives.signatures import Signature
+from ringfold.lowering.transfers import Piece, Site, Transfer, size_of
 from ringfold.schedules import direct, rewrites, ring
 from ringfold.schedules.steps import Schedule
 from ringfold.values.dtypes import Array, Spec
 from ringfold.values.tree import Tree
 
-Rows = Sequence[Sequence[int]]
-"""For each rank, the rows of each leaf that come from it or go to it."""
+_Move = Callable[[Site, list[int], list[int]], Schedule]
+"""The schedule that sends pieces of the first lengths, and receives pieces of the second."""
 
 
-class Broadcast(Collective):
+@dataclass(frozen=True)
+class Broadcast(Request):
     word = "broadcast"
 
-    def __init__(self, tree: Tree, seat: Seat, name: str | None, root: int) -> None:
-        self._root = seat.checked_rank("root", root)
-        super().__init__(name, tree.describe(), root=self._root)
-        self.tree, self.results, self.reads_input = tree, tree.specs, seat.rank == self._root
+    root: int
 
-    def transfers(self, site: Site) -> list[Transfer]:
-        specs = self.tree.specs
-        inputs = [_all(specs)] if self.reads_input else []
-        output = _all(specs, first=len(specs))
-        schedule = ring.broadcast(site.layout, size_of(output), self._root)
-        return [Transfer(_spread(site, schedule, size_of(output)), inputs, [output])]
+    def compile(self, tree: Tree, place: RankAndSize) -> Collective:
+        root, specs = place.checked_rank("root", self.root), tree.specs
+        inputs = [whole(specs)] if place.rank == root else []
+        output = whole(specs, first=len(specs))
 
+        def transfers(site: Site) -> list[Transfer]:
+            schedule = ring.broadcast(site.layout, size_of(output), root)
+            return [Transfer(_spread(site, schedule, size_of(output)), inputs, [output])]
 
-class Scatter(Collective):
-    word = "scatter"
-
-    def __init__(self, tree: Tree, seat: Seat, name: str | None, root: int) -> None:
-        self._root = seat.checked_rank("root", root)
-        require_axis(tree, seat.size, f"there are {seat.size} workers")
-        super().__init__(name, tree.describe(), root=self._root)
-        self.tree, self.reads_input = tree, seat.rank == self._root
-        self.results = self._rows = [spec.row for spec in tree.specs]
-
-    def transfers(self, site: Site) -> list[Transfer]:
-        specs = self.tree.specs
-        inputs = _split(specs, _one_row_each(site, specs)) if self.reads_input else []
-        output = _all(self._rows, first=len(specs))
-        return [
-            Transfer(direct.scatter(site.layout, size_of(output), self._root), inputs, [output])
-        ]
-
-
-class _Joining(Collective, abc.ABC):
-    """Results are joined on axis 0 from a part for each rank.
-
-    Where the parts' lengths vary, the call first moves those lengths the same way as the data.
-    """
-
-    def __init__(
-        self, tree: Tree, name: str | None, parts: list[Spec], varies: bool, **options: object
-    ) -> None:
-        lines = tree.describe(_with_any_rows) if varies else tree.describe()
-        super().__init__(name, lines, **options)
-        self.tree, self.rows_vary = tree, varies
-        self._parts = parts
-
-    @abc.abstractmethod
-    def _move(self, site: Site, sent: list[Piece], received: list[Piece]) -> Schedule: ...
-
-    def _rows_sent(self, site: Site) -> Rows | None:
-        """The rows for each rank, or None if the input goes as a whole."""
-        return None
-
-    def transfers(self, site: Site) -> list[Transfer]:
-        return [self._transfer(site, _one_row_each(site, self._parts))]
-
-    def run(self, call: Call, executor: Executor) -> None:
-        if not self.rows_vary:
-            super().run(call, executor)
-            return
-        rows = self._exchange_rows(executor)
-        totals = [sum(counts) for counts in zip(*rows, strict=True)]
-        results = [part.stacked(total) for part, total in zip(self._parts, totals, strict=True)]
-        arrays = call.arrays(None if self.results is None else results)
-        executor.run(self._lower_uneven(executor.site, rows), arrays)
-
-    def _transfer(self, site: Site, rows: Rows) -> Transfer:
-        specs, rows_sent = self.tree.specs, self._rows_sent(site)
-        sent = [_all(specs)] if rows_sent is None else _split(specs, rows_sent)
-        joined = [part.stacked(0) for part in self._parts]
-        received = [] if self.results is None else _split(joined, rows, first=len(specs))
-        return Transfer(self._move(site, sent, received), sent, received)
-
-    @functools.lru_cache(maxsize=16)  # noqa: B019 (it pins at most 16 small collectives)
-    def _lower_uneven(self, site: Site, rows: Rows) -> Runnable:
-        return lower(site, [self._transfer(site, rows)])
-
-    def _exchange_rows(self, executor: Executor) -> Rows:
-        site, specs = executor.site, self.tree.specs
-        mine = np.array(self._rows_sent(site) or [[spec.shape[0] for spec in specs]], np.int64)
-        theirs = np.zeros((site.layout.size, len(specs)), np.int64)
-        line = len(specs) * mine.itemsize
-        sent: list[Piece] = [[(0, j * line, line)] for j in range(len(mine))]
-        receivers = 0 if self.results is None else site.layout.size
-        received: list[Piece] = [[(1, j * line, line)] for j in range(receivers)]
-        transfer = Transfer(self._move(site, sent, received), sent, received)
-        executor.run(lower(site, [transfer], closes=False), [mine, theirs])
-        return tuple(map(tuple, theirs.tolist()))
-
-
-class AllGather(_Joining):
-    word = "all_gather"
-
-    def __init__(
-        self, tree: Tree, seat: Seat, name: str | None, concat: bool, **options: object
-    ) -> None:
-        if concat:
-            require_axis(tree)
-        parts = [spec.row if concat else spec for spec in tree.specs]
-        super().__init__(tree, name, parts, bool(concat), **options, concat=bool(concat) or None)
-        self.results = [part.stacked(seat.size) for part in parts]
-
-    def _move(self, site: Site, sent: list[Piece], received: list[Piece]) -> Schedule:
-        lengths = list(map(size_of, received))
-        return _spread(site, ring.all_gather(site.layout, lengths), max(lengths))
-
-
-class Gather(AllGather):
-    word = "gather"
-
-    def __init__(self, tree: Tree, seat: Seat, name: str | None, concat: bool, root: int) -> None:
-        self._root = seat.checked_rank("root", root)
-        super().__init__(tree, seat, name, concat, root=self._root)
-        if seat.rank != self._root:
-            self.results = None
-
-    def _move(self, site: Site, sent: list[Piece], received: list[Piece]) -> Schedule:
-        return direct.gather(
-            site.layout, size_of(sent[0]), list(map(size_of, received)), self._root
+        signature = Signature.of(self.word, tree.describe(), root=root)
+        return Collective(
+            signature, specs, transfers, reads_input=place.rank == root, plain_bytes=size_of(output)
         )
 
 
+@dataclass(frozen=True)
+class Scatter(Request):
+    word = "scatter"
+
+    root: int
+
+    def compile(self, tree: Tree, place: RankAndSize) -> Collective:
+        root, specs = place.checked_rank("root", self.root), tree.specs
+        require_axis(tree, place.size, f"there are {place.size} workers")
+        results = [spec.row for spec in specs]
+        inputs = by_rows(specs, _one_row_each(place, specs)) if place.rank == root else []
+        output = whole(results, first=len(specs))
+        return Collective(
+            Signature.of(self.word, tree.describe(), root=root),
+            results,
+            lambda s: [Transfer(direct.scatter(s.layout, size_of(output), root), inputs, [output])],
+            reads_input=place.rank == root,
+            plain_bytes=size_of(output) * place.size,
+        )
+
+
+@dataclass(frozen=True)
+class AllGather(Request):
+    word = "all_gather"
+
+    concat: bool = False
+
+    def compile(self, tree: Tree, place: RankAndSize) -> Collective:
+        def move(site: Site, sent: list[int], received: list[int]) -> Schedule:
+            return _spread(site, ring.all_gather(site.layout, received), max(received))
+
+        return _gather(self.word, tree, place, move, bool(self.concat))
+
+
+@dataclass(frozen=True)
+class Gather(Request):
+    word = "gather"
+
+    concat: bool
+    root: int
+
+    def compile(self, tree: Tree, place: RankAndSize) -> Collective:
+        root = place.checked_rank("root", self.root)
+
+        def move(site: Site, sent: list[int], received: list[int]) -> Schedule:
+            return direct.gather(site.layout, sent[0], received, root)
+
+        return _gather(self.word, tree, place, move, bool(self.concat), root)
+
+
+@dataclass(frozen=True)
 class Split(AllGather):
     """Gathers each worker's colour and key."""
 
     word = "split"
-
-    def __init__(self, tree: Tree, seat: Seat, name: str | None) -> None:
-        super().__init__(tree, seat, name, concat=False)
 
     @staticmethod
     def choice(color: int | None, key: int) -> Array:
@@ -169,37 +113,113 @@ class Split(AllGather):
         return sorted(keys, key=keys.__getitem__)
 
 
-class AllToAll(_Joining):
+@dataclass(frozen=True)
+class AllToAll(Request):
     word = "all_to_all"
 
-    def __init__(self, tree: Tree, seat: Seat, name: str | None, sizes: Any) -> None:
-        if sizes is None:
-            require_axis(tree, seat.size, f"there are {seat.size} workers")
-            self._sizes = [1] * seat.size
+    sizes: Any = None
+
+    def compile(self, tree: Tree, place: RankAndSize) -> Collective:
+        rows_vary = self.sizes is not None
+        if rows_vary:
+            sizes = _checked_sizes(self.sizes, place.size)
+            require_axis(tree, sum(sizes), f"sizes adds up to {sum(sizes)}")
         else:
-            self._sizes = _checked_sizes(sizes, seat.size)
-            require_axis(tree, sum(self._sizes), f"sizes adds up to {sum(self._sizes)}")
-        parts = [spec.row for spec in tree.specs]
-        varies = sizes is not None
-        super().__init__(tree, name, parts, varies, sizes="uneven" if varies else None)
-        self.results = tree.specs
-
-    def _rows_sent(self, site: Site) -> Rows:
-        return [[rows] * len(self._parts) for rows in self._sizes]
-
-    def _move(self, site: Site, sent: list[Piece], received: list[Piece]) -> Schedule:
-        return direct.all_to_all(
-            site.layout, list(map(size_of, sent)), list(map(size_of, received))
+            sizes = [1] * place.size
+            require_axis(tree, place.size, f"there are {place.size} workers")
+        return _joining(
+            Signature.of(
+                self.word, _describe(tree, rows_vary), sizes="uneven" if rows_vary else None
+            ),
+            tree.specs,
+            place,
+            lambda site, sent, received: direct.all_to_all(site.layout, sent, received),
+            parts=[spec.row for spec in tree.specs],
+            rows_sent=[[rows] * len(tree.specs) for rows in sizes],
+            rows_vary=rows_vary,
         )
 
+    @staticmethod
+    def hashable(sizes: Any) -> Any:
+        """`sizes` as part of a cache key. What is wrong with it is found, and refused, later."""
+        plain = sizes.tolist() if hasattr(sizes, "tolist") else sizes
+        if not isinstance(plain, list | tuple):
+            return plain
+        # Other numbers stay in a list, which is never cached: (1.0,) would find the entry of (1,).
+        return tuple(plain) if all(type(rows) is int for rows in plain) else list(plain)
 
-def hashable_sizes(sizes: Any) -> Any:
-    """`sizes` as part of a cache key. What is wrong with it is found, and refused, later."""
-    plain = sizes.tolist() if hasattr(sizes, "tolist") else sizes
-    if not isinstance(plain, list | tuple):
-        return plain
-    # A list is no key, so 1.0 cannot pass for a cached 1.
-    return tuple(plain) if all(type(rows) is int for rows in plain) else list(plain)
+
+def _gather(
+    word: str, tree: Tree, place: RankAndSize, move: _Move, concat: bool, root: int | None = None
+) -> Collective:
+    if concat:
+        require_axis(tree)
+    return _joining(
+        Signature.of(word, _describe(tree, concat), root=root, concat=concat or None),
+        tree.specs,
+        place,
+        move,
+        parts=[spec.row if concat else spec for spec in tree.specs],
+        rows_vary=concat,
+        receives=root in (None, place.rank),
+    )
+
+
+def _joining(
+    signature: Signature,
+    specs: Sequence[Spec],
+    place: RankAndSize,
+    move: _Move,
+    *,
+    parts: Sequence[Spec],
+    rows_vary: bool,
+    rows_sent: Rows | None = None,
+    receives: bool = True,
+) -> Collective:
+    """A collective whose results are joined on axis 0 from rows like `parts`, some from each rank.
+
+    The input goes as a whole, unless `rows_sent` splits it. Where the numbers of rows vary, a
+    first round moves those numbers the same way as the data.
+    """
+
+    def transfer(site: Site, sent: list[Piece], received: list[Piece]) -> list[Transfer]:
+        received = received if receives else []
+        schedule = move(site, list(map(size_of, sent)), list(map(size_of, received)))
+        return [Transfer(schedule, sent, received)]
+
+    def data(site: Site, rows: Rows) -> list[Transfer]:
+        sent = [whole(specs)] if rows_sent is None else by_rows(specs, rows_sent)
+        return transfer(site, sent, by_rows([p.stacked(0) for p in parts], rows, first=len(specs)))
+
+    def rounds(site: Site, allocate: Allocate) -> Iterator[Round]:
+        mine = np.array(rows_sent or [[spec.shape[0] for spec in specs]], np.int64)
+        theirs = np.zeros((place.size, len(specs)), np.int64)
+        line = len(specs) * mine.itemsize
+        sent: list[Piece] = [[(0, j * line, line)] for j in range(len(mine))]
+        received: list[Piece] = [[(1, j * line, line)] for j in range(place.size)]
+        yield Round(lambda: transfer(site, sent, received), [mine, theirs], key="rows")
+
+        rows = tuple(map(tuple, theirs.tolist()))
+        results = [part.stacked(n) for part, n in zip(parts, theirs.sum(0).tolist(), strict=True)]
+        arrays = allocate(results if receives else None)
+        yield Round(lambda: data(site, rows), arrays, key=rows, is_last=True)
+
+    results = [part.stacked(place.size) for part in parts] if receives else None
+    if rows_vary:
+        return Collective(signature, results, rounds=rounds, rows_vary=True)
+    return Collective(
+        signature,
+        results,
+        lambda site: data(site, _one_row_each(place, specs)),
+        plain_bytes=size_of(whole(specs)),
+    )
+
+
+def _describe(tree: Tree, rows_vary: bool) -> list[str]:
+    def with_any_rows(spec: Spec) -> str:
+        return f"{spec.dtype}[{', '.join(['any', *map(str, spec.shape[1:])])}]"
+
+    return tree.describe(with_any_rows) if rows_vary else tree.describe()
 
 
 def _checked_sizes(sizes: Any, size: int) -> list[int]:
@@ -212,20 +232,8 @@ def _checked_sizes(sizes: Any, size: int) -> list[int]:
     return rows
 
 
-def _with_any_rows(spec: Spec) -> str:
-    return f"{spec.dtype}[{', '.join(['any', *map(str, spec.shape[1:])])}]"
-
-
-def _all(specs: Sequence[Spec], first: int = 0) -> Piece:
-    return whole(specs, range(len(specs)), first)
-
-
-def _split(specs: Sequence[Spec], rows: Rows, first: int = 0) -> list[Piece]:
-    return by_rows(specs, rows, range(len(specs)), first)
-
-
-def _one_row_each(site: Site, specs: Sequence[Spec]) -> Rows:
-    return [[1] * len(specs)] * site.layout.size
+def _one_row_each(place: RankAndSize, specs: Sequence[Spec]) -> Rows:
+    return [[1] * len(specs)] * place.size
 
 
 def _spread(site: Site, schedule: Schedule, chunk_bytes: int) -> Schedule:

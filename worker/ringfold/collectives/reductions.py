@@ -1,181 +1,246 @@
 """The collectives that fold. Leaves of one dtype travel together."""
 
 from collections import defaultdict
-from typing import Any
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ringfold.collectives.base import Collective, Seat, by_rows, require_axis, size_of, whole
-from ringfold.execution.lowering import Piece, Site, Transfer
-from ringfold.fold.reducer import Op, Reducer, check_op
-from ringfold.schedules import agreement, butterfly, direct, rewrites, ring
-from ringfold.schedules.steps import BLOCK_ELEMENTS, Layout, Schedule
-from ringfold.values.dtypes import Dtype, family
+from ringfold import _native
+from ringfold.collectives.pieces import by_rows, require_axis, whole
+from ringfold.collectives.requests import Allocate, Collective, RankAndSize, Request, Round
+from ringfold.collectives.signatures import Signature
+from ringfold.fold.forms import BLOCK_ELEMENTS
+from ringfold.fold.ops import Op, check_op, partial_dtype
+from ringfold.lowering.transfers import Piece, Site, Transfer, size_of
+from ringfold.schedules import choice, rewrites, ring
+from ringfold.schedules.steps import Schedule
+from ringfold.values.dtypes import Dtype, Spec, family
 from ringfold.values.tree import Tree
 
-ALGORITHMS = {
-    "ring": ring.all_reduce,
-    "halving_doubling": butterfly.halving_doubling,
-    "shuffle": direct.shuffle,
-}
-# Up to here a message costs more than its bytes, so "auto" takes the fewest rounds.
-SMALL_BYTES = 32 << 10
+if TYPE_CHECKING:
+    from ringfold.fold.table import Fold
+
 # A ring's lane needs two slices to receive into, one to decode from and one to send.
 _RING_BUFFERS = 4
 
 
-class _Reduction(Collective):
-    def __init__(
-        self, tree: Tree, name: str | None, op: Op, compress: str | None = None, **options: object
-    ) -> None:
-        from ringfold.fold.program import fold_for
+@dataclass(frozen=True)
+class _Bucket:
+    """The leaves of one dtype."""
 
-        check_op(op)
-        self.tree = tree
-        self._leaves_of: dict[Dtype, list[int]] = defaultdict(list)
-        for index, spec in enumerate(tree.specs):
-            self._leaves_of[spec.dtype].append(index)
-        self._folds = {}
-        for dtype, indices in self._leaves_of.items():
-            with tree.blaming(indices[0]):
-                if compress and family(dtype) != "float":
-                    raise TypeError(f"compress is for floats, not {dtype}")
-                self._folds[dtype] = fold_for(op, dtype, compress)
-        if isinstance(op, Reducer):
-            programs = dict.fromkeys(fold.reducer.fingerprint for fold in self._folds.values())
-            op = f"Reducer {' '.join(programs)}"
-        super().__init__(name, self._describe(tree), op=str(op), **options, compress=compress)
-
-    def _describe(self, tree: Tree) -> list[str]:
-        return tree.describe()
-
-    def _ring_transfer(
-        self, site: Site, schedule: Schedule, chunk_bytes: int, dtype: Dtype, *pieces: Any
-    ) -> Transfer:
-        connections = site.tuning.connections_per_ring(len(site.layout.rings), chunk_bytes)
-        schedule = rewrites.spread(schedule, connections)
-        buffers = len(schedule) * _RING_BUFFERS
-        inputs, outputs = pieces
-        return Transfer(schedule, inputs, outputs, self._folds[dtype], site.layout.size, buffers)
+    dtype: Dtype
+    indices: list[int]
+    fold: "Fold"
+    nbytes: int
 
 
-class AllReduce(_Reduction):
+@dataclass(frozen=True)
+class AllReduce(Request):
     word = "all_reduce"
     by_rank = False
 
-    def __init__(
-        self,
-        tree: Tree,
-        seat: Seat | None,
-        name: str | None,
-        op: Op,
-        algorithm: str,
-        compress: str | None,
-    ) -> None:
-        if algorithm != "auto" and algorithm not in ALGORITHMS:
-            raise ValueError(f"algorithm must be auto, {', '.join(ALGORITHMS)}, not {algorithm!r}")
+    op: Op = "sum"
+    algorithm: str = "auto"
+    compress: str | None = None
+
+    def compile(self, tree: Tree, place: RankAndSize) -> Collective:
+        algorithm, compress = self.algorithm, self.compress
+        if algorithm not in ("auto", *choice.NAMED):
+            raise ValueError(
+                f"algorithm must be auto, {', '.join(choice.NAMED)}, not {algorithm!r}"
+            )
         if compress not in (None, "bf16", "int8"):
             raise ValueError(f"compress must be None, 'bf16' or 'int8', not {compress!r}")
-        if compress and op not in ("sum", "mean"):
-            raise ValueError(f"compress is for sums and means, not for op={op!r}")
-        super().__init__(tree, name, op, compress and str(compress), algorithm=str(algorithm))
-        self.results = tree.specs
-        self._algorithm = algorithm
-        self._compress = compress
-        if compress == "int8":
-            self.padding = list(np.zeros((2, BLOCK_ELEMENTS), np.float64))
-        # Doubling has both partners compute a result. Only the built-in ops are sure to give the
-        # same bits on different processors, and only if both have the same uncompressed terms.
-        self._may_double = isinstance(op, str) and not compress
+        if compress and self.op not in ("sum", "mean"):
+            raise ValueError(f"compress is for sums and means, not for op={self.op!r}")
+        buckets = _buckets(tree, self.op, compress)
+        options = {"algorithm": str(algorithm), "compress": compress and str(compress)}
 
-    def signed_bytes(self) -> int:
-        return 0 if self._compress else super().signed_bytes()
+        def replicated_folds(site: Site) -> list["Fold"]:
+            wanted = (each for each in buckets if self._fastest(site, each) in choice.REPLICATED)
+            return [each.fold for each in wanted if self._needs_identical_code(each)]
 
-    def transfers(self, site: Site) -> list[Transfer]:
-        return [self._transfer(site, dtype) for dtype in self._leaves_of]
+        return Collective(
+            Signature.of(self.word, tree.describe(), op=_op_name(self.op, buckets), **options),
+            tree.specs,
+            lambda site: [self._transfer(site, tree.specs, each) for each in buckets],
+            plain_bytes=0 if compress else sum(each.nbytes for each in buckets),
+            replicated_folds=replicated_folds,
+        )
 
-    def _transfer(self, site: Site, dtype: Dtype) -> Transfer:
-        layout, specs, indices = site.layout, self.tree.specs, self._leaves_of[dtype]
-        inputs, outputs = [whole(specs, indices)], [whole(specs, indices, first=len(specs))]
-        nbytes = size_of(inputs[0])
-        algorithm = self._choose(layout, nbytes, dtype)
-        if self.padding:
-            block_bytes, zeros, sink = (
-                BLOCK_ELEMENTS * dtype.itemsize,
-                2 * len(specs),
-                2 * len(specs) + 1,
-            )
-            inputs = [_padded(inputs[0], block_bytes, zeros)]
-            outputs = [_padded(outputs[0], block_bytes, sink)]
-            schedule = rewrites.in_blocks(algorithm(layout, size_of(inputs[0]) // block_bytes))
+    def _fastest(self, site: Site, bucket: _Bucket) -> choice.Algorithm:
+        workers = site.layout.size
+        if self.algorithm != "auto":
+            return choice.NAMED[self.algorithm]
+        if self.compress:
+            return choice.compressed_all_reduce(workers, bucket.nbytes)
+        return choice.all_reduce(workers, bucket.nbytes, shares_memory=site.tuning.shares_memory)
+
+    def _needs_identical_code(self, bucket: _Bucket) -> bool:
+        """Whether the fold may be replicated, but only where all run the same machine code."""
+        return isinstance(self.op, str) and family(bucket.dtype) in ("float", "complex")
+
+    def _may_replicate(self, site: Site, bucket: _Bucket) -> bool:
+        """Integers are exact everywhere. A Reducer may call libm, which differs between hosts."""
+        if self._needs_identical_code(bucket):
+            return bucket.fold.name in site.identical_folds
+        return isinstance(self.op, str)
+
+    def _transfer(self, site: Site, specs: Sequence[Spec], bucket: _Bucket) -> Transfer:
+        layout, itemsize = site.layout, bucket.dtype.itemsize
+        algorithm = self._fastest(site, bucket)
+        if not self._may_replicate(site, bucket):
+            algorithm = choice.REPLICATED.get(algorithm, algorithm)
+        given, result = whole(specs, bucket.indices), whole(specs, bucket.indices, len(specs))
+        if self.compress == "int8":
+            block_bytes = BLOCK_ELEMENTS * itemsize
+            given = _padded(given, block_bytes, _native.ZEROS)
+            result = _padded(result, block_bytes, _native.DISCARD)
+            schedule = rewrites.in_blocks(algorithm(layout, size_of(given) // block_bytes))
         else:
-            schedule = algorithm(layout, nbytes // dtype.itemsize)
-        if self._compress and layout.size > 1:
+            schedule = algorithm(layout, bucket.nbytes // itemsize)
+        if self.compress and layout.size > 1:
             schedule = rewrites.compressed(schedule)
         if algorithm is ring.all_reduce:
-            return self._ring_transfer(
-                site, schedule, nbytes // layout.size, dtype, inputs, outputs
+            chunk_bytes = bucket.nbytes // layout.size
+            transfer = _on_rings(site, schedule, chunk_bytes, bucket, [given], [result])
+        else:
+            buffers = 2 * layout.size + _RING_BUFFERS
+            transfer = Transfer(schedule, [given], [result], bucket.fold, layout.size, buffers)
+        return replace(transfer, hears_every_rank=bucket.nbytes > 0)
+
+
+@dataclass(frozen=True)
+class AllReduceDevices(Request):
+    """Reduces what each worker has already folded from the values on its `devices` devices."""
+
+    word = "all_reduce_devices"
+    by_rank = False
+
+    op: Op
+    devices: int
+
+    def compile(self, tree: Tree, place: RankAndSize) -> Collective:
+        """`tree` is one device's value. Inputs and results are in the partial dtype."""
+        check_op(self.op)
+        specs = [Spec(spec.shape, partial_dtype(self.op, spec.dtype)) for spec in tree.specs]
+        partials = Tree(specs, tree.structure)
+        reduction = AllReduce(self.op).compile(partials, place)
+        buckets = _buckets(partials, self.op)
+        finishes = any(each.fold.reducer.finish for each in buckets)
+        counting = AllReduce().compile(Tree([0], None), place) if finishes else None
+
+        def rounds(site: Site, allocate: Allocate) -> Iterator[Round]:
+            count = np.zeros(1, np.int64)
+            if counting:
+                mine = np.array([self.devices], np.int64)
+                yield Round(lambda: counting.transfers(site), [mine, count], key="count")
+            devices = int(count[0])
+            yield Round(
+                lambda: [replace(t, contributors=devices) for t in reduction.transfers(site)],
+                allocate(specs),
+                key=devices,
+                is_last=True,
             )
-        buffers = 2 * layout.size + _RING_BUFFERS
-        return Transfer(schedule, inputs, outputs, self._folds[dtype], layout.size, buffers)
 
-    def _choose(self, layout: Layout, nbytes: int, dtype: Dtype) -> Any:
-        if self._algorithm != "auto":
-            return ALGORITHMS[self._algorithm]
-        if nbytes > SMALL_BYTES:
-            return ring.all_reduce
-        if layout.size in agreement.STAR_SIZES and nbytes * layout.size <= 2 * SMALL_BYTES:
-            return direct.star
-        may_double = self._may_double and family(dtype) != "complex"
-        return butterfly.doubling if may_double else butterfly.halving_doubling
+        signature = Signature.of(self.word, tree.describe(), op=_op_name(self.op, buckets))
+        return replace(reduction, signature=signature, rounds=rounds)
 
 
-def _padded(leaves: Piece, block_bytes: int, filler: int) -> Piece:
-    """Starts each leaf on a new block. Sharing a scale, a large leaf would drown a small one."""
-    return [segment for leaf in leaves for segment in (leaf, (filler, 0, -leaf[2] % block_bytes))]
-
-
-class Reduce(_Reduction):
+@dataclass(frozen=True)
+class Reduce(Request):
     word = "reduce"
 
-    def __init__(self, tree: Tree, seat: Seat, name: str | None, op: Op, root: int) -> None:
-        self._root = seat.checked_rank("root", root)
-        super().__init__(tree, name, op, root=self._root)
-        self.results = tree.specs if seat.rank == self._root else None
+    op: Op
+    root: int
 
-    def transfers(self, site: Site) -> list[Transfer]:
-        specs, transfers = self.tree.specs, []
-        for dtype, indices in self._leaves_of.items():
-            piece = whole(specs, indices)
-            outputs = [whole(specs, indices, first=len(specs))] if self.results else []
-            schedule = ring.reduce(site.layout, size_of(piece) // dtype.itemsize, self._root)
-            transfers.append(
-                self._ring_transfer(site, schedule, size_of(piece), dtype, [piece], outputs)
-            )
-        return transfers
+    def compile(self, tree: Tree, place: RankAndSize) -> Collective:
+        root, specs = place.checked_rank("root", self.root), tree.specs
+        buckets = _buckets(tree, self.op)
+
+        def transfer(site: Site, bucket: _Bucket) -> Transfer:
+            inputs = [whole(specs, bucket.indices)]
+            outputs = [whole(specs, bucket.indices, len(specs))] if place.rank == root else []
+            schedule = ring.reduce(site.layout, bucket.nbytes // bucket.dtype.itemsize, root)
+            return _on_rings(site, schedule, bucket.nbytes, bucket, inputs, outputs)
+
+        return Collective(
+            Signature.of(self.word, tree.describe(), op=_op_name(self.op, buckets), root=root),
+            specs if place.rank == root else None,
+            lambda site: [transfer(site, each) for each in buckets],
+            plain_bytes=sum(each.nbytes for each in buckets),
+        )
 
 
-class ReduceScatter(_Reduction):
+@dataclass(frozen=True)
+class ReduceScatter(Request):
     word = "reduce_scatter"
 
-    def __init__(self, tree: Tree, seat: Seat, name: str | None, op: Op) -> None:
-        require_axis(tree)
-        super().__init__(tree, name, op)
-        # As numpy.array_split does, the first ranks get the rows that are left over.
-        splits = [divmod(spec.shape[0], seat.size) for spec in tree.specs]
-        self._rows = [[rows + (j < extra) for rows, extra in splits] for j in range(seat.size)]
-        mine = zip(tree.specs, self._rows[seat.rank], strict=True)
-        self.results = self._mine = [spec.row.stacked(rows) for spec, rows in mine]
+    op: Op
 
-    def transfers(self, site: Site) -> list[Transfer]:
-        specs, transfers = self.tree.specs, []
-        for dtype, indices in self._leaves_of.items():
-            inputs = by_rows(specs, self._rows, indices)
-            outputs = [whole(self._mine, indices, first=len(specs))]
-            schedule = ring.reduce_scatter(
-                site.layout, [size_of(p) // dtype.itemsize for p in inputs]
-            )
-            transfers.append(
-                self._ring_transfer(site, schedule, size_of(inputs[0]), dtype, inputs, outputs)
-            )
-        return transfers
+    def compile(self, tree: Tree, place: RankAndSize) -> Collective:
+        require_axis(tree)
+        specs, buckets = tree.specs, _buckets(tree, self.op)
+        # As numpy.array_split does, the first ranks get the rows that are left over.
+        splits = [divmod(spec.shape[0], place.size) for spec in specs]
+        rows = [[share + (j < extra) for share, extra in splits] for j in range(place.size)]
+        results = [s.row.stacked(count) for s, count in zip(specs, rows[place.rank], strict=True)]
+
+        def transfer(site: Site, bucket: _Bucket) -> Transfer:
+            inputs = by_rows(specs, rows, bucket.indices)
+            outputs = [whole(results, bucket.indices, len(specs))]
+            lengths = [size_of(piece) // bucket.dtype.itemsize for piece in inputs]
+            schedule = ring.reduce_scatter(site.layout, lengths)
+            return _on_rings(site, schedule, size_of(inputs[0]), bucket, inputs, outputs)
+
+        return Collective(
+            Signature.of(self.word, tree.describe(), op=_op_name(self.op, buckets)),
+            results,
+            lambda site: [transfer(site, each) for each in buckets],
+            plain_bytes=sum(each.nbytes for each in buckets),
+        )
+
+
+def _buckets(tree: Tree, op: Any, compress: str | None = None) -> list[_Bucket]:
+    from ringfold.fold.table import fold_for  # Only a worker that folds has to import JAX.
+
+    check_op(op)
+    leaves_of: dict[Dtype, list[int]] = defaultdict(list)
+    for index, spec in enumerate(tree.specs):
+        leaves_of[spec.dtype].append(index)
+    buckets = []
+    for dtype, indices in leaves_of.items():
+        with tree.blaming(indices[0]):
+            if compress and family(dtype) != "float":
+                raise TypeError(f"compress is for floats, not {dtype}")
+            nbytes = sum(tree.specs[index].nbytes for index in indices)
+            buckets.append(_Bucket(dtype, indices, fold_for(op, dtype, compress), nbytes))
+    return buckets
+
+
+def _op_name(op: Op, buckets: Sequence[_Bucket]) -> str:
+    """Workers compare Reducers by their traced programs."""
+    if isinstance(op, str):
+        return str(op)
+    return f"Reducer {' '.join(dict.fromkeys(b.fold.reducer.fingerprint for b in buckets))}"
+
+
+def _on_rings(
+    site: Site,
+    schedule: Schedule,
+    chunk_bytes: int,
+    bucket: _Bucket,
+    inputs: Sequence[Piece],
+    outputs: Sequence[Piece],
+) -> Transfer:
+    connections = site.tuning.connections_per_ring(len(site.layout.rings), chunk_bytes)
+    schedule = rewrites.spread(schedule, connections)
+    buffers = len(schedule) * _RING_BUFFERS
+    return Transfer(schedule, inputs, outputs, bucket.fold, site.layout.size, buffers)
+
+
+def _padded(leaves: Piece, block_bytes: int, padding: int) -> Piece:
+    """Starts each leaf on a new block. Sharing a scale, a large leaf would drown a small one."""
+    return [extent for leaf in leaves for extent in (leaf, (padding, 0, -leaf[2] % block_bytes))]

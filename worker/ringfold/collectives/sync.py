@@ -1,22 +1,22 @@
 """`sync`: the call at which joiners enter a run, and everyone who lacks the state receives it."""
 
-import functools
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Generator, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
 
-from ringfold.collectives.base import Call, Collective
 from ringfold.collectives.reductions import AllReduce
-from ringfold.execution.executor import Executor, Halt
-from ringfold.execution.lowering import Runnable, Site, Transfer, lower
+from ringfold.collectives.requests import AttemptAborted, Collective, RankAndSize, Request, Round
+from ringfold.collectives.signatures import Signature
+from ringfold.lowering.transfers import Site, Transfer
 from ringfold.schedules import ring
 from ringfold.schedules.steps import Layout
 from ringfold.values.dtypes import Array
 from ringfold.values.pool import allocate
 from ringfold.values.tree import Tree
-from ringfold_protos.messages import Cause
+from ringfold_protos.protocol.messages import Cause
 
 _DIGEST_BYTES = 32
 _SOURCE = 0  # Ranks keep their order and joiners take the highest, so rank 0 is a veteran.
@@ -47,82 +47,75 @@ class TreeState:
         return self._value if received is None else self._tree.from_host(received, self._leaves)
 
 
-class Sync(Collective):
+@dataclass(frozen=True)
+class Sync(Request):
+    """Its rounds depend on the state that is passed, so they are those of `sync_rounds`."""
+
     word = "sync"
     by_rank = False
     is_sync = True
 
-    def __init__(self, name: str | None, lines: Sequence[str]) -> None:
-        super().__init__(name, lines)
-        _roll_call_of(1)  # Compiles now, so that nobody waits for it inside the call.
+    lines: tuple[str, ...] | None = None
+    """What the workers' states must have in common, if that is not the tree that is passed."""
 
-    def run(self, call: Call, executor: Executor) -> None:
-        assert isinstance(call, SyncCall)
-        layout = executor.site.layout
-        mine, flags = np.zeros((2, layout.size + 1), np.uint8)
-        mine[layout.rank], mine[-1] = not call.has_state, call.needs_verdict()
-        executor.run(_roll_call(executor.site), [mine, flags])
-        if flags[-1]:
-            raise Halt(Cause.JOIN)
-
-        call.outputs = None
-        parties = {_SOURCE, *np.flatnonzero(flags).tolist()}
-        if len(parties) > 1 and layout.rank == _SOURCE:
-            _send(call.state, executor, layout.among(parties))
-        elif len(parties) > 1 and layout.rank in parties:
-            call.outputs = _receive(call.state, executor, layout.among(parties))
-        executor.close_call()
+    def compile(self, tree: Tree, place: RankAndSize) -> Collective:
+        _roll_call(place)  # Compiles its kernels now, so that nobody waits for that in the call.
+        lines = tree.describe() if self.lines is None else self.lines
+        return Collective(Signature.of(self.word, lines), reads_input=False)
 
 
-class SyncCall(Call):
-    __slots__ = ("has_state", "needs_verdict", "state")
+def sync_rounds(
+    site: Site, state: State, *, has_state: bool, needs_verdict: bool
+) -> Generator[Round, None, list[Array] | None]:
+    """Returns the arrays that this worker received, if it lacked the state.
 
-    def __init__(
-        self, sync: Sync, state: State, *, has_state: bool, needs_verdict: Callable[[], bool]
-    ) -> None:
-        super().__init__(sync, [], None, told=0)
-        self.state = state
-        self.has_state = has_state
-        self.needs_verdict = needs_verdict
-        """Whether a joiner is waiting, or the run must wait for one."""
+    `needs_verdict` says that a joiner is waiting, or that the run must wait for one.
+    """
+    layout = site.layout
+    mine, flags = np.zeros((2, layout.size + 1), np.uint8)
+    mine[layout.rank], mine[-1] = not has_state, needs_verdict
+    place = RankAndSize(layout.rank, layout.size)
+    yield Round(lambda: _roll_call(place).transfers(site), [mine, flags], key="roll call")
+    if flags[-1]:
+        raise AttemptAborted(Cause.JOIN)
 
-    def value(self) -> Any:
-        return self.state.result(self.outputs)
+    parties = {_SOURCE, *np.flatnonzero(flags).tolist()}
+    if len(parties) == 1 or layout.rank not in parties:
+        return None
+    if layout.rank == _SOURCE:
+        yield from _send(state, layout.among(parties))
+        return None
+    return (yield from _receive(state, layout.among(parties)))
 
 
-def _roll_call_of(size: int) -> AllReduce:
-    return AllReduce(Tree([np.zeros(size + 1, np.uint8)], None), None, None, "or", "auto", None)
-
-
-@functools.lru_cache(maxsize=16)
-def _roll_call(site: Site) -> Runnable:
+def _roll_call(place: RankAndSize) -> Collective:
     """ORs a flag for each rank that lacks the state, and a last one that asks for a verdict."""
-    return lower(site, _roll_call_of(site.layout.size).transfers(site), closes=False)
+    return AllReduce("or").compile(Tree([np.zeros(place.size + 1, np.uint8)], None), place)
 
 
-def _send(state: State, executor: Executor, parties: Layout) -> None:
+def _send(state: State, parties: Layout) -> Iterator[Round]:
     manifest, arrays = state.export()
     heading = np.frombuffer(_digest(manifest, arrays) + manifest, np.uint8)
     for stage in ([np.array([heading.size], np.int64)], [heading], arrays):
-        _pass_along(executor, parties, stage)
+        yield _pass_along(parties, stage)
 
 
-def _receive(state: State, executor: Executor, parties: Layout) -> list[Array]:
-    (length,) = _pass_along(executor, parties, [np.zeros(1, np.int64)])
-    (heading,) = _pass_along(executor, parties, [np.zeros(length[0], np.uint8)])
+def _receive(state: State, parties: Layout) -> Generator[Round, None, list[Array]]:
+    yield _pass_along(parties, [length := np.zeros(1, np.int64)])
+    yield _pass_along(parties, [heading := np.zeros(length[0], np.uint8)])
     digest, manifest = heading[:_DIGEST_BYTES].tobytes(), heading[_DIGEST_BYTES:].tobytes()
-    arrays = _pass_along(executor, parties, state.allocate(manifest))
+    yield _pass_along(parties, arrays := state.allocate(manifest))
     if _digest(manifest, arrays) != digest:
-        raise Halt(Cause.LINK, [executor.links.members[parties.neighbour(0, -1).rank].id])
+        raise AttemptAborted(Cause.LINK, [parties.neighbour(0, -1).rank])
     return arrays
 
 
-def _pass_along(executor: Executor, parties: Layout, arrays: list[Array]) -> list[Array]:
+def _pass_along(parties: Layout, arrays: list[Array]) -> Round:
     piece = [(index, 0, array.nbytes) for index, array in enumerate(arrays)]
     length = sum(array.nbytes for array in arrays)
     schedule = ring.broadcast(parties, length, _SOURCE, root_keeps=False)
-    executor.run(lower(executor.site, [Transfer(schedule, [piece], [piece])], closes=False), arrays)
-    return arrays
+    inputs, outputs = ([piece], []) if parties.rank == _SOURCE else ([], [piece])
+    return Round(lambda: [Transfer(schedule, inputs, outputs)], arrays)
 
 
 def _digest(manifest: bytes, arrays: Sequence[Array]) -> bytes:

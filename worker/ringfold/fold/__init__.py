@@ -1,1 +1,1 @@
-"""The arithmetic, all of it XLA's. Only `reducer` can be imported without importing JAX."""
+"""The arithmetic, all of it XLA's. Only `forms` and `ops` import no JAX."""

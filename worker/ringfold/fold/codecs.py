@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ringfold.schedules.steps import BLOCK_ELEMENTS
+from ringfold.fold.forms import BLOCK_ELEMENTS
 from ringfold.values.dtypes import Dtype
 
 _LARGEST_CODE = 126
@@ -30,6 +30,24 @@ class Plain:
 
     def encode(self, numbers: jax.Array) -> jax.Array:
         return numbers.astype(self.storage)
+
+
+@dataclass(frozen=True)
+class Bfloat16(Plain):
+    """Compression to bfloat16, with no subnormal code and only one NaN.
+
+    Every worker decodes a finished chunk for itself. CPUs and kernel paths differ on just those
+    values, so without them all get the same bits.
+    """
+
+    storage: Dtype = np.dtype(jnp.bfloat16)  # noqa: RUF009 (dtypes are immutable)
+
+    def encode(self, numbers: jax.Array) -> jax.Array:
+        # This rounds and flushes, so the conversions after it are exact, even from float64.
+        normal = jax.lax.reduce_precision(numbers, exponent_bits=8, mantissa_bits=7)
+        return (
+            jnp.where(jnp.isnan(numbers), jnp.nan, normal).astype(np.float32).astype(self.storage)
+        )
 
 
 @dataclass(frozen=True)
@@ -67,4 +85,4 @@ Codec = Plain | BlockScaled
 
 
 def codec_for(compress: str, partial_dtype: Dtype) -> Codec:
-    return Plain(np.dtype(jnp.bfloat16)) if compress == "bf16" else BlockScaled(partial_dtype)
+    return Bfloat16() if compress == "bf16" else BlockScaled(partial_dtype)

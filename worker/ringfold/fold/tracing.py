@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from ringfold.fold import xla
-from ringfold.fold.reducer import BUILT_IN, Op, Reducer, partial_dtype
+from ringfold.fold.ops import BUILT_IN, CustomOp, Op, partial_dtype
 from ringfold.values.dtypes import Dtype, family
 
 Binary = Callable[[Any, Any], Any]
@@ -35,7 +35,7 @@ class TracedReducer:
 def trace(op: Op, dtype: Dtype) -> TracedReducer:
     """Raises `TypeError` if the op cannot reduce arrays of `dtype`."""
     partial = partial_dtype(op, dtype)
-    if isinstance(op, Reducer):
+    if isinstance(op, CustomOp):
         return _trace_own(op, partial)
     built_in = BUILT_IN[op]
     if family(dtype) not in built_in.families:
@@ -51,7 +51,7 @@ def _divide(total: jax.Array, count: jax.Array) -> jax.Array:
     return total / count.astype(total.dtype)
 
 
-def _trace_own(reducer: Reducer, dtype: Dtype) -> TracedReducer:
+def _trace_own(reducer: CustomOp, dtype: Dtype) -> TracedReducer:
     is_64_bit = dtype.itemsize == (16 if family(dtype) == "complex" else 8)
     with xla.private_tracing(x64=is_64_bit):
         fold, program = _elementwise(reducer._fn, "fn", dtype, takes_count=False)
@@ -60,7 +60,7 @@ def _trace_own(reducer: Reducer, dtype: Dtype) -> TracedReducer:
             finish, more = _elementwise(reducer._finish, "finish", dtype, takes_count=True)
             program += more
     fingerprint = hashlib.sha256(program.encode()).hexdigest()[:32]
-    return TracedReducer(fingerprint, reducer.name, dtype, fold, finish)
+    return TracedReducer(fingerprint, reducer._name, dtype, fold, finish)
 
 
 def _elementwise(

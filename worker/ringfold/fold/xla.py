@@ -1,26 +1,30 @@
-"""The private XLA client. Every unstable JAX import of the fold stands here.
+"""The one module that touches XLA's internals: a private client, and what is in an executable.
 
 The client is synchronous and apart from the user's, whose threads a fold could deadlock with
 and whose backends it must not initialise.
 """
 
 import functools
+import hashlib
+import io
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import jax
 import numpy as np
+from google.protobuf import empty_pb2, proto
 from jaxlib import xla_client
 from jaxlib.mlir import ir
 
 from ringfold import _native
-from ringfold_protos.errors import RingfoldError
+from ringfold.fold import xla_executable_pb2
+from ringfold.values.dtypes import Array
 
-NEXT_TILE = "ringfold_next_tile"
-
-WINDOW_START = 4096
-_WINDOW_BYTES = 2**48  # Linux maps nothing higher unless it is asked to.
+ALIGNMENT_BYTES = 64
+"""XLA's machine code assumes that every buffer starts at a multiple of this."""
 
 _COMPILE_OPTIONS = {
     "xla_cpu_prefer_vector_width": 512,
@@ -37,9 +41,6 @@ _COMPILE_OPTIONS = {
 @functools.cache
 def _device() -> Any:
     client: Any = xla_client.make_cpu_client(asynchronous=False, num_devices=1)
-    xla_client.register_custom_call_target(
-        NEXT_TILE, _native.next_tile_handler, platform="cpu", api_version=1
-    )
     return client.local_devices()[0]
 
 
@@ -58,50 +59,127 @@ def private_tracing(*, x64: bool) -> Iterator[None]:
         yield
 
 
-def lower(function: Callable[..., Any], *arguments: Any) -> Any:
-    traced = jax.jit(function, keep_unused=True).trace(*arguments)
+def lower(function: Callable[..., Any], *arguments: Any, donates: Sequence[int] = ()) -> Any:
+    traced = jax.jit(function, keep_unused=True, donate_argnums=donates).trace(*arguments)
     return traced.lower(lowering_platforms=("cpu",))
 
 
-def window_type(dtype: np.dtype[Any]) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct((_WINDOW_BYTES // dtype.itemsize,), dtype)  # type: ignore[no-untyped-call]
+@dataclass(frozen=True)
+class MachineCode:
+    """All that `_native.DirectKernel` needs to run an executable without XLA."""
+
+    objects: list[bytes]
+    launches: list[_native.Launch]
+    constants: bytes
+    temporary_bytes: int
+
+    @property
+    def digest(self) -> bytes:
+        return hashlib.sha256(b"".join([*sorted(self.objects), self.constants])).digest()
 
 
 class Executable:
-    """A compiled loop. Its arguments are a pump's address, and a window for each dtype it reads.
+    """A compiled function of arrays, with one result.
 
-    A window is a read-only array laid over the process's address space. A kernel takes a dynamic
-    slice of it at the address that the pump names, and so reads a tile where it lies: in the
-    caller's array, a receive buffer or shared memory. XLA has no other way to take a pointer
-    inside a loop, and copying the tiles in made large folds about 1.5 times as slow. Nothing
-    else may read a window, not even `repr`, so windows never leave this class.
+    `label` becomes the `op_name` of the instructions of any inner function named `reducer`.
     """
 
-    def __init__(self, module: Any, dtypes: Sequence[np.dtype[Any]]) -> None:
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        parameters: Sequence[jax.ShapeDtypeStruct],
+        label: str | None,
+        donates: Sequence[int] = (),
+    ) -> None:
+        with private_tracing(x64=True):
+            module = lower(function, *parameters, donates=donates).compiler_ir()
+        _stamp(module, "reducer", label)
         options = xla_client.CompileOptions()
         options.env_option_overrides = list(_COMPILE_OPTIONS.items())
-        device = _device()
-        self._loaded = device.client.compile_and_load(
+        self._loaded = _device().client.compile_and_load(
             module.operation.get_asm(enable_debug_info=True),
-            xla_client.DeviceList((device,)),
+            xla_client.DeviceList((_device(),)),
             options,
         )
-        if self._loaded.get_compiled_memory_stats().temp_size_in_bytes >= _WINDOW_BYTES:
-            raise RingfoldError(f"JAX {jax.__version__} would copy the fold's window")
-        self._windows = [_window(dtype) for dtype in dtypes]
 
-    def run(self, pump: jax.Array) -> None:
-        self._loaded.execute_sharded([pump, *self._windows])
+    def execute(self, *arguments: Array) -> Array:
+        """An ordinary execution, through XLA's runtime."""
+        with private_tracing(x64=True), jax.ensure_compile_time_eval():
+            placed = [jax.device_put(each, _device(), may_alias=False) for each in arguments]
+            results = self._loaded.execute_sharded(placed)
+            return np.asarray(results.disassemble_into_single_device_arrays()[0][0])
 
     def hlo(self) -> str:
         return str(self._loaded.hlo_modules()[0].to_string())
 
+    def machine_code(self) -> MachineCode:
+        """For an executable that updates a slice of its first parameter. It raises for others."""
+        serialized = io.BytesIO(_device().client.serialize_executable(self._loaded))
+        proto.parse_length_prefixed(empty_pb2.Empty, serialized)  # The client's own header.
+        compilation = xla_executable_pb2.Executable.FromString(serialized.read()).compilation
+        memory = _Memory(compilation)
+        launches, target_writers = [], []
+        for thunk in compilation.sequence.thunks:
+            kernel, grid = thunk.kernel, thunk.kernel.workgroups
+            if (grid.x, grid.y, grid.z) != (1, 1, 1):
+                raise ValueError(f"a thunk of kind {thunk.kind!r} needs XLA's runtime")
+            arguments = [
+                memory.argument(each.slice) for each in (*kernel.arguments, *kernel.results)
+            ]
+            launches.append(_native.Launch(kernel.symbol, arguments))
+            if any(memory.is_parameter(each.slice) for each in kernel.results):
+                target_writers.append(kernel.symbol)
+        # Anything but an update in place would rewrite the bytes round the slice, which belong to
+        # others. No comparison of results could show that, since it writes the same values back.
+        in_place = re.search(r"ROOT \S+ = \S+ dynamic-update-slice\(%?(param|Arg)", self.hlo())
+        if len(target_writers) != 1 or not in_place:
+            raise ValueError("XLA does not update the target in place")
+        objects = [each.contents for each in compilation.objects]
+        return MachineCode(objects, launches, bytes(memory.constants), memory.temporary_bytes)
 
-def pump_argument(pump: _native.Pump) -> jax.Array:
-    return _put(np.array([pump.address], np.uint64))
+
+class _Memory:
+    """Places an executable's allocations among the buffers of a direct kernel."""
+
+    def __init__(self, compilation: xla_executable_pb2.Compilation) -> None:
+        self.constants = bytearray()
+        self.temporary_bytes = 0
+        self._places: dict[int, tuple[_native.Buffer, int]] = {}
+        computations = compilation.module.module.computations
+        literals = {i.id: i.literal for each in computations for i in each.instructions}
+        definers = {b.id: b.defined_at.instruction for b in compilation.assignment.buffers}
+        for allocation in compilation.assignment.allocations:
+            whole_lines = allocation.bytes + -allocation.bytes % ALIGNMENT_BYTES
+            if allocation.is_parameter:
+                place = _native.Buffer(allocation.parameter_number), 0
+            elif allocation.is_constant:
+                place = _native.Buffer.CONSTANTS, len(self.constants)
+                value = _bytes_of(literals[definers[allocation.assigned[0].buffer]])
+                if len(value) != allocation.bytes:
+                    raise ValueError("a constant has a type that cannot be read")
+                self.constants += value.ljust(whole_lines, b"\0")
+            else:
+                place = _native.Buffer.TEMPORARIES, self.temporary_bytes
+                self.temporary_bytes += whole_lines
+            self._places[allocation.index] = place
+
+    def argument(self, slice_: xla_executable_pb2.Slice) -> _native.Argument:
+        buffer, start = self._places[slice_.allocation]
+        return _native.Argument(buffer, start + slice_.offset, slice_.bytes)
+
+    def is_parameter(self, slice_: xla_executable_pb2.Slice) -> bool:
+        buffer = self._places[slice_.allocation][0]
+        return buffer not in (_native.Buffer.CONSTANTS, _native.Buffer.TEMPORARIES)
 
 
-def stamp(module: Any, function_name: str, label: str | None) -> None:
+def _bytes_of(literal: xla_executable_pb2.Literal) -> bytes:
+    return b"".join(
+        value if isinstance(value, bytes) else np.array(value, field.name).tobytes()
+        for field, value in literal.ListFields()
+    )
+
+
+def _stamp(module: Any, function_name: str, label: str | None) -> None:
     """Gives `label` to the instructions of a function and its callees, and clears all others."""
     functions = {function.name.value: function for function in module.body.operations}
     labelled = [name for name in functions if label and name.startswith(function_name)]
@@ -125,23 +203,3 @@ def _operations(parent: Any) -> Iterator[Any]:
             for op in block:
                 yield op.operation
                 yield from _operations(op)
-
-
-class _Memory:
-    def __init__(self, address: int, size: int) -> None:
-        self.__array_interface__ = {"shape": (size,), "typestr": "|u1", "data": (address, False)}
-
-
-@functools.cache
-def _window(dtype: np.dtype[Any]) -> jax.Array:
-    page = np.zeros(2 * WINDOW_START, np.uint8)
-    aligned = page[-page.ctypes.data % WINDOW_START :][:WINDOW_START]
-    if _put(aligned.view(dtype)).unsafe_buffer_pointer() != aligned.ctypes.data:
-        raise RingfoldError(f"JAX {jax.__version__} cannot read {dtype} memory in place")
-    return _put(np.asarray(_Memory(WINDOW_START, _WINDOW_BYTES)).view(dtype))
-
-
-def _put(array: np.ndarray[Any, Any]) -> jax.Array:
-    with private_tracing(x64=True), jax.ensure_compile_time_eval():
-        placed: jax.Array = jax.device_put(array, _device(), may_alias=True)
-        return placed

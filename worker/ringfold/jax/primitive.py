@@ -1,10 +1,10 @@
 """The one primitive behind every collective: its lowering, derivatives and batching."""
 
-import itertools
+import collections
 import weakref
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -16,10 +16,9 @@ from ringfold import _native
 from ringfold.collectives.movements import AllGather, Broadcast
 from ringfold.collectives.reductions import AllReduce, Reduce, ReduceScatter
 from ringfold.jax import compat
-from ringfold.jax.operation import Operation, Prepared, views
+from ringfold.jax.operation import Operation
 from ringfold.values.dtypes import Array
 from ringfold.values.kinds import kind_of
-from ringfold.values.pool import allocate, prefer_huge_pages
 
 _TARGET = "ringfold_collective"
 
@@ -33,14 +32,14 @@ def bind(operation: Operation, leaves: Sequence[Any]) -> list[Any]:
 
 
 def _shapes(*avals: Any, operation: Operation) -> tuple[list[Any], set[Any]]:
-    pairs = zip(avals, operation.prepared(avals).outputs, strict=True)
+    pairs = zip(avals, operation.compiled(avals).outputs, strict=True)
     return [jax.core.ShapedArray(s.shape, s.dtype, a.weak_type) for a, s in pairs], {compat.ORDER}
 
 
 def _eagerly(*leaves: Any, operation: Operation) -> list[Any]:
     compat.await_programs()
     arrays = list(map(jnp.asarray, leaves))
-    results = operation.prepared(arrays).run_eagerly([np.asarray(x, order="C") for x in arrays])
+    results = operation.compiled(arrays).run_eagerly([np.asarray(x, order="C") for x in arrays])
     return [kind_of(x).from_host(result, x) for x, result in zip(arrays, results, strict=True)]
 
 
@@ -50,38 +49,35 @@ collective_p.def_impl(_eagerly)
 
 # Lowering.
 
-_numbers = itertools.count()
-_lowered: weakref.WeakValueDictionary[int, Prepared] = weakref.WeakValueDictionary()
+
+class _Keepalive:
+    """JAX drops this with the compiled program, even while that is still waiting to run.
+
+    So the registration then joins those that were dropped most recently, and lives on for a while.
+    """
+
+    _dropped: ClassVar[collections.deque[_native.JitRegistration]] = collections.deque(maxlen=4096)
+
+    def __init__(self, registration: _native.JitRegistration) -> None:
+        weakref.finalize(self, self._dropped.append, registration)
 
 
 def _lower_in_place(ctx: Any, *operands: Any, operation: Operation) -> list[Any]:
-    number, prepared = next(_numbers), operation.prepared(ctx.avals_in)
-    _lowered[number] = prepared
-    ctx.module_context.add_keepalive(prepared)
-    return compat.emit_in_place(ctx, operands, _TARGET, operation=np.int64(number))
-
-
-def _run_in_place(number: int, inputs: list[memoryview], outputs: list[memoryview]) -> str:
-    prepared = _lowered[number]
-    results = views(outputs, prepared.outputs)
-    for result in results:
-        prefer_huge_pages(result)
-    return prepared.run(views(inputs, prepared.inputs), results)
+    registration = _native.JitRegistration(operation.compiled(ctx.avals_in))
+    ctx.module_context.add_keepalive(_Keepalive(registration))
+    return compat.emit_in_place(ctx, operands, _TARGET, call=np.int64(registration.number))
 
 
 def _lower_through_host(ctx: Any, *operands: Any, operation: Operation) -> list[Any]:
-    prepared = operation.prepared(ctx.avals_in)
+    call = operation.compiled(ctx.avals_in)
 
     def run(*inputs: Array) -> tuple[Array, ...]:
-        outputs = list(map(allocate, prepared.outputs))
-        if failure := prepared.run([np.asarray(x, order="C") for x in inputs], outputs):
-            raise RuntimeError(failure)
-        return tuple(outputs)
+        return tuple(call.run_through_host([np.asarray(x, order="C") for x in inputs]))
 
     return compat.emit_through_host(ctx, operands, run)
 
 
-jax.ffi.register_ffi_target(_TARGET, _native.jit_handler(_run_in_place), platform="cpu")
+jax.ffi.register_ffi_target(_TARGET, _native.jit_handler, platform="cpu")
 mlir.register_lowering(collective_p, _lower_in_place, platform="cpu", cacheable=False)
 mlir.register_lowering(collective_p, _lower_through_host, cacheable=False)
 
@@ -90,12 +86,12 @@ mlir.register_lowering(collective_p, _lower_through_host, cacheable=False)
 
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, operation: Operation) -> Any:
-    op = operation.options[0] if operation.kind in (AllReduce, ReduceScatter) else "sum"
+    op = getattr(operation.request, "op", "sum")
     if op not in ("sum", "mean"):
         raise NotImplementedError(f"op={op!r} has no derivative: use jax.lax.stop_gradient")
     results = bind(operation, primals)
     inexact = [i for i, x in enumerate(primals) if jnp.issubdtype(jax.typeof(x).dtype, jnp.inexact)]
-    linear = operation.on_leaves(len(inexact), operation.kind, *operation.options)
+    linear = operation.on_leaves(len(inexact), operation.request)
     linear = replace(linear, rows=operation.rows and tuple(operation.rows[i] for i in inexact))
     moved = bind(linear, [ad.instantiate_zeros(tangents[index]) for index in inexact])
     derivatives = [ad.Zero(jax.typeof(result).to_tangent_aval()) for result in results]
@@ -105,22 +101,22 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, operation: Operatio
 
 
 def _transpose(cotangents: Sequence[Any], *primals: Any, operation: Operation) -> list[Any]:
-    leaves, kind = list(map(ad.instantiate_zeros, cotangents)), operation.kind
+    leaves, request = list(map(ad.instantiate_zeros, cotangents)), operation.request
     avals = [x.aval if ad.is_undefined_primal(x) else jax.typeof(x) for x in primals]
-    if kind is ReduceScatter:
+    if isinstance(request, ReduceScatter):
         rows = tuple(aval.shape[0] for aval in avals)
         results = bind(
-            replace(operation.on_leaves(len(leaves), AllGather, True), rows=rows), leaves
+            replace(operation.on_leaves(len(leaves), AllGather(concat=True)), rows=rows), leaves
         )
-        if operation.options[0] == "mean":
-            results = [result / operation.seat.size for result in results]
-    elif kind is AllGather:
-        pieces = bind(operation.on_leaves(len(leaves), ReduceScatter, "sum"), leaves)
+        if request.op == "mean":
+            results = [result / operation.place.size for result in results]
+    elif isinstance(request, AllGather):
+        pieces = bind(operation.on_leaves(len(leaves), ReduceScatter("sum")), leaves)
         results = [piece.reshape(aval.shape) for piece, aval in zip(pieces, avals, strict=True)]
-    elif kind is Broadcast:
-        results = bind(operation.on_leaves(len(leaves), Reduce, "sum", *operation.options), leaves)
-    elif kind is Reduce:
-        results = bind(operation.on_leaves(len(leaves), Broadcast, operation.options[1]), leaves)
+    elif isinstance(request, Broadcast):
+        results = bind(operation.on_leaves(len(leaves), Reduce("sum", request.root)), leaves)
+    elif isinstance(request, Reduce):
+        results = bind(operation.on_leaves(len(leaves), Broadcast(request.root)), leaves)
     else:
         results = bind(operation, leaves)  # Sums, means and all_to_all are their own transposes.
     return [r if ad.is_undefined_primal(x) else None for r, x in zip(results, primals, strict=True)]
@@ -134,7 +130,7 @@ ad.primitive_transposes[collective_p] = _transpose
 
 
 def _batch(_: Any, leaves: Sequence[Any], axes: Sequence[Any], *, operation: Operation) -> Any:
-    place = 0 if operation.kind in (AllReduce, Broadcast, Reduce) else -1
+    place = 0 if isinstance(operation.request, AllReduce | Broadcast | Reduce) else -1
     pairs = zip(leaves, axes, strict=True)
     results = bind(operation, [x if a is None else jnp.moveaxis(x, a, place) for x, a in pairs])
     found = zip(results, axes, strict=True)

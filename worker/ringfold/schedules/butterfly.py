@@ -5,8 +5,8 @@ neighbouring ranks each: the even one folds in the odd one's input and later han
 Every fold is op(lower's, higher's), so both schedules give the bits of one balanced tree.
 """
 
+from ringfold.fold.forms import Form
 from ringfold.schedules.steps import (
-    Form,
     Input,
     Lane,
     Layout,

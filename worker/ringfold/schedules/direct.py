@@ -44,6 +44,17 @@ def star(layout: Layout, length: int) -> Schedule:
     return [_fold_in_order(length, [Input(), *peers], (Output(), *peers))]
 
 
+def exchange(layout: Layout, length: int) -> Schedule:
+    """Everyone sends everyone its input, and folds them all as `star` does: one hop, not two."""
+    if layout.size == 1:
+        return alone(length, finishes=True)
+    send = Step(length, (Input(),), tuple(Peer(rank) for rank in layout.others()))
+    terms: list[Operand] = [
+        Input() if rank == layout.rank else Peer(rank) for rank in range(layout.size)
+    ]
+    return [[send, *_fold_in_order(length, terms, (Output(),))]]
+
+
 def _fold_in_order(count: int, terms: Sequence[Operand], targets: tuple[Operand, ...]) -> Lane:
     steps, total = [], terms[0]
     for term in terms[1:-1]:
@@ -54,7 +65,7 @@ def _fold_in_order(count: int, terms: Sequence[Operand], targets: tuple[Operand,
 
 def all_to_all(layout: Layout, sent: Sequence[int], received: Sequence[int]) -> Schedule:
     """Input piece j goes to rank j, and output piece j comes from it."""
-    return _exchange(
+    return _transfer_each(
         layout,
         {rank: (Input(rank), count) for rank, count in enumerate(sent)},
         {rank: (Output(rank), count) for rank, count in enumerate(received)},
@@ -64,17 +75,17 @@ def all_to_all(layout: Layout, sent: Sequence[int], received: Sequence[int]) -> 
 def gather(layout: Layout, length: int, received: Sequence[int], root: int) -> Schedule:
     """Rank j's input becomes the root's output piece j. Only the root has `received`."""
     pieces = {rank: (Output(rank), count) for rank, count in enumerate(received)}
-    return _exchange(layout, {root: (Input(), length)}, pieces)
+    return _transfer_each(layout, {root: (Input(), length)}, pieces)
 
 
 def scatter(layout: Layout, length: int, root: int) -> Schedule:
     """The root's input piece j becomes rank j's output."""
     ranks = range(layout.size if layout.rank == root else 0)
     pieces = {rank: (Input(rank), length) for rank in ranks}
-    return _exchange(layout, pieces, {root: (Output(), length)})
+    return _transfer_each(layout, pieces, {root: (Output(), length)})
 
 
-def _exchange(
+def _transfer_each(
     layout: Layout,
     sends: Mapping[int, tuple[Input, int]],
     receives: Mapping[int, tuple[Output, int]],

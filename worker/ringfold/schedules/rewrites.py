@@ -3,9 +3,8 @@
 import itertools
 from dataclasses import replace
 
+from ringfold.fold.forms import BLOCK_ELEMENTS, Form
 from ringfold.schedules.steps import (
-    BLOCK_ELEMENTS,
-    Form,
     Lane,
     Operand,
     Output,

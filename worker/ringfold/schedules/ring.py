@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Sequence
 
+from ringfold.fold.forms import Form
 from ringfold.schedules.steps import (
-    Form,
     Input,
     Lane,
     Layout,
@@ -17,7 +17,7 @@ from ringfold.schedules.steps import (
 
 Chunk = tuple[int, int, int]
 """A piece, a start within it, and a count."""
-Segments = Callable[[int], Chunk]
+ChunkAt = Callable[[int], Chunk]
 """The chunk that the worker at a position of one ring finishes, or starts with."""
 
 
@@ -28,11 +28,11 @@ def all_reduce(layout: Layout, length: int) -> Schedule:
     subchunks = len(layout.rings)
 
     def lane(ring: int) -> Lane:
-        def segment(position: int) -> Chunk:
+        def chunk_at(position: int) -> Chunk:
             return 0, *share(length, layout.size * subchunks, position * subchunks + ring)
 
-        finished = Output(*segment(layout.position(ring))[:2]), layout.neighbour(ring, 1)
-        return _fold_round(layout, ring, segment, finished) + _pass_round(layout, ring, segment)
+        finished = Output(*chunk_at(layout.position(ring))[:2]), layout.neighbour(ring, 1)
+        return _fold_round(layout, ring, chunk_at, finished) + _pass_round(layout, ring, chunk_at)
 
     return [lane(ring) for ring in range(subchunks)]
 
@@ -43,9 +43,9 @@ def reduce_scatter(layout: Layout, lengths: Sequence[int]) -> Schedule:
         return alone(lengths[0], finishes=True)
 
     def lane(ring: int) -> Lane:
-        segment = _piece_of_each_rank(layout, ring, lengths)
-        _, start, _ = segment(layout.position(ring))
-        return _fold_round(layout, ring, segment, (Output(0, start),))
+        chunk_at = _piece_of_each_rank(layout, ring, lengths)
+        _, start, _ = chunk_at(layout.position(ring))
+        return _fold_round(layout, ring, chunk_at, (Output(0, start),))
 
     return [lane(ring) for ring in range(len(layout.rings))]
 
@@ -56,10 +56,10 @@ def all_gather(layout: Layout, lengths: Sequence[int]) -> Schedule:
         return alone(lengths[0])
 
     def lane(ring: int) -> Lane:
-        segment = _piece_of_each_rank(layout, ring, lengths)
-        piece, start, count = segment(layout.position(ring))
+        chunk_at = _piece_of_each_rank(layout, ring, lengths)
+        piece, start, count = chunk_at(layout.position(ring))
         own = Step(count, (Input(0, start),), (layout.neighbour(ring, 1), Output(piece, start)))
-        return [own, *_pass_round(layout, ring, segment)]
+        return [own, *_pass_round(layout, ring, chunk_at)]
 
     return [lane(ring) for ring in range(len(layout.rings))]
 
@@ -97,24 +97,24 @@ def reduce(layout: Layout, length: int, root: int) -> Schedule:
     return [lane(ring) for ring in range(len(layout.rings))]
 
 
-def _piece_of_each_rank(layout: Layout, ring: int, lengths: Sequence[int]) -> Segments:
-    def segment(position: int) -> Chunk:
+def _piece_of_each_rank(layout: Layout, ring: int, lengths: Sequence[int]) -> ChunkAt:
+    def chunk_at(position: int) -> Chunk:
         owner = layout.rings[ring][position]
         return owner, *share(lengths[owner], len(layout.rings), ring)
 
-    return segment
+    return chunk_at
 
 
 def _fold_round(
-    layout: Layout, ring: int, segment: Segments, finished: tuple[Operand, ...]
+    layout: Layout, ring: int, chunk_at: ChunkAt, finished: tuple[Operand, ...]
 ) -> Lane:
-    """Position r starts segment r - 1 on its way, folds into each that passes, and finishes r."""
+    """Position r starts chunk r - 1 on its way, folds into each that passes, and finishes r."""
     size, position = layout.size, layout.position(ring)
     pred, succ = layout.neighbour(ring, -1), layout.neighbour(ring, 1)
-    piece, start, count = segment((position - 1) % size)
+    piece, start, count = chunk_at((position - 1) % size)
     steps = [Step(count, (Input(piece, start),), (succ,))]
     for hops in range(1, size):
-        piece, start, count = segment((position - 1 - hops) % size)
+        piece, start, count = chunk_at((position - 1 - hops) % size)
         received = pred if hops == 1 else pred.carrying(Form.PARTIAL)
         finishes = hops == size - 1
         targets = finished if finishes else (succ.carrying(Form.PARTIAL),)
@@ -122,13 +122,13 @@ def _fold_round(
     return steps
 
 
-def _pass_round(layout: Layout, ring: int, segment: Segments) -> Lane:
-    """Keeps each other position's segment, and passes it on unless it has come full circle."""
+def _pass_round(layout: Layout, ring: int, chunk_at: ChunkAt) -> Lane:
+    """Keeps each other position's chunk, and passes it on unless it has come full circle."""
     size, position = layout.size, layout.position(ring)
     pred, succ = layout.neighbour(ring, -1), layout.neighbour(ring, 1)
     steps = []
     for hops in range(1, size):
-        piece, start, count = segment((position - hops) % size)
+        piece, start, count = chunk_at((position - hops) % size)
         onward = (succ,) if hops < size - 1 else ()
         steps.append(Step(count, (pred,), (Output(piece, start), *onward)))
     return steps

@@ -7,17 +7,9 @@ direction of a link, and no element of the output is written twice.
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
-from enum import Enum
 from typing import ClassVar
 
-BLOCK_ELEMENTS = 256
-"""Compression scales this many elements together, so a chunk is only ever cut at multiples."""
-
-
-class Form(Enum):
-    RAW = "the array's own dtype"
-    PARTIAL = "the dtype in which folds accumulate"
-    CODED = "compressed"
+from ringfold.fold.forms import Form
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ringfold.group import Group
+from ringfold.api.group import Group, attachment_of
 from ringfold.torch import rendezvous
 from ringfold.torch.work import Work
 
@@ -38,7 +38,7 @@ def create(options: Any, _: Any) -> "ProcessGroup":
     # Groups of different ranks can have one name.
     key = f"{options.group_id}-{hashlib.sha256(repr(ranks).encode()).hexdigest()[:8]}"
     if isinstance(world, ProcessGroup):
-        group = Group(world.group._membership.subgroup(key, ranks))
+        group = Group(attachment_of(world.group).subgroup(key, ranks))
     else:
         seconds = options.timeout.total_seconds()
         group = rendezvous.attach(options.store, rank, size, seconds, f"/{key}")
@@ -65,7 +65,7 @@ class ProcessGroup(dist.ProcessGroup):
         self.group.close()
 
     def abort(self) -> None:
-        self.group._membership.close(RuntimeError("the process group was aborted"))
+        attachment_of(self.group).close(RuntimeError("the process group was aborted"))
 
     # Reductions.
 

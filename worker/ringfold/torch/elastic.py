@@ -5,8 +5,7 @@ from typing import Any
 
 import torch
 
-from ringfold.collectives.sync import Sync
-from ringfold.group import Group
+from ringfold.api.group import Group, attachment_of
 from ringfold.torch import manifests
 from ringfold.values.dtypes import Array
 
@@ -18,12 +17,12 @@ def sync(group: Group, *stateful: Any) -> None:
     tensor, or a dict such as `{"step": 0}`. Only the modules' parameters must already match:
     optimizer state and buffers that a joiner has yet to create arrive too.
     """
-    caller = group._caller
-    with caller.refusing("sync"):
+    dispatcher = attachment_of(group).dispatcher
+    with dispatcher.refusing("sync"):
         lines = [line for index, each in enumerate(stateful) for line in _describe(index, each)]
-        if not caller.has_state:
+        if not dispatcher.has_state:
             manifests.pack(list(map(_state_of, stateful)))  # Refuses what could not be sent later.
-    caller.sync(Sync(None, lines), _State(stateful))
+    dispatcher.sync(lines, _State(stateful))
 
 
 def average_gradients(group: Group, model: torch.nn.Module, *, compress: str | None = None) -> None:

@@ -2,26 +2,26 @@
 
 import collections
 import json
-import os
 import secrets
 import socket
 import subprocess
-import sys
-import threading
 from typing import Any
 
 import torch.distributed as dist
 
-import ringfold
-from ringfold import environment
-from ringfold.links import routes
+from ringfold.api.attaching import attach as attach_group
+from ringfold.api.group import Group
+from ringfold.control.private_coordinator import PrivateCoordinator
+from ringfold.process import environment
+from ringfold.process.settings import Network
+from ringfold.transport import routes
 from ringfold_protos.address import Address
-from ringfold_protos.errors import AttachError
+from ringfold_protos.errors import AttachError, RingfoldError
 
 _attempts: collections.Counter[str] = collections.Counter()
 
 
-def attach(store: Any, rank: int, size: int, timeout: float, suffix: str = "") -> ringfold.Group:
+def attach(store: Any, rank: int, size: int, timeout: float, suffix: str = "") -> Group:
     # torchrun's store outlives both a process group and a restart, and keeps their keys.
     _attempts[suffix] += 1
     restart = environment.text("TORCHELASTIC_RESTART_COUNT")
@@ -35,19 +35,23 @@ def attach(store: Any, rank: int, size: int, timeout: float, suffix: str = "") -
         try:
             if not is_named:
                 places = [json.loads(keys.get(f"place/{each}")) for each in range(size)]
-                meeting |= _start_coordinator(_listening_host(places), timeout)
-        except AttachError as error:
-            meeting["error"] = str(error)
+                # It outlives rank 0, so that it can tell the others of that rank's death.
+                coordinator = PrivateCoordinator.start(
+                    _listening_host(places), one_run_within=timeout, log=subprocess.DEVNULL
+                )
+                meeting |= {"coordinator": str(coordinator.address), "token": coordinator.token}
+        except RingfoldError as error:
+            meeting["error"] = f"attach: {error}"
         keys.set("meeting", json.dumps(meeting))
     meeting = json.loads(keys.get("meeting"))
     if "error" in meeting:
         raise AttachError(meeting["error"])
-    return ringfold.attach(
+    return attach_group(
         meeting.get("coordinator"),
         job=meeting["job"],
         workers=size,
         rank=rank,
-        network=ringfold.Network(token=meeting.get("token")),
+        network=Network(token=meeting.get("token")),
         timeout=environment.number("RINGFOLD_TIMEOUT") or timeout,
     )
 
@@ -73,30 +77,7 @@ def _listening_host(places: list[tuple[str, str | None]]) -> str:
         return "127.0.0.1"
     if reachable := [each for each in others if each and not Address(each, 0).is_loopback]:
         return _own_address(reachable[0])
-    raise AttachError(
-        "attach: the job spans hosts, but its store shows no route between them. "
+    raise RingfoldError(
+        "the job spans hosts, but its store shows no route between them. "
         "Start `ringfold coordinator`, and set RINGFOLD_COORDINATOR"
     )
-
-
-def _start_coordinator(host: str, patience: float) -> dict[str, str]:
-    """It outlives rank 0, so that it can tell the others of its death, and exits after them."""
-    token = secrets.token_urlsafe(32)
-    options = [f"--listen={Address(host, 0)}", f"--one-run-within={patience}", "--quiet"]
-    process = subprocess.Popen(
-        [sys.executable, "-P", "-m", "ringfold", "coordinator", *options],
-        env=os.environ | {"RINGFOLD_TOKEN": token},
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        start_new_session=True,
-        text=True,
-    )
-    threading.Thread(target=process.wait, name="ringfold-reaper", daemon=True).start()
-    assert process.stdout is not None
-    line = ""
-    with process.stdout as lines:
-        for line in lines:
-            if line.startswith("listening on "):
-                return {"coordinator": line.split()[-1], "token": token}
-    raise AttachError(f"attach: rank 0 could not start a coordinator: {line.strip()}")

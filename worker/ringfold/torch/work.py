@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ringfold.handles import Handle, when_done
+from ringfold.api.handles import Handle, when_done
 
 
 class Work(dist.Work):

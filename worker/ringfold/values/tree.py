@@ -39,20 +39,21 @@ class Tree:
     def __init__(self, leaves: Sequence[Any], structure: Structure, root: str = "x") -> None:
         self.structure = structure
         self.root = root
-        self.paths = [root + path for path in _paths(structure)]
+        self.paths = [root + path for path in _paths(structure)][: len(leaves)]
         self.kinds: list[Kind] = []
         self.specs: list[Spec] = []
         for index, leaf in enumerate(leaves):
             with self.blaming(index):
                 self.kinds.append(kind_of(leaf))
                 self.specs.append(self.kinds[-1].spec(leaf))
-        self._is_plain = all(
+        self.is_plain = all(
             kind is NUMPY and leaf.dtype.isnative
             for kind, leaf in zip(self.kinds, leaves, strict=True)
         )
+        """Whether every leaf is a NumPy array in this machine's byte order."""
 
-    def to_host(self, leaves: list[Any]) -> list[Array]:
-        if self._is_plain:
+    def to_host(self, leaves: Sequence[Any]) -> list[Array]:
+        if self.is_plain:
             return list(map(np.ascontiguousarray, leaves))
         arrays: list[Array] = []
         try:
@@ -62,9 +63,9 @@ class Tree:
             raise _blame(self.paths[len(arrays)], error) from None
         return arrays
 
-    def from_host(self, arrays: list[Array], leaves: list[Any]) -> Any:
+    def from_host(self, arrays: list[Array], leaves: Sequence[Any]) -> Any:
         """A value with the structure of this one, and each leaf of the kind of its original."""
-        if not self._is_plain:
+        if not self.is_plain:
             parts = zip(self.kinds, arrays, leaves, strict=True)
             arrays = [kind.from_host(array, like) for kind, array, like in parts]
         return unflatten(self.structure, arrays)

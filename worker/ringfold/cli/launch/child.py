@@ -8,7 +8,7 @@ import subprocess
 import sys
 import threading
 from collections.abc import Mapping, Sequence
-from typing import IO
+from typing import IO, TextIO
 
 from ringfold_protos.errors import RingfoldError
 
@@ -24,8 +24,6 @@ class Child:
     """It leads a process group, which is signalled as a whole. Start it from the main thread."""
 
     def __init__(self, command: Sequence[str], environment: Mapping[str, str]) -> None:
-        self.blames_a_peer = False
-        """Whether its output shows that another worker's loss is what made it fail."""
         self.status: int | None = None
         self._relays: list[threading.Thread] = []
         try:
@@ -42,13 +40,11 @@ class Child:
             raise RingfoldError(f"cannot run {command[0]!r}: {error.strerror}") from None
 
     def relay_output(self, mark: str) -> None:
-        for source, target in (
-            (self.process.stdout, sys.stdout),
-            (self.process.stderr, sys.stderr),
-        ):
-            arguments = (source, target.buffer, mark.encode())
-            self._relays.append(threading.Thread(target=self._relay, args=arguments, daemon=True))
-            self._relays[-1].start()
+        assert self.process.stdout is not None and self.process.stderr is not None
+        self._relays = [
+            relay(self.process.stdout, sys.stdout, mark),
+            relay(self.process.stderr, sys.stderr, mark),
+        ]
 
     def has_exited(self) -> bool:
         # It is not reaped yet, so its process group's id cannot pass to a stranger.
@@ -67,20 +63,27 @@ class Child:
             code = self.process.wait()
             self.status = code if code >= 0 else 128 - code
             # A descendant that left the group may hold the pipes for ever. A slow reader may not.
-            for relay in self._relays:
-                relay.join(_OUTPUT_SECONDS)
-                while relay.is_alive() and _printing.locked():
-                    relay.join(_OUTPUT_SECONDS)
+            for thread in self._relays:
+                thread.join(_OUTPUT_SECONDS)
+                while thread.is_alive() and _printing.locked():
+                    thread.join(_OUTPUT_SECONDS)
         return self.status
 
-    def _relay(self, source: IO[bytes], target: IO[bytes], mark: bytes) -> None:
+
+def relay(source: IO[bytes], target: TextIO, mark: str) -> threading.Thread:
+    """Starts a thread that copies each line, with `mark` before it."""
+
+    def copy_lines() -> None:
         with source:
             while line := source.readline(_LONGEST_LINE_BYTES):
-                self.blames_a_peer |= b"WorkerLostError" in line
                 # With nobody reading, the child must still not block on its output.
                 with _printing, contextlib.suppress(OSError, ValueError):
-                    target.write(mark + line.removesuffix(b"\n") + b"\n")
-                    target.flush()
+                    target.buffer.write(mark.encode() + line.removesuffix(b"\n") + b"\n")
+                    target.buffer.flush()
+
+    thread = threading.Thread(target=copy_lines, daemon=True)
+    thread.start()
+    return thread
 
 
 def say(message: str) -> None:

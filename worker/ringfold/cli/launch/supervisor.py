@@ -4,18 +4,20 @@ import contextlib
 import os
 import shutil
 import signal
+import subprocess
 import sys
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from ringfold import environment
-from ringfold.cli.client import fetch_status
-from ringfold.cli.launch.child import Child, say
-from ringfold.cli.launch.local_coordinator import local_coordinator
-from ringfold.settings import Network, resolve_network
+from ringfold.cli.launch.child import Child, relay, say
+from ringfold.control.client import fetch_status
+from ringfold.control.private_coordinator import PrivateCoordinator
+from ringfold.process import environment
+from ringfold.process.settings import Network, resolve_network
 from ringfold_protos.address import Address
 from ringfold_protos.errors import RingfoldError
+from ringfold_protos.protocol.status import Status
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 _OTHER_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
@@ -42,11 +44,16 @@ def supervise(job: Job) -> int:
     command = _executable(job.command)
     with contextlib.ExitStack() as stack:
         if job.coordinator is None:
-            supervisor = _Supervisor(job, command, *stack.enter_context(local_coordinator()))
+            own = PrivateCoordinator.start(log=subprocess.PIPE)
+            assert own.process.stderr is not None
+            stack.callback(relay(own.process.stderr, sys.stderr, "[coordinator] ").join)
+            stack.callback(own.close)
+            supervisor = _Supervisor(job, command, own.address, Network(token=own.token), set())
         else:
             network = resolve_network(None)
-            fetch_status(job.coordinator, network)  # A wrong address fails here, and only once.
-            supervisor = _Supervisor(job, command, job.coordinator, network)
+            before = fetch_status(job.coordinator, network)  # A wrong address fails here, once.
+            earlier_runs = {run.run_id for run in before.ended}
+            supervisor = _Supervisor(job, command, job.coordinator, network, earlier_runs)
         stack.enter_context(supervisor.passing_signals())
         stack.callback(supervisor.kill_all)
         return supervisor.run()
@@ -64,16 +71,24 @@ def _executable(command: Sequence[str]) -> list[str]:
 
 
 class _Supervisor:
+    """`earlier_runs` had ended before this launch, and so say nothing about it."""
+
     def __init__(
-        self, job: Job, command: list[str], coordinator: Address, network: Network
+        self,
+        job: Job,
+        command: list[str],
+        coordinator: Address,
+        network: Network,
+        earlier_runs: set[str],
     ) -> None:
+        self._earlier_runs = earlier_runs
         self._job = job
         self._command = command
         self._coordinator = coordinator
         self._network = network
         self._running: dict[Child, int] = {}
         self._replacements: set[Child] = set()
-        self._failed: list[Child] = []
+        self._failed: dict[Child, int] = {}
         self._successes = 0
         self._stop_signal: int | None = None
         self._ask_at = 0.0
@@ -140,7 +155,7 @@ class _Supervisor:
             if status == 0:
                 self._successes += 1
             else:
-                self._failed.append(child)
+                self._failed[child] = rank
                 yield child, rank
 
     def _outlives(self, child: Child, rank: int) -> bool:
@@ -156,9 +171,7 @@ class _Supervisor:
             self._replacements.add(self._start(rank, len(self._replacements) + 1))
             return True
         has_enough = len(self._running) + self._successes >= self._job.min_workers
-        goes_on = has_enough and (
-            self._successes > 0 or self._job_states() not in ([], ["starting"])
-        )
+        goes_on = has_enough and (self._successes > 0 or self._has_started())
         say(
             f"{failure}; the others carry on" if goes_on else f"{failure}, and the job cannot go on"
         )
@@ -175,22 +188,31 @@ class _Supervisor:
         if time.monotonic() < self._ask_at:
             return False
         self._ask_at = time.monotonic() + _ASK_SECONDS
-        return self._job_states() == ["starting"]
+        status = self._status()
+        return status is not None and [job.state for job in status.jobs] == ["starting"]
 
-    def _job_states(self) -> list[str]:
+    def _has_started(self) -> bool:
+        """Whether a run has begun, even if it is already over. With no answer, it may have."""
+        status = self._status()
+        return not status or bool(status.ended) or any(j.state != "starting" for j in status.jobs)
+
+    def _status(self) -> Status | None:
         name = environment.text("RINGFOLD_JOB") or environment.launch().job or "default"
         try:
             status = fetch_status(
                 self._coordinator, self._network, name if self._job.coordinator else ""
             )
         except RingfoldError:
-            return ["unknown"]
-        return [job.state for job in status.jobs]
+            return None
+        ended = (run for run in status.ended if run.run_id not in self._earlier_runs)
+        return replace(status, ended=tuple(ended))
 
     def _fail(self) -> int:
         self._await_all(_REPORT_SECONDS)
         # A worker that fails leaves its group before it exits, so its victims may exit first.
-        culprit = min(self._failed, key=lambda child: child.blames_a_peer)
+        status = self._status()
+        lost = {rank for run in (status.ended if status else ()) for rank in run.lost_ranks}
+        culprit = min(self._failed, key=lambda child: self._failed[child] not in lost)
         self._signal_all(signal.SIGTERM)
         self._await_all(_AFTER_FAILURE_SECONDS)
         return culprit.finish()

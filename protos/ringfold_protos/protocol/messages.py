@@ -1,0 +1,215 @@
+"""What workers and the coordinator tell each other. docs/architecture.md gives the rules."""
+
+from dataclasses import dataclass
+from enum import IntEnum
+
+from ringfold_protos import errors
+from ringfold_protos.protocol.plan import Plan
+
+PROTOCOL = 2
+"""Covers these messages, the link handshake, frames and schedules. Attaching checks it."""
+
+SIGNATURE_BYTES = 16
+STALE_SIGNATURE = b"\xff" * SIGNATURE_BYTES
+"""Signs a call that runs without data, since its caller's idea of the members is out of date."""
+
+
+class FailureKind(IntEnum):
+    CLOSED = 0
+    REFUSED = 1
+    MISMATCH = 2
+    MEMBERSHIP = 3
+    WORKER_LOST = 4
+    TIMEOUT = 5
+    EVICTED = 6
+    COORDINATOR_LOST = 7
+
+
+_ERRORS: dict[FailureKind, type[errors.RingfoldError]] = {
+    FailureKind.CLOSED: errors.RingfoldError,
+    FailureKind.REFUSED: errors.AttachError,
+    FailureKind.MISMATCH: errors.MismatchError,
+    FailureKind.MEMBERSHIP: errors.MembershipChangedError,
+    FailureKind.WORKER_LOST: errors.WorkerLostError,
+    FailureKind.TIMEOUT: errors.CallTimeoutError,
+    FailureKind.EVICTED: errors.EvictedError,
+    FailureKind.COORDINATOR_LOST: errors.CoordinatorLostError,
+}
+
+
+@dataclass(frozen=True)
+class Failure:
+    kind: FailureKind
+    message: str
+
+    def error(self, call: str) -> errors.RingfoldError:
+        return _ERRORS[self.kind](f"{call}: {self.message}")
+
+
+# From a worker.
+
+
+@dataclass(frozen=True)
+class JobSettings:
+    """What the workers of a job must agree on."""
+
+    workers: int
+    min_workers: int | None = None
+    raise_on_loss: bool = False
+    topology: bytes = b""
+    subchunks: int = 1
+    device_order: tuple[int, ...] = ()
+
+    @property
+    def elastic(self) -> bool:
+        return self.min_workers is not None
+
+
+@dataclass(frozen=True)
+class Parent:
+    """The run that a subgroup comes from, and its members' ids there, by their new rank."""
+
+    run_id: str
+    siblings: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Hello:
+    """Opens every stream. After a reconnect, `run_id` and `epoch` say where the worker stands."""
+
+    job: str
+    id: int
+    name: str
+    host: str
+    address: str
+    settings: JobSettings
+    timeout_seconds: float
+    shares_memory: bool = False
+    rank: int | None = None
+    task: int | None = None
+    devices: tuple[int, ...] = ()
+    parent: Parent | None = None
+    run_id: str = ""
+    epoch: int = 0
+    protocol: int = PROTOCOL
+
+
+@dataclass(frozen=True)
+class Progress:
+    """Sent about once a second, however many calls there were."""
+
+    entered: int = -1
+    label: str = ""
+    in_call: bool = False
+    call_seconds: float = 0.0
+    stalled_seconds: float = 0.0
+    """How long the current call has moved no byte."""
+    calls: int = 0
+    bytes_sent: int = 0
+    waited_seconds: float = 0.0
+
+
+class Cause(IntEnum):
+    NOTICE = 0
+    LINK = 1
+    MISMATCH = 2
+    TIMEOUT = 3
+    JOIN = 4
+
+
+@dataclass(frozen=True)
+class Report:
+    """The worker has frozen `epoch`. `signature` is that of call `entered`, if still in it."""
+
+    epoch: int
+    cause: Cause
+    held: int
+    entered: int
+    signature: bytes = b""
+    description: tuple[str, ...] = ()
+    """The call, and then a line for each leaf when those were asked for."""
+    in_sync: bool = False
+    unreachable: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class Join:
+    """A late joiner has reached its `sync`."""
+
+    signature: bytes
+    description: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Leave:
+    last_call: int
+    reason: str = ""
+
+
+# From the coordinator.
+
+
+@dataclass(frozen=True)
+class Welcome:
+    """The worker is heard: as a late joiner of a run, or as one of `present` who await a start."""
+
+    joins_run: str = ""
+    present: int = 0
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """Ends epoch `closes`, or starts a run when that is 0.
+
+    Calls up to `committed` return. The next raises `failure` if there is one, and else runs
+    under `plan`. Without a plan the run has ended, and every later call raises too.
+    """
+
+    closes: int
+    committed: int
+    plan: Plan | None
+    failure: Failure | None = None
+    reason: str = ""
+    """Why the members changed, if they did."""
+    secret: bytes = b""
+    dead_after_seconds: float = 0.0
+
+
+@dataclass(frozen=True)
+class Notice:
+    """Freeze `epoch` and report: now, or only on reaching a call later than `after_call`."""
+
+    epoch: int
+    after_call: int | None = None
+    describe: bool = False
+
+
+@dataclass(frozen=True)
+class Probe:
+    """Try to connect to these members, and report those that cannot be reached."""
+
+    epoch: int
+    suspects: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Hint:
+    """A joiner is waiting for the next `sync`."""
+
+    epoch: int
+
+
+@dataclass(frozen=True)
+class Stall:
+    message: str
+
+
+@dataclass(frozen=True)
+class Dismissal:
+    """The coordinator's last word to a worker."""
+
+    failure: Failure
+
+
+WorkerMessage = Hello | Progress | Report | Join | Leave
+CoordinatorMessage = Welcome | Verdict | Notice | Probe | Hint | Stall | Dismissal

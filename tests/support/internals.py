@@ -1,0 +1,34 @@
+"""What tests need of a group that its public face does not show."""
+
+import contextlib
+
+from ringfold.api.group import attachment_of
+
+
+def native_queue(group):
+    return attachment_of(group).dispatcher.queue.native
+
+
+def bytes_sent(group):
+    return native_queue(group).pump.bytes_sent
+
+
+def engine_of(group):
+    return attachment_of(group).dispatcher.queue._engine
+
+
+def sockets_of(group):
+    """Those of its collectives' links, by key."""
+    return engine_of(group).snapshot.links._sockets
+
+
+@contextlib.contextmanager
+def statuses_taken_over(group):
+    """Lists how native code had stopped, for each call that reaches the state machine."""
+    engine, statuses = engine_of(group), []
+    perform = engine.perform
+    engine.perform = lambda call, status: statuses.append(status) or perform(call, status)
+    try:
+        yield statuses
+    finally:
+        del engine.perform

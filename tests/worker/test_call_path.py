@@ -1,0 +1,173 @@
+"""Warm calls run from start to end in native code, and faults there reach the state machine."""
+
+import ctypes
+import itertools
+import os
+import random
+import signal
+import threading
+import time
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+
+import ringfold.jax
+from ringfold import MismatchError, Network, _native
+from ringfold.api.group import attachment_of
+from ringfold.runtime.prepared import MOST_CACHED
+from tests.faults.calls import own_bit
+from tests.support.internals import engine_of, statuses_taken_over
+
+
+@pytest.fixture(scope="module", params=["auto", "tcp"])
+def team(request, lasting_cluster):
+    return lasting_cluster.team(3, network=Network(request.param))
+
+
+def cache_info(group):
+    return attachment_of(group).dispatcher._cache.cache_info()
+
+
+def test_python_starts_no_warm_call_of_any_kind(team):
+    def calls(group):
+        x, names = np.ones(9, np.float32), map(str, itertools.count())
+        jitted = jax.jit(lambda x: ringfold.jax.all_reduce(x, group, name="jitted"))
+        ways = [
+            lambda: group.all_reduce(x),
+            lambda: group.all_reduce({"x": x, "n": 1}, name=next(names))["x"],
+            lambda: group.all_reduce_async(x).result(),
+            lambda: group.all_gather(x).sum(0),
+            lambda: jitted(x),
+        ]
+        with statuses_taken_over(group) as cold:
+            assert all((way() == 3).all() for way in ways)
+        with statuses_taken_over(group) as warm:
+            assert all((way() == 3).all() for way in ways * 20)
+        # A call that has waited for long pauses for signals, and Python then sees it to its end.
+        return _native.NOT_STARTED in cold, set(warm) - {_native.PAUSED}
+
+    assert team.run(calls) == [(True, set())] * 3
+
+
+def test_a_jitted_call_needs_no_gil(cluster, tmp_path):
+    def reduce(group, while_it_runs):
+        def wait_then_sum(x):
+            for _ in range(20):  # So that the program is still computing when the GIL is taken.
+                x = x @ x
+            return ringfold.jax.all_reduce(x, group)
+
+        total, x = jax.jit(wait_then_sum), np.eye(500, dtype=np.float32)
+        total(x).block_until_ready()
+        result = total(x)
+        while_it_runs()
+        return float(result[0, 0])
+
+    def hold_the_gil_until_told():
+        ctypes.PyDLL(None).system(f"until [ -e {tmp_path}/done ]; do sleep 0.01; done".encode())
+
+    first, second = cluster.team(2)
+    first.start(reduce, hold_the_gil_until_told)
+    try:
+        assert second.start(reduce, lambda: None).result(30) == 2
+    finally:
+        (tmp_path / "done").touch()
+    assert first.result() == 2
+
+
+def test_a_new_name_prepares_nothing_and_shapes_fill_only_the_cache(team):
+    def calls(group):
+        group.all_reduce(x := np.ones(3, np.int8))
+        before = cache_info(group).misses
+        for step in range(50):
+            group.all_reduce(x, name=f"step {step}")
+        misses = cache_info(group).misses - before
+        for length in range(MOST_CACHED + 50):
+            assert group.all_reduce(np.ones(length, np.int8)).sum() == 3 * length
+        return misses, cache_info(group).currsize
+
+    assert team.run(calls) == [(0, MOST_CACHED)] * 3
+
+
+@pytest.mark.parametrize("odd_rank", range(3))
+def test_warm_calls_that_differ_are_a_mismatch(team, odd_rank):
+    """An all-reduce sends its signature alone only when it has to wait, and this one must."""
+    x = np.ones(4, np.int32)
+    ways = [
+        lambda g: g.all_reduce(x),
+        lambda g: g.all_reduce(x, "max"),
+        lambda g: g.all_reduce(x, algorithm="ring"),
+        lambda g: g.reduce(x, root=1),
+        lambda g: g.barrier(),
+    ]
+
+    def disagree(group):
+        for usual, odd in itertools.permutations(ways, 2):
+            usual(group), odd(group)
+            with pytest.raises(MismatchError):
+                (odd if group.rank == odd_rank else usual)(group)
+        return group.all_reduce(x).tolist()
+
+    assert team.run(disagree) == [[3] * 4] * 3
+
+
+def test_signatures_that_were_sent_and_never_needed_pile_up_nowhere(cluster):
+    def late_every_time(group):
+        for step in range(12):
+            time.sleep(0.005 * (group.rank == 2))
+            assert group.all_reduce(np.ones(2**19, np.int32), algorithm="halving_doubling")[0] == 5
+            assert group.all_reduce(np.full(1, step))[0] == 5 * step
+        return group.broadcast(group.rank), group.epoch
+
+    for transport in ("auto", "tcp"):
+        assert cluster.team(5, network=Network(transport)).run(late_every_time) == [(0, 1)] * 5
+
+
+@pytest.mark.parametrize("transport", ["auto", "tcp"])
+@pytest.mark.parametrize("way", ["blocking", "asynchronous", "jitted"])
+def test_kills_land_inside_the_native_path_and_survivors_agree(cluster, way, transport):
+    def sum_until_two_are_left(group):
+        x = np.full(64, own_bit(group), np.int32)
+        call = {
+            "blocking": group.all_reduce,
+            "asynchronous": lambda x: group.all_reduce_async(x).result(),
+            "jitted": jax.jit(lambda x: ringfold.jax.all_reduce(x, group)),
+        }[way]
+        call(x), call(x)
+        if group.rank >= 2:
+            delay = 0.15 * (group.rank - 1) + random.Random(way + transport).uniform(0, 0.01)
+            threading.Timer(delay, os.kill, [os.getpid(), signal.SIGKILL]).start()
+        with statuses_taken_over(group) as statuses:
+            totals = [15]
+            while totals[-1] != 3:
+                (total,) = set(np.asarray(call(x)).tolist())
+                totals.append(total)
+        return totals, set(statuses)
+
+    team = cluster.team(4, min_workers=2, network=Network(transport))
+    (first, seen), (second, also_seen) = team.start(sum_until_two_are_left)[:2].results()
+    assert first == second and set(first) <= {15, 11, 7, 3}
+    assert (seen | also_seen) & {_native.BROKEN, _native.INTERRUPTED}
+
+
+def test_an_idle_workers_progress_threads_never_wake(team):
+    def wakeups_in_a_second(group):
+        peer = (group.rank + 1) % 3
+        sending = group.send_async(1, peer)
+        group.recv(0, (group.rank - 1) % 3), sending.result(), group.barrier_async().result()
+        time.sleep(0.5)
+        names = ("ringfold-calls", "ringfold-messages", "ringfold-listener")
+        threads = [str(each.native_id) for each in threading.enumerate() if each.name in names]
+        tasks = Path("/proc/self/task")
+        threads += [t.name for t in tasks.iterdir() if "ringfold-p2p" in (t / "comm").read_text()]
+
+        def activity():
+            """Times scheduled, and nanoseconds spent running."""
+            return [(tasks / thread / "schedstat").read_text() for thread in threads]
+
+        before = activity()
+        time.sleep(1)
+        return len(threads), activity() == before, engine_of(group).snapshot.ending
+
+    assert team.run(wakeups_in_a_second) == [(4, True, None)] * 3

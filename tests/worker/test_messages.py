@@ -1,0 +1,190 @@
+"""`send` and `recv`, through shared memory and over TCP."""
+
+import os
+import random
+import signal
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from ringfold import CallTimeoutError, MismatchError, Network, RingfoldError, WorkerLostError
+from tests.support.cluster import wait_until
+
+MIB = 2**20
+
+
+@pytest.fixture(scope="module", params=["auto", "tcp"])
+def network(request):
+    return Network(request.param)
+
+
+@pytest.fixture(scope="module")
+def team(network, lasting_cluster):
+    return lasting_cluster.team(4, network=network)
+
+
+def test_messages_keep_their_order_within_a_tag_and_tags_do_not_block_each_other(team):
+    def sender(group):
+        large = group.send_async(np.ones(2**23), 1, tag=1)
+        for number in range(5):
+            group.send(number, 1, tag=2)
+        large.result()
+
+    team[0].start(sender)
+    received = team[1].run(
+        lambda g: ([g.recv(0, 0, tag=2) for _ in range(5)], g.recv(np.empty(2**23), 0, tag=1).sum())
+    )
+    assert received == ([0, 1, 2, 3, 4], 2**23) and team[0].result() is None
+
+
+def test_a_pending_recv_holds_up_no_collective(team):
+    def ring(group):
+        handle = group.recv_async(0, (group.rank - 1) % 4)
+        group.barrier()
+        group.send(group.rank, (group.rank + 1) % 4)
+        return handle.result()
+
+    assert team.run(ring) == [3, 0, 1, 2]
+
+
+@pytest.mark.parametrize("count", [3, 2**21])
+def test_a_message_of_another_shape_is_refused_and_the_next_arrives(team, count):
+    team[2].start(lambda group: (group.send(np.ones(count), 3), group.send(7, 3)))
+    error = team[3].start(lambda group: group.recv(np.ones(4), 2)).outcome()
+    assert isinstance(error, MismatchError) and f"w2 sent x = float64[{count}]" in str(error)
+    assert team[3].run(lambda group: group.recv(0, 2)) == 7
+    team[2].result()
+
+
+def test_a_message_outlives_its_senders_leaving(cluster, network):
+    first, second = cluster.team(2, network=network)
+    first.run(lambda group: (group.send(5, 1), group.close()))
+    assert second.run(lambda group: group.recv(0, 0)) == 5
+
+
+@pytest.mark.parametrize("linked", [False, True])
+def test_a_lost_sender_raises(cluster, network, linked):
+    first, second = pair = cluster.team(2, network=network)
+    if linked:
+        pair.run(lambda group: group.recv(0, 0) if group.rank else group.send(1, 1))
+    second.start(lambda group: group.recv(0, 0))
+    first.kill()
+    error = second.outcome(10)
+    assert isinstance(error, WorkerLostError) and "w0" in str(error)
+
+
+def test_a_message_that_never_comes_closes_only_its_tag(cluster):
+    def wait_in_vain(group):
+        first, second = group.recv_async(0, 0, tag=1), group.recv_async(0, 0, tag=1)
+        large = group.send_async(np.ones(MIB), 0, tag=3)
+        for wait in (lambda: group.recv(0, 0), first.result, second.result, large.result):
+            with pytest.raises(CallTimeoutError, match="w0"):
+                wait()
+
+    sender, receiver = cluster.team(2, timeout=3)
+    receiver.run(wait_in_vain)
+    sender.run(lambda group: [group.send(5 + tag, 1, tag=tag) for tag in range(3)])
+    assert isinstance(receiver.start(lambda g: g.recv(0, 0)).outcome(), CallTimeoutError)
+    assert receiver.run(lambda group: group.recv(0, 0, tag=2)) == 7
+    withdrawn = sender.start(lambda group: group.recv(np.ones(MIB), 1, tag=3)).outcome()
+    assert isinstance(withdrawn, WorkerLostError)
+
+
+def test_any_number_of_tags_share_one_link_of_the_transport_that_collectives_use(cluster, network):
+    def resources_after(group, tags):
+        for tag in tags:
+            group.recv(0, 0, tag=tag) if group.rank else group.send(tag, 1, tag=tag)
+        wait_until(lambda: all(each.name != "ringfold-dial" for each in threading.enumerate()))
+        segments = Path("/proc/self/maps").read_text().count("ringfold-link")
+        return len(os.listdir("/proc/self/fd")), threading.active_count(), segments
+
+    pair = cluster.team(2, network=network)
+    at_first = pair.run(resources_after, [0])
+    assert pair.run(resources_after, [*range(1000), 2**63 - 1]) == at_first
+    assert {segments for *_, segments in at_first} == {2 if network.transport == "auto" else 0}
+
+
+def test_short_messages_need_no_recv_yet(team):
+    def send_all_then_receive(group):
+        peer, block = group.rank ^ 1, np.full(MIB, group.rank, np.uint8)
+        for number in range(3000):
+            group.send(number, peer, tag=5)
+        group.send(block, peer, tag=6)
+        group.barrier()
+        in_order = [group.recv(0, peer, tag=5) for _ in range(3000)] == list(range(3000))
+        return in_order, set(group.recv(block, peer, tag=6).tolist())
+
+    assert team.run(send_all_then_receive) == [(True, {rank ^ 1}) for rank in range(4)]
+
+
+def test_a_receiver_keeps_only_so_much_and_a_later_tag_still_gets_through(team):
+    def flood(group):
+        handles = [group.send_async(np.full(MIB, i, np.uint8), 1, tag=7) for i in range(40)]
+        group.send(0, 1, tag=8)
+        finished = sum(handle.done() for handle in handles)
+        group.send(finished, 1, tag=8)
+        return [handle.result() for handle in handles]
+
+    def drain(group):
+        finished = [group.recv(0, 0, tag=8) for _ in range(2)][1]
+        return finished, [group.recv(np.empty(MIB, np.uint8), 0, tag=7).max() for _ in range(40)]
+
+    team[0].start(flood)
+    finished, received = team[1].run(drain)
+    assert finished < 16 and received == list(range(40)) and team[0].result()
+
+
+def test_messages_of_any_size_arrive_whatever_the_order_of_the_recvs(team):
+    def message(sender, tag, index):
+        dice = random.Random(f"{sender} {tag} {index}")
+        count = dice.choice([0, 1, 1023, 1024, 1025, 32_768, 32_769, 600_000])
+        return [np.arange(count) + dice.randrange(1000), np.int8(index)]
+
+    def shuffle_and_swap(group):
+        dice, peers = random.Random(group.rank), {*range(4)} - {group.rank}
+        streams = [(sends, peer, tag) for sends in (0, 1) for peer in peers for tag in (10, 11)]
+        counts, handles = dict.fromkeys(streams, 0), []
+        for stream in dice.sample(streams * 8, 8 * len(streams)):
+            sends, peer, tag = stream
+            x = message(group.rank if sends else peer, tag, counts[stream])
+            counts[stream] += 1
+            start = group.send_async if sends else group.recv_async
+            handles.append((start(x, peer, tag=tag), None if sends else x))
+        for handle, expected in handles:
+            np.testing.assert_equal(handle.result(), expected)
+
+    team.run(shuffle_and_swap)
+
+
+def test_messages_outlive_a_change_of_epoch(cluster, network):
+    def disagree_in_between(group):
+        start = group.recv_async if group.rank else group.send_async
+        handle = start(np.ones(4 * MIB), 1 - group.rank)
+        with pytest.raises(MismatchError):
+            group.barrier(name=str(group.rank))
+        return handle.result() is None or handle.result().sum()
+
+    assert cluster.team(2, network=network).run(disagree_in_between) == [True, 4 * MIB]
+
+
+def test_all_that_was_sent_outlives_the_sender(cluster, network):
+    sender, receiver = cluster.team(2, network=network)
+    receiver.start(lambda g: [g.recv(np.empty(3 * MIB, np.int8), 0).min() for _ in range(8)])
+    sender.run(lambda g: ([g.send(np.full(3 * MIB, i, np.int8), 1) for i in range(8)], g.close()))
+    assert receiver.result() == list(range(8))
+
+
+def test_ctrl_c_in_a_recv_closes_only_its_tag(cluster):
+    def interrupted(group):
+        threading.Timer(0.2, os.kill, [os.getpid(), signal.SIGINT]).start()
+        with pytest.raises(KeyboardInterrupt):
+            group.recv(0, 0)
+        with pytest.raises(RingfoldError, match="was interrupted"):
+            group.recv(0, 0)
+
+    sender, receiver = cluster.team(2)
+    receiver.run(interrupted)
+    sender.run(lambda group: group.send(4, 1, tag=1))
+    assert receiver.run(lambda group: group.recv(0, 0, tag=1)) == 4

@@ -1,0 +1,318 @@
+#include "core/channel.h"
+
+#include <stdexcept>
+#include <utility>
+
+namespace ringfold {
+namespace {
+
+using State = Transfer::State;
+
+void take_spans(SpanCursor& cursor, uint64_t bytes, Spans& spans) {
+  spans.clear();
+  for (; bytes > 0; bytes -= spans.back().size()) spans.push_back(cursor.take(bytes));
+}
+
+Header header_of(FrameKind kind, int64_t number, uint64_t bytes = 0) {
+  return {number, {}, static_cast<uint32_t>(bytes), kind};
+}
+
+}  // namespace
+
+void Channel::connect(std::unique_ptr<Link> link) {
+  if (!link->fits(kFrameBytes, 0))
+    throw std::invalid_argument("the link is too small for messages");
+  if (!is_closed_) link_ = std::move(link);
+}
+
+bool Channel::progress() {
+  if (!link_) return false;
+  try {
+    const bool has_read = read();
+    return write() || has_read;
+  } catch (const LinkBroken&) {
+    close();
+  } catch (const std::bad_alloc&) {
+    close();
+  }
+  return true;
+}
+
+void Channel::close() {
+  is_closed_ = true;
+  link_.reset();
+  lose_all();
+}
+
+void Channel::finish(const TransferPtr& transfer, State state) {
+  transfer->state = state;
+  finished_.push_back(transfer);
+}
+
+void Channel::require(bool condition) const {
+  if (!condition) throw LinkBroken{link_.get()};
+}
+
+// The sender.
+
+void SendChannel::post(TransferPtr transfer) {
+  unannounced_.push_back(std::move(transfer));
+  if (is_closed()) lose_all();
+}
+
+void SendChannel::cancel(const TransferPtr& transfer) {
+  auto is_it = [&](const auto& entry) { return entry.second == transfer; };
+  if (std::erase(unannounced_, transfer) || std::erase_if(requested_, is_it)) {
+    finish(transfer, State::kCancelled);
+  } else {
+    close();
+  }
+}
+
+bool SendChannel::has_frames_to_write() const {
+  return !unannounced_.empty() || !streams_.empty() || !withdrawn_.empty();
+}
+
+bool SendChannel::read() {
+  const Header* next = link_->peek();
+  if (!next) return false;
+  const Header header = *next;
+  require(header.bytes == 0);
+  link_->receive({});
+  if (header.kind == FrameKind::kCredit) {
+    credit_ += header.call;
+    return true;
+  }
+  require(header.kind == FrameKind::kGrant || header.kind == FrameKind::kDecline);
+  auto request = requested_.extract(header.call);
+  if (header.kind == FrameKind::kDecline) {
+    if (request) finish(request.mapped(), State::kDone);  // Any error is the receiver's.
+  } else if (request) {
+    const TransferPtr& transfer = request.mapped();
+    streams_.push_back(
+        {transfer, header.call, SpanCursor(transfer->data), transfer->envelope.bytes});
+  } else {
+    withdrawn_.push_back(header.call);
+  }
+  return true;
+}
+
+// The link holds one frame at a time, so a send is done as soon as its last frame is flushed.
+bool SendChannel::write() {
+  const bool was_unflushed = unflushed_ != nullptr;
+  if (!flush()) return false;
+  if (!has_frames_to_write() || !link_->has_room(0)) return was_unflushed;
+  if (!withdrawn_.empty()) {
+    link_->lend(header_of(FrameKind::kWithdrawn, withdrawn_.front()), {}, false);
+    withdrawn_.pop_front();
+  } else if (!unannounced_.empty()) {
+    write_envelope();
+  } else {
+    write_data();
+  }
+  flush();
+  return true;
+}
+
+void SendChannel::write_envelope() {
+  const TransferPtr transfer = std::move(unannounced_.front());
+  unannounced_.pop_front();
+  const Envelope& envelope = transfer->envelope;
+  const bool is_eager = envelope.bytes <= kLargestEagerBytes && credit_for(envelope) <= credit_;
+  const uint64_t inlined = is_eager && envelope.bytes <= kInlineBytes ? envelope.bytes : 0;
+  Stream stream{transfer, next_number_++, SpanCursor(transfer->data), envelope.bytes - inlined};
+  if (!is_eager) {
+    requested_[stream.number] = transfer;
+  } else if (stream.remaining) {
+    streams_.push_back(stream);
+  } else {
+    unflushed_ = transfer;
+  }
+  credit_ -= is_eager ? credit_for(envelope) : 0;
+
+  std::byte* frame = link_->reserve(sizeof envelope + inlined);
+  std::memcpy(frame, &envelope, sizeof envelope);
+  stream.cursor.read(frame + sizeof envelope, inlined);
+  const FrameKind kind = is_eager ? FrameKind::kEager : FrameKind::kRequest;
+  link_->commit(header_of(kind, stream.number, sizeof envelope + inlined));
+}
+
+void SendChannel::write_data() {
+  Stream& stream = streams_.front();
+  const uint64_t bytes = std::min(stream.remaining, kFrameBytes);
+  take_spans(stream.cursor, bytes, frame_);
+  link_->lend(header_of(FrameKind::kData, stream.number, bytes), frame_, false);
+  stream.remaining -= bytes;
+  if (stream.remaining == 0) {
+    unflushed_ = std::move(stream.transfer);
+    streams_.pop_front();
+  }
+}
+
+bool SendChannel::flush() {
+  if (!link_->flush()) return false;
+  if (unflushed_) finish(std::exchange(unflushed_, nullptr), State::kDone);
+  return true;
+}
+
+void SendChannel::lose_all() {
+  if (unflushed_) finish(std::exchange(unflushed_, nullptr), State::kLost);
+  for (const Stream& stream : std::exchange(streams_, {})) finish(stream.transfer, State::kLost);
+  for (const auto& [_, transfer] : std::exchange(requested_, {})) finish(transfer, State::kLost);
+  for (const TransferPtr& transfer : std::exchange(unannounced_, {}))
+    finish(transfer, State::kLost);
+}
+
+// The receiver.
+
+void ReceiveChannel::post(TransferPtr transfer) {
+  const auto message = std::ranges::find_if(messages_, [&](const Message& each) {
+    return !each.is_matched && each.envelope.tag == transfer->envelope.tag;
+  });
+  if (message != messages_.end()) {
+    match(*message, std::move(transfer));
+    retire_if_complete(message);
+  } else if (is_closed()) {
+    finish(transfer, State::kLost);
+  } else {
+    posted_.push_back(std::move(transfer));
+  }
+}
+
+void ReceiveChannel::cancel(const TransferPtr& transfer) {
+  if (std::erase(posted_, transfer)) {
+    finish(transfer, State::kCancelled);
+  } else {
+    close();
+  }
+}
+
+bool ReceiveChannel::read() {
+  const Header* next = link_->peek();
+  if (!next) return false;
+  const Header header = *next;
+  if (header.kind == FrameKind::kData) return read_data(header);
+  if (header.kind != FrameKind::kWithdrawn) return read_envelope(header);
+  const Position message = find(header.call);
+  require(header.bytes == 0 && message->transfer && !message->is_eager);
+  link_->receive({});
+  finish(message->transfer, State::kLost);
+  messages_.erase(message);
+  return true;
+}
+
+bool ReceiveChannel::read_envelope(const Header& header) {
+  const bool is_eager = header.kind == FrameKind::kEager;
+  require((is_eager || header.kind == FrameKind::kRequest) && header.bytes >= sizeof(Envelope) &&
+          header.bytes <= sizeof(Envelope) + (is_eager ? kInlineBytes : 0));
+  const std::byte* frame = link_->borrow(staging_.take(sizeof(Envelope) + kInlineBytes));
+  if (!frame) return false;
+  Envelope envelope;
+  std::memcpy(&envelope, frame, sizeof envelope);
+  const uint64_t inlined = header.bytes - sizeof envelope;
+  if (is_eager) {
+    kept_credit_ += credit_for(envelope);
+    require(inlined <= envelope.bytes && envelope.bytes <= kLargestEagerBytes &&
+            kept_credit_ <= kCreditBytes);
+  }
+
+  messages_.push_back({header.call, envelope, is_eager, envelope.bytes});
+  Message& message = messages_.back();
+  const auto recv = std::ranges::find_if(
+      posted_, [&](const TransferPtr& each) { return each->envelope.tag == envelope.tag; });
+  if (recv != posted_.end()) {
+    match(message, std::move(*recv));
+    posted_.erase(recv);
+  }
+  if (is_eager && !message.transfer) {
+    message.kept = std::make_unique_for_overwrite<std::byte[]>(envelope.bytes);
+    message.kept_spans = {Span(message.kept.get(), envelope.bytes)};
+    message.cursor = SpanCursor(message.kept_spans);
+  }
+  message.cursor.write(frame + sizeof envelope, inlined);
+  message.remaining -= inlined;
+  link_->release();
+  retire_if_complete(std::prev(messages_.end()));
+  return true;
+}
+
+bool ReceiveChannel::read_data(const Header& header) {
+  const Position message = find(header.call);
+  require(header.bytes <= message->remaining && (message->kept || message->transfer));
+  if (frame_.empty()) take_spans(message->cursor, header.bytes, frame_);
+  if (!link_->receive(frame_)) return false;
+  frame_.clear();
+  message->remaining -= header.bytes;
+  retire_if_complete(message);
+  return true;
+}
+
+ReceiveChannel::Position ReceiveChannel::find(int64_t number) {
+  // Bytes mostly belong to a recent message, however many older ones are kept.
+  const auto found = std::find_if(messages_.rbegin(), messages_.rend(),
+                                  [&](const Message& each) { return each.number == number; });
+  require(found != messages_.rend());
+  return std::prev(found.base());
+}
+
+void ReceiveChannel::match(Message& message, TransferPtr transfer) {
+  const Envelope& expected = transfer->envelope;
+  const bool agrees =
+      message.envelope.signature == expected.signature && message.envelope.bytes == expected.bytes;
+  message.is_matched = true;
+  if (!message.is_eager) {
+    if (!agrees) message.remaining = 0;
+    const FrameKind reply = message.remaining ? FrameKind::kGrant : FrameKind::kDecline;
+    replies_.push_back(header_of(reply, message.number));
+  }
+  if (!agrees) {
+    transfer->received = message.envelope;
+    finish(transfer, State::kMismatch);
+    return;
+  }
+  if (!message.kept) message.cursor = SpanCursor(transfer->data);
+  message.transfer = std::move(transfer);
+}
+
+void ReceiveChannel::retire_if_complete(Position message) {
+  if (message->remaining || !message->is_matched) return;
+  if (const TransferPtr& recv = message->transfer) {
+    if (message->kept) SpanCursor(recv->data).write(message->kept.get(), message->envelope.bytes);
+    finish(recv, State::kDone);
+  }
+  if (message->is_eager) owed_credit_ += credit_for(message->envelope);
+  if (owed_credit_ >= kCreditBytes / 4) {
+    kept_credit_ -= owed_credit_;
+    replies_.push_back(header_of(FrameKind::kCredit, std::exchange(owed_credit_, 0)));
+  }
+  messages_.erase(message);
+}
+
+bool ReceiveChannel::write() {
+  if (is_mute_) replies_.clear();
+  try {
+    if (is_mute_ || !link_->flush() || replies_.empty() || !link_->has_room(0)) return false;
+    link_->lend(replies_.front(), {}, false);
+    replies_.pop_front();
+    link_->flush();
+  } catch (const LinkBroken&) {
+    is_mute_ = true;  // The sender has gone, but what it sent can still be read.
+  }
+  return true;
+}
+
+void ReceiveChannel::lose_all() {
+  for (const Message& message : messages_) {
+    if (message.transfer) finish(message.transfer, State::kLost);
+  }
+  // A message that came after a lost one with its tag would take that one's place, so it goes too.
+  std::vector<int64_t> broken_tags;
+  std::erase_if(messages_, [&](const Message& message) {
+    if (message.remaining || !message.is_eager) broken_tags.push_back(message.envelope.tag);
+    return std::ranges::count(broken_tags, message.envelope.tag) > 0;
+  });
+  for (const TransferPtr& transfer : std::exchange(posted_, {})) finish(transfer, State::kLost);
+  replies_.clear();
+}
+
+}  // namespace ringfold

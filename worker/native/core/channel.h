@@ -1,0 +1,170 @@
+// The messages of send and recv between two workers in one direction, with all tags on one link.
+//
+// A short message is sent eagerly, and the receiver keeps it until its recv is posted. Credits
+// bound what it has to keep. Any other message makes a rendezvous, so it holds up no other tag:
+//
+//     sender                               receiver
+//     kEager: envelope and first bytes ->
+//     kData...                         ->
+//                                      <-  kCredit, now and then, for what recv has taken
+//     kRequest: envelope               ->
+//                                      <-  kGrant at the recv, or kDecline if it wants no bytes
+//     kData..., or else kWithdrawn     ->
+//
+// A frame's `call` is its message's number, or for kCredit an amount. Messenger's mutex guards
+// every channel.
+#pragma once
+
+#include <deque>
+#include <list>
+#include <map>
+#include <memory>
+
+#include "core/link.h"
+
+namespace ringfold {
+
+// What the two ends of a message must agree on, and a description of it for when they do not.
+struct Envelope {
+  int64_t tag;
+  uint64_t bytes;
+  Signature signature;
+  std::array<char, 224> summary;
+};
+
+// One send or one recv.
+struct Transfer : std::enable_shared_from_this<Transfer> {
+  enum class State { kPending, kDone, kMismatch, kLost, kCancelled };
+
+  uint64_t peer;
+  bool sends;
+  bool is_awaited;  // By the thread that posted it. Otherwise Messenger::collect() returns it.
+  Envelope envelope;
+  Spans data;
+
+  std::atomic<State> state = State::kPending;
+  Envelope received = {};  // After kMismatch, the envelope that came.
+};
+
+using TransferPtr = std::shared_ptr<Transfer>;
+
+class Channel {
+ public:
+  static constexpr uint64_t kFrameBytes = 256 << 10;
+  static constexpr uint64_t kLargestEagerBytes = 4 << 20;
+  // The most that a receiver keeps of one sender's messages.
+  static constexpr uint64_t kCreditBytes = 16 << 20;
+
+  // Transfers are added to `finished` as they end.
+  explicit Channel(std::vector<TransferPtr>& finished) : finished_(finished) {}
+  virtual ~Channel() = default;
+
+  void connect(std::unique_ptr<Link> link);
+  virtual void post(TransferPtr transfer) = 0;
+  // Cancelling a transfer whose bytes are on their way closes the channel.
+  virtual void cancel(const TransferPtr& transfer) = 0;
+  // Moves at most a frame each way, and returns whether it moved any.
+  bool progress();
+  // Pending transfers are lost, and so are later ones, except for messages that have arrived.
+  void close();
+
+  Link* link() const { return link_.get(); }
+  bool is_closed() const { return is_closed_; }
+  virtual bool has_frames_to_write() const = 0;
+
+ protected:
+  // The most that travels with the envelope. It has to be copied out on arrival.
+  static constexpr uint64_t kInlineBytes = 8 << 10;
+
+  static uint64_t credit_for(const Envelope& envelope) { return sizeof envelope + envelope.bytes; }
+
+  virtual bool read() = 0;
+  virtual bool write() = 0;
+  virtual void lose_all() = 0;
+  void finish(const TransferPtr& transfer, Transfer::State state);
+  // For a peer that breaks the protocol.
+  void require(bool condition) const;
+
+  std::unique_ptr<Link> link_;
+
+ private:
+  std::vector<TransferPtr>& finished_;
+  bool is_closed_ = false;
+};
+
+class SendChannel final : public Channel {
+ public:
+  using Channel::Channel;
+
+  void post(TransferPtr transfer) override;
+  void cancel(const TransferPtr& transfer) override;
+  bool has_frames_to_write() const override;
+
+ private:
+  struct Stream {
+    TransferPtr transfer;
+    int64_t number;
+    SpanCursor cursor;
+    uint64_t remaining;
+  };
+
+  bool read() override;
+  bool write() override;
+  void lose_all() override;
+  void write_envelope();
+  void write_data();
+  bool flush();
+
+  std::deque<TransferPtr> unannounced_;
+  std::map<int64_t, TransferPtr> requested_;
+  std::deque<Stream> streams_;
+  std::deque<int64_t> withdrawn_;
+  TransferPtr unflushed_;  // Its last frame is in the link.
+  int64_t next_number_ = 0;
+  uint64_t credit_ = kCreditBytes;
+  Spans frame_;
+};
+
+class ReceiveChannel final : public Channel {
+ public:
+  using Channel::Channel;
+
+  void post(TransferPtr transfer) override;
+  void cancel(const TransferPtr& transfer) override;
+  bool has_frames_to_write() const override { return !replies_.empty(); }
+
+ private:
+  // A message whose envelope has come.
+  struct Message {
+    int64_t number;
+    Envelope envelope;
+    bool is_eager;
+    uint64_t remaining;
+    bool is_matched = false;
+    TransferPtr transfer = nullptr;  // Its recv, unless that has already ended in a mismatch.
+    std::unique_ptr<std::byte[]> kept = nullptr;  // Its bytes, if they have no recv to go to.
+    Spans kept_spans = {};
+    SpanCursor cursor = {};
+  };
+  using Position = std::list<Message>::iterator;
+
+  bool read() override;
+  bool write() override;
+  void lose_all() override;
+  bool read_envelope(const Header& header);
+  bool read_data(const Header& header);
+  Position find(int64_t number);
+  void match(Message& message, TransferPtr transfer);
+  void retire_if_complete(Position message);
+
+  std::list<TransferPtr> posted_;
+  std::list<Message> messages_;  // In the order sent.
+  std::deque<Header> replies_;
+  uint64_t kept_credit_ = 0;  // What the sender has spent, and has not been given back.
+  uint64_t owed_credit_ = 0;
+  bool is_mute_ = false;
+  Spans frame_;  // Where the frame that is arriving goes.
+  Arena staging_;
+};
+
+}  // namespace ringfold

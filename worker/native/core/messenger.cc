@@ -1,0 +1,203 @@
+#include "core/messenger.h"
+
+#include <signal.h>
+
+#include <utility>
+
+namespace ringfold {
+namespace {
+
+// While callers drive their own transfers, the progress thread only looks in this often. If it
+// slept on the links, every message would pay for waking it.
+constexpr int kNapMilliseconds = 1;
+
+bool is_pending(const Transfer& transfer) { return transfer.state == Transfer::State::kPending; }
+
+}  // namespace
+
+Messenger::Messenger(Clock::duration spin) : spin_(spin) {
+  // Signals are for Python's threads, so the new thread starts with all of them blocked.
+  sigset_t all, before;
+  sigfillset(&all);
+  pthread_sigmask(SIG_SETMASK, &all, &before);
+  const auto restore = [](sigset_t* mask) { pthread_sigmask(SIG_SETMASK, mask, nullptr); };
+  const std::unique_ptr<sigset_t, decltype(restore)> restorer(&before);
+  thread_ = std::thread(&Messenger::serve, this);
+  pthread_setname_np(thread_.native_handle(), "ringfold-p2p");
+}
+
+// Callers.
+
+void Messenger::connect(ChannelKey key, const LinkMaker& make_link) {
+  const Lock held = lock();
+  Channel& target = channel(key);
+  if (target.link()) throw std::logic_error("the channel already has its link");
+  target.connect(make_link(traffic_));
+  if (target.is_closed()) news_.closed.push_back(key);
+  has_news_.notify_all();
+  wakeup_.signal();
+}
+
+void Messenger::post(const TransferPtr& transfer) {
+  const Lock held = lock();
+  const ChannelKey key{transfer->peer, transfer->sends};
+  Channel& target = channel(key);
+  const bool is_first_unawaited = !transfer->is_awaited && unawaited_++ == 0;
+  update(key, target, [&] { target.post(transfer); });
+  progress(key, target);
+  if (is_first_unawaited) has_news_.notify_all();
+  if (!transfer->is_awaited || target.has_frames_to_write()) wakeup_.signal();
+}
+
+bool Messenger::wait(const Transfer& transfer, Clock::duration timeout) {
+  if (!is_pending(transfer)) return true;
+  Lock held = lock();
+  const ChannelKey key{transfer.peer, transfer.sends};
+  Channel& own = channel(key);
+  const auto deadline = Clock::now() + timeout;
+  Spinner spinner(spin_);
+  while (true) {
+    ++waits_;
+    const bool has_moved = progress(key, own);
+    if (!is_pending(transfer)) return true;
+    if (has_moved && Clock::now() >= deadline) return false;
+    if (!spin(held, spinner, has_moved)) break;
+  }
+  ++sleepers_;
+  wakeup_.signal();
+  transfer_ended_.wait_until(held, deadline, [&] { return !is_pending(transfer); });
+  --sleepers_;
+  return !is_pending(transfer);
+}
+
+void Messenger::cancel(const TransferPtr& transfer) {
+  const Lock held = lock();
+  if (!is_pending(*transfer)) return;
+  const ChannelKey key{transfer->peer, transfer->sends};
+  Channel& target = channel(key);
+  update(key, target, [&] { target.cancel(transfer); });
+  wakeup_.signal();
+}
+
+void Messenger::close(ChannelKey key) {
+  const Lock held = lock();
+  Channel& target = channel(key);
+  update(key, target, [&] { target.close(); });
+  wakeup_.signal();
+}
+
+Messenger::News Messenger::collect(Clock::duration tick) {
+  Lock held = lock();
+  auto has_news = [&] { return is_stopped_ || !news_.finished.empty() || !news_.closed.empty(); };
+  has_news_.wait(held, [&] { return has_news() || unawaited_ > 0; });
+  has_news_.wait_for(held, tick, has_news);
+  return std::exchange(news_, {});
+}
+
+void Messenger::stop() {
+  {
+    const Lock held = lock();
+    if (std::exchange(is_stopped_, true)) return;
+    for (auto& [key, each] : channels_) update(key, *each, [&] { each->close(); });
+    has_news_.notify_all();
+    wakeup_.signal();
+  }
+  thread_.join();
+}
+
+// Channels.
+
+Channel& Messenger::channel(ChannelKey key) {
+  std::unique_ptr<Channel>& found = channels_[key];
+  if (!found && key.second) found = std::make_unique<SendChannel>(just_finished_);
+  if (!found) found = std::make_unique<ReceiveChannel>(just_finished_);
+  if (is_stopped_) found->close();
+  return *found;
+}
+
+// Does something to a channel, and tells whoever waits for what that has ended.
+template <typename Action>
+void Messenger::update(ChannelKey key, Channel& channel, Action action) {
+  const bool had_link = channel.link();
+  action();
+  if (had_link && !channel.link()) {
+    news_.closed.push_back(key);
+    has_news_.notify_all();
+  }
+  for (TransferPtr& transfer : just_finished_) {
+    if (transfer->is_awaited) {
+      transfer_ended_.notify_all();
+    } else {
+      --unawaited_;
+      news_.finished.push_back(std::move(transfer));
+      has_news_.notify_all();
+    }
+  }
+  just_finished_.clear();
+}
+
+bool Messenger::progress(ChannelKey key, Channel& channel) {
+  bool has_moved = false;
+  update(key, channel, [&] { has_moved = channel.progress(); });
+  return has_moved;
+}
+
+bool Messenger::progress_all() {
+  bool has_moved = false;
+  for (auto& [key, each] : channels_) has_moved |= progress(key, *each);
+  return has_moved;
+}
+
+// Waiting.
+
+Messenger::Lock Messenger::lock() {
+  ++contenders_;
+  Lock held(mutex_);
+  --contenders_;
+  return held;
+}
+
+// Lets go of the mutex for a moment. False means that it is time to sleep.
+bool Messenger::spin(Lock& held, Spinner& spinner, bool has_moved) {
+  held.unlock();
+  if (has_moved) spinner.restart();
+  const bool goes_on = has_moved || spinner.spin();
+  while (contenders_ > 0) sched_yield();
+  held.lock();
+  return goes_on;
+}
+
+void Messenger::serve() {
+  Lock held = lock();
+  Spinner spinner(spin_);
+  uint64_t waits_seen = 0;
+  while (!is_stopped_) {
+    const bool has_moved = progress_all();
+    const bool is_needed = unawaited_ > 0 || sleepers_ > 0;
+    const bool naps = std::exchange(waits_seen, waits_) != waits_ && !is_needed;
+    if (!naps && (has_moved || unawaited_ > 0) && spin(held, spinner, has_moved)) continue;
+    if (!is_stopped_) sleep(held, naps);
+  }
+}
+
+void Messenger::sleep(Lock& held, bool naps) {
+  std::vector<pollfd> watched{wakeup_.watch()};
+  std::vector<Channel*> armed;
+  for (auto& [key, each] : channels_) {
+    if (naps || !each->link()) continue;
+    const short events = each->link()->prepare_to_sleep({true, each->has_frames_to_write()});
+    watched.push_back({each->link()->socket, events, 0});
+    armed.push_back(each.get());
+  }
+  if (naps || !progress_all()) {
+    held.unlock();
+    poll(watched.data(), watched.size(), naps ? kNapMilliseconds : -1);
+    held = lock();
+  }
+  wakeup_.clear(watched.front());
+  for (size_t i = 0; i < armed.size(); ++i) {
+    if (Link* link = armed[i]->link()) link->wake(watched[i + 1].revents);
+  }
+}
+
+}  // namespace ringfold

@@ -1,0 +1,85 @@
+#include "core/pool.h"
+
+#include <sys/mman.h>
+
+#include <bit>
+#include <cstdint>
+#include <new>
+
+namespace ringfold {
+namespace {
+
+constexpr size_t kHugePage = 2 << 20;
+
+// Eight classes for each doubling, so a block is at most an eighth larger than was asked.
+size_t size_class(size_t bytes) {
+  size_t step = std::bit_floor(bytes) / 8;
+  return (bytes + step - 1) / step * step;
+}
+
+std::byte* map(size_t bytes) {
+  size_t slack = bytes >= kHugePage ? kHugePage : 0;
+  void* start =
+      mmap(nullptr, bytes + slack, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (start == MAP_FAILED) throw std::bad_alloc();
+  auto* memory = static_cast<std::byte*>(start);
+  if (slack) {
+    size_t lead = -reinterpret_cast<uintptr_t>(start) & (kHugePage - 1);
+    if (lead) munmap(memory, lead);
+    memory += lead;
+    munmap(memory + bytes, slack - lead);
+    madvise(memory, bytes, MADV_HUGEPAGE);
+  }
+  return memory;
+}
+
+}  // namespace
+
+void prefer_huge_pages(Span memory) {
+  if (memory.size() < 2 * kHugePage) return;
+  memory = memory.subspan(-reinterpret_cast<uintptr_t>(memory.data()) % kHugePage);
+  madvise(memory.data(), memory.size() / kHugePage * kHugePage, MADV_HUGEPAGE);
+}
+
+Pool::Block::~Block() {
+  if (pool_) pool_->give_back(memory_);
+}
+
+Pool::Block Pool::take(size_t bytes) {
+  std::byte* memory;
+  if (auto found = idle_.find(size_class(bytes)); found != idle_.end() && !found->second.empty()) {
+    memory = found->second.back().memory;
+    found->second.pop_back();
+    idle_bytes_ -= found->first;
+  } else {
+    shrink(limit_on_miss_, Clock::now());
+    memory = map(size_class(bytes));
+  }
+  live_bytes_ += bytes;
+  return Block(shared_from_this(), Span(memory, bytes));
+}
+
+void Pool::give_back(Span memory) {
+  live_bytes_ -= memory.size();
+  const auto now = Clock::now();
+  idle_[size_class(memory.size())].push_back({memory.data(), now});
+  idle_bytes_ += size_class(memory.size());
+  shrink(limit_, now);
+}
+
+// Unmaps the longest-idle blocks while over `limit`, sparing those that came after `idle_since`.
+void Pool::shrink(size_t limit, Clock::time_point idle_since) {
+  while (idle_bytes_ > limit) {
+    std::erase_if(idle_, [](const auto& entry) { return entry.second.empty(); });
+    auto oldest = std::min_element(idle_.begin(), idle_.end(), [](const auto& a, const auto& b) {
+      return a.second.front().since < b.second.front().since;
+    });
+    auto& [bytes, blocks] = *oldest;
+    if (blocks.front().since > idle_since) return;
+    munmap(blocks.front().memory, bytes);
+    blocks.pop_front();
+    idle_bytes_ -= bytes;
+  }
+}
+
+}  // namespace ringfold

@@ -1,0 +1,99 @@
+// What Python asks the pump to do. A program names links and byte ranges by number, and knows no
+// dtype and no algorithm. It is immutable.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "core/kernel.h"
+
+namespace ringfold {
+
+enum class Place { kMemory, kScratch, kLink };
+
+struct Operand {
+  Place place;
+  uint32_t index;   // Of a space, of one of the lane's scratch registers, or of a link.
+  uint64_t offset;  // In bytes, within a space.
+  Format format;
+};
+
+inline bool is_link(const Operand& operand) { return operand.place == Place::kLink; }
+
+// Gives the same bytes to every target: those of its one source, or the kernel's result.
+struct Step {
+  uint64_t elements;
+  std::shared_ptr<const Kernel> kernel;
+  std::vector<Operand> sources;
+  std::vector<Operand> targets;
+};
+
+// Lanes run side by side. Each runs its steps in order on the first `window` slices of their
+// operands, then again on the next `window`, and so on.
+struct Phase {
+  uint64_t slice_elements;
+  uint32_t window;
+  int32_t contributors;  // Passed on to the kernels.
+  std::vector<std::vector<Step>> lanes;
+  bool zero_copy;  // Whether memory may be read as late as when the peer receives it.
+
+  // Derived by Program.
+  uint32_t registers = 0;
+  uint64_t slice_bytes = 0;
+  std::vector<uint64_t> slices_of_lane = {};
+};
+
+// A range of one of the call's buffers, or else padding.
+struct Extent {
+  static constexpr int32_t kZeros = -1;    // Padding that is read.
+  static constexpr int32_t kDiscard = -2;  // Padding that is written.
+  static constexpr uint64_t kMostPaddingBytes = 2048;
+
+  int32_t buffer;
+  uint64_t offset;
+  uint64_t bytes;
+};
+
+// Extents that are addressed as if they lay end to end.
+struct Space {
+  explicit Space(std::vector<Extent> parts);
+
+  std::vector<Extent> extents;
+  std::vector<uint64_t> ends;
+  uint64_t bytes = 0;
+};
+
+// How neighbours on a ring make sure that they are in the same call. pump.h gives the rules.
+struct SignatureCheck {
+  uint32_t successor;  // Both are indices of links.
+  uint32_t predecessor;
+  bool is_implied;  // Whether the program's own frames bring every rank word from every other.
+};
+
+// Checks itself when built, so that running it touches no byte outside its buffers.
+struct Program {
+  Program(std::vector<uint64_t> links, std::vector<Space> spaces, std::vector<Phase> phases,
+          std::optional<SignatureCheck> signature_check, bool closes);
+
+  std::vector<uint64_t> links;  // The keys under which the links were given to the pump.
+  std::vector<Space> spaces;
+  std::vector<Phase> phases;
+  std::optional<SignatureCheck> signature_check;
+  bool closes;  // Whether the last phase is the closing barrier.
+
+  // What it needs of each of the call's buffers, and of each link.
+  struct Need {
+    uint64_t bytes = 0;
+    bool writable = false;
+  };
+  std::vector<Need> buffers;
+  uint64_t largest_frame_bytes = 0;
+  uint32_t largest_window = 0;
+
+ private:
+  void check(Phase& phase, const Step& step);
+};
+
+}  // namespace ringfold

@@ -1,0 +1,65 @@
+// What the files of the Python face share. ringfold/_native/extension.pyi gives its types.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include <string>
+
+#include "core/call_queue.h"
+#include "links/links.h"
+
+namespace ringfold {
+
+namespace nb = nanobind;
+
+void bind_arrays(nb::module_& m);
+void bind_programs(nb::module_& m);
+void bind_kernels(nb::module_& m);
+void bind_calls(nb::module_& m);
+void bind_jit_calls(nb::module_& m);
+void bind_messenger(nb::module_& m);
+
+// arrays.cc. Arrays are NumPy's, and whoever uses their memory keeps a reference to them.
+
+// Raises ValueError unless it is a C-contiguous array. None has no memory.
+Span memory_of(nb::handle array);
+Spans memory_of_each(nb::handle arrays);
+bool is_contiguous(nb::handle array);
+bool is_writable(nb::handle array);
+// A new array, from the result pool if it is large.
+nb::object allocate(const std::vector<intptr_t>& shape, nb::handle dtype);
+
+// calls.cc.
+
+// The native half of a prepared call, which ringfold.runtime.prepared.PreparedCall extends.
+struct PreparedCall {
+  Signature signature;  // Both are those of a call without a name.
+  std::string label;
+  // Of the result, if the call takes one array and returns one. Otherwise the dtype is empty.
+  std::vector<intptr_t> result_shape = {};
+  nb::object result_dtype = {};
+  BoundProgram bound = {};
+};
+
+// Python handles signals only on its main thread, so only that thread's calls pause for them.
+bool is_main_thread();
+
+inline Signature signature_from(const nb::bytes& bytes) {
+  Signature signature;
+  if (bytes.size() != signature.size()) throw nb::value_error("a signature has 16 bytes");
+  std::memcpy(signature.data(), bytes.data(), signature.size());
+  return signature;
+}
+
+inline Clock::duration from_seconds(double seconds) {
+  return std::chrono::duration_cast<Clock::duration>(std::chrono::duration<double>(seconds));
+}
+
+// A link over `socket`, or through `segment` if that is a descriptor.
+inline std::unique_ptr<Link> make_link(Traffic& traffic, int socket, std::optional<int> segment,
+                                       SegmentShape shape, bool has_dialled) {
+  return segment ? make_shared_link(socket, traffic, *segment, shape, has_dialled)
+                 : make_tcp_link(socket, traffic);
+}
+
+}  // namespace ringfold

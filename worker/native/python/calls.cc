@@ -1,0 +1,134 @@
+// The ways into the call queue for eager calls, blocking and asynchronous.
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include "python/bindings.h"
+
+namespace ringfold {
+namespace {
+
+// How long a submission waits for a progress thread that is still running Python.
+constexpr auto kHandoverTime = std::chrono::milliseconds(20);
+
+std::atomic<unsigned long> main_thread;
+
+// A call in the queue, with all that it must keep alive.
+struct QueuedCall : Call {
+  nb::object task;
+  std::string own_label;
+  Spans own_buffers;
+};
+
+// Returns kQueued, having done nothing, if it cannot take the turn.
+Status run_on_this_thread(CallQueue& queue, const Call& call) {
+  if (!queue.try_take_turn()) return Status::kQueued;
+  const bool pauses = is_main_thread();
+  nb::gil_scoped_release released;
+  const Status status = queue.attempt(call, pauses);
+  if (status == Status::kDone) queue.release_turn();
+  return status;
+}
+
+int run(CallQueue& queue, const PreparedCall& prepared, const nb::bytes& signature,
+        std::string_view label, const nb::list& arrays) {
+  const Spans buffers = memory_of_each(arrays);
+  const Call call{&prepared.bound, signature_from(signature), label, buffers};
+  return static_cast<int>(run_on_this_thread(queue, call));
+}
+
+// run() for the commonest call, which has one array and no name. It also allocates the result.
+nb::object run_array(CallQueue& queue, const PreparedCall& prepared, nb::handle array) {
+  if (!prepared.result_dtype || !is_contiguous(array)) return nb::none();
+  nb::object result;
+  try {
+    result = allocate(prepared.result_shape, prepared.result_dtype);
+  } catch (const std::exception&) {
+    return nb::none();  // The general path meets the same error, and tells the other workers.
+  }
+  const std::array buffers{memory_of(array), memory_of(result)};
+  const Status status =
+      run_on_this_thread(queue, {&prepared.bound, prepared.signature, prepared.label, buffers});
+  return status == Status::kDone ? result : nb::make_tuple(static_cast<int>(status), result);
+}
+
+// `task` must keep the prepared call and the arrays alive.
+void submit(CallQueue& queue, nb::object task, const PreparedCall& prepared,
+            const nb::bytes& signature, std::string label, const nb::list& arrays) {
+  auto call = std::make_unique<QueuedCall>();
+  call->task = std::move(task);
+  call->bound = &prepared.bound;
+  call->signature = signature_from(signature);
+  call->label = call->own_label = std::move(label);
+  call->buffers = call->own_buffers = memory_of_each(arrays);
+  const bool needs_gil = !queue.is_awaiting_turn();
+  if (!queue.enqueue(call.release()) || !needs_gil) return;
+  // Once the progress thread has the call, it needs no GIL, whatever the caller does next.
+  nb::gil_scoped_release released;
+  const auto deadline = Clock::now() + kHandoverTime;
+  while (queue.has_queued_calls() && Clock::now() < deadline) {
+    std::this_thread::sleep_for(std::chrono::microseconds(10));
+  }
+}
+
+// Returns the next task and the status of its attempt. The thread then has the turn.
+nb::tuple serve(CallQueue& queue) {
+  std::unique_ptr<QueuedCall> call;
+  Status status = Status::kNotStarted;
+  {
+    nb::gil_scoped_release released;
+    call.reset(static_cast<QueuedCall*>(queue.await_turn()));
+    if (call) status = queue.attempt(*call, /*pauses=*/false);
+  }
+  return nb::make_tuple(call ? call->task : nb::none(), static_cast<int>(status));
+}
+
+}  // namespace
+
+bool is_main_thread() { return PyThread_get_thread_ident() == main_thread; }
+
+void bind_calls(nb::module_& m) {
+  nb::class_<PreparedCall>(m, "PreparedCall")
+      .def("__init__",
+           [](PreparedCall* self, const nb::bytes& signature, std::string label) {
+             new (self) PreparedCall{signature_from(signature), std::move(label)};
+           })
+      .def("set_result",
+           [](PreparedCall& self, std::vector<intptr_t> shape, nb::object dtype) {
+             self.result_shape = std::move(shape);
+             self.result_dtype = std::move(dtype);
+           })
+      .def("bind", [](PreparedCall& self, std::shared_ptr<const Program> program, uint32_t epoch) {
+        self.bound = {std::move(program), epoch};
+      });
+
+  nb::class_<CallQueue>(m, "CallQueue")
+      .def("__init__",
+           [](CallQueue* self, double spin_seconds, unsigned long main_thread_id) {
+             main_thread = main_thread_id;
+             new (self) CallQueue(from_seconds(spin_seconds));
+           })
+      .def("run", &run)
+      .def("run_array", &run_array)
+      .def("submit", &submit)
+      .def("wake", [](CallQueue& queue) { queue.enqueue(nullptr); })
+      .def("serve", &serve)
+      .def("try_take_turn", &CallQueue::try_take_turn)
+      .def("release_turn",
+           [](CallQueue& queue) {
+             // An exception from a signal handler can leave Python unsure whether it still has it.
+             if (queue.has_turn()) queue.release_turn();
+           })
+      .def("refuse_callers", &CallQueue::refuse_callers)
+      .def("set_gate", &CallQueue::set_gate)
+      .def("set_counters", &CallQueue::set_counters)
+      .def("set_label", &CallQueue::set_label)
+      .def_prop_ro("has_turn", &CallQueue::has_turn)
+      .def_prop_ro("entered", &CallQueue::entered)
+      .def_prop_ro("finished", &CallQueue::finished)
+      .def_prop_ro("label", &CallQueue::label)
+      .def_prop_ro("pump", [](CallQueue& queue) -> Pump& { return queue.pump; });
+}
+
+}  // namespace ringfold

@@ -1,0 +1,101 @@
+// send and recv.
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/vector.h>
+
+#include "core/messenger.h"
+#include "python/bindings.h"
+
+namespace ringfold {
+namespace {
+
+// A forked child has none of the threads, so destroying its copy would wait for ever.
+std::shared_ptr<Messenger> make_messenger(double spin_seconds) {
+  return {new Messenger(from_seconds(spin_seconds)), [owner = getpid()](Messenger* messenger) {
+            if (getpid() == owner) delete messenger;
+          }};
+}
+
+// The caller keeps the arrays alive until the transfer has ended.
+TransferPtr make_transfer(uint64_t peer, bool sends, bool is_awaited, int64_t tag,
+                          const nb::bytes& signature, const nb::bytes& summary,
+                          const nb::list& arrays) {
+  auto transfer = std::make_shared<Transfer>();
+  transfer->peer = peer;
+  transfer->sends = sends;
+  transfer->is_awaited = is_awaited;
+  transfer->data = memory_of_each(arrays);
+  Envelope& envelope = transfer->envelope = {tag, 0, signature_from(signature), {}};
+  for (Span span : transfer->data) envelope.bytes += span.size();
+  std::copy_n(summary.c_str(), std::min(summary.size(), envelope.summary.size()),
+              envelope.summary.begin());
+  return transfer;
+}
+
+nb::bytes summary_of(const Envelope& envelope) {
+  return nb::bytes(envelope.summary.data(),
+                   strnlen(envelope.summary.data(), envelope.summary.size()));
+}
+
+}  // namespace
+
+void bind_messenger(nb::module_& m) {
+  using State = Transfer::State;
+  using Released = nb::call_guard<nb::gil_scoped_release>;
+  m.attr("MESSAGE_FRAME_BYTES") = Channel::kFrameBytes;
+
+  // The messenger holds transfers by their own shared_ptr, so that its thread never needs the GIL.
+  nb::class_<Transfer>(m, "Transfer")
+      .def(nb::new_(&make_transfer))
+      .def_prop_ro("is_done", [](const Transfer& self) { return self.state == State::kDone; })
+      .def_prop_ro("is_mismatch",
+                   [](const Transfer& self) { return self.state == State::kMismatch; })
+      .def_prop_ro("expected", [](const Transfer& self) { return summary_of(self.envelope); })
+      .def_prop_ro("received", [](const Transfer& self) { return summary_of(self.received); });
+
+  nb::class_<Messenger>(m, "Messenger")
+      .def(nb::new_(&make_messenger))
+      .def(
+          "connect",
+          [](Messenger& self, uint64_t peer, bool sends, int socket, std::optional<int> segment,
+             SegmentShape shape) {
+            self.connect({peer, sends}, [&](Traffic& traffic) {
+              return make_link(traffic, socket, segment, shape, /*has_dialled=*/sends);
+            });
+          },
+          nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), Released())
+      .def(
+          "post",
+          [](Messenger& self, Transfer& transfer, double seconds) {
+            self.post(transfer.shared_from_this());
+            return transfer.is_awaited && self.wait(transfer, from_seconds(seconds));
+          },
+          Released())
+      .def(
+          "wait",
+          [](Messenger& self, const Transfer& transfer, double seconds) {
+            return self.wait(transfer, from_seconds(seconds));
+          },
+          Released())
+      .def(
+          "cancel",
+          [](Messenger& self, Transfer& transfer) { self.cancel(transfer.shared_from_this()); },
+          Released())
+      .def(
+          "close",
+          [](Messenger& self, uint64_t peer, bool sends) {
+            self.close({peer, sends});
+          },
+          Released())
+      .def(
+          "collect",
+          [](Messenger& self, double tick_seconds) {
+            Messenger::News news = self.collect(from_seconds(tick_seconds));
+            return std::pair(std::move(news.finished), std::move(news.closed));
+          },
+          Released())
+      .def("stop", &Messenger::stop, Released());
+}
+
+}  // namespace ringfold

@@ -1,0 +1,31 @@
+"""Finds out whether all the members run the same machine code for a fold.
+
+Workers may differ in CPU, in jaxlib and in kernel path, and each of those can change a float
+result's bits. Comparing the code itself covers them all, and makes `attach` compile nothing.
+"""
+
+from collections.abc import Generator, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from ringfold.collectives.requests import Round
+from ringfold.lowering.transfers import Piece, Site, Transfer
+from ringfold.schedules import ring
+from ringfold.schedules.steps import Layout
+
+if TYPE_CHECKING:
+    from ringfold.fold.table import Fold
+
+
+def compare_folds(site: Site, folds: Sequence["Fold"]) -> Generator[Round, None, set[str]]:
+    """Returns the names of the identical folds, which are the same on every member."""
+    layout = Layout(site.layout.rank, site.layout.rings[:1])
+    # A fold that is off the direct path shows zeros, and is identical to none.
+    mine = np.array([np.frombuffer(f.code_digest, np.uint8) * (not f.obstacle) for f in folds])
+    everyones = np.zeros((layout.size, *mine.shape), np.uint8)
+    places: list[Piece] = [[(1, rank * mine.nbytes, mine.nbytes)] for rank in range(layout.size)]
+    schedule = ring.all_gather(layout, [mine.nbytes] * layout.size)
+    yield Round(lambda: [Transfer(schedule, [[(0, 0, mine.nbytes)]], places)], [mine, everyones])
+    agreed = (everyones == mine).all(axis=(0, 2)) & mine.any(axis=1)
+    return {fold.name for fold, is_identical in zip(folds, agreed, strict=True) if is_identical}

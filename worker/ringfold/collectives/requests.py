@@ -1,0 +1,127 @@
+"""A request is what the user asked for. It compiles to a collective, which says how to do that.
+
+Neither does any I/O. A collective names its arrays by their place in one row: the call's input
+leaves, and then its output leaves.
+"""
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from ringfold.collectives.signatures import Signature
+from ringfold.lowering.transfers import Site, Transfer
+from ringfold.values.dtypes import Spec
+from ringfold.values.tree import Tree
+from ringfold_protos.protocol.messages import Cause
+
+if TYPE_CHECKING:
+    from ringfold.fold.table import Fold
+
+
+@dataclass(frozen=True)
+class RankAndSize:
+    rank: int
+    size: int
+
+    def checked_rank(self, role: str, rank: Any) -> int:
+        if isinstance(rank, bool) or not hasattr(rank, "__index__"):
+            raise TypeError(f"{role} must be an integer, not {type(rank).__name__}")
+        if not 0 <= rank < self.size:
+            raise ValueError(f"{role} must be a rank from 0 to {self.size - 1}, not {rank}")
+        return int(rank)
+
+
+@dataclass(frozen=True)
+class Round:
+    """One program of a collective that has several. It has run when the generator goes on."""
+
+    transfers: Callable[[], list[Transfer]]
+    arrays: list[Any]
+    key: Hashable = None
+    """Rounds of one collective that have the same key, other than None, share their program."""
+    is_last: bool = False
+    """Whether the closing barrier may follow at once, in the same program."""
+
+
+Allocate = Callable[[Sequence[Spec] | None], list[Any]]
+"""Finds memory for these results, and returns the call's row of arrays."""
+
+
+class AttemptAborted(Exception):
+    """This attempt at the call cannot go on. `suspects` are the ranks that could not be reached."""
+
+    def __init__(self, cause: Cause, suspects: Sequence[int] = ()) -> None:
+        self.cause = cause
+        self.suspects = suspects
+
+
+@dataclass(frozen=True)
+class Collective:
+    """A request, compiled for one value's shapes and one rank. It has `transfers` or `rounds`."""
+
+    signature: Signature
+    results: Sequence[Spec] | None = None
+    """None where this rank gets no result."""
+    transfers: Callable[[Site], list[Transfer]] = lambda site: []
+    rounds: Callable[[Site, Allocate], Iterator[Round]] | None = None
+    reads_input: bool = True
+    rows_vary: bool = False
+    """Whether the length of each result's axis 0 is known only once the call runs."""
+    plain_bytes: int = 0
+    """The bytes that are sent straight from the caller's arrays. All ranks count the same."""
+    replicated_folds: Callable[[Site], list["Fold"]] = lambda site: []
+    """Those that every worker would run on every element, if all had the same machine code."""
+
+
+@dataclass(frozen=True)
+class Request:
+    """The fields of a subclass are its collective's options, as the user passed them."""
+
+    word: ClassVar[str]
+    by_rank: ClassVar[bool] = True
+    """Whether the meaning of the call depends on who has which rank."""
+    is_sync: ClassVar[bool] = False
+
+    def compile(self, tree: Tree, place: RankAndSize) -> Collective:
+        """Raises `TypeError` or `ValueError`, naming the leaf, if the call cannot be made."""
+        return Collective(Signature.of(self.word))
+
+
+@dataclass(frozen=True)
+class Barrier(Request):
+    word = "barrier"
+    by_rank = False
+
+
+@dataclass(frozen=True)
+class Attach(Barrier):
+    """A run's first call, which proves its links."""
+
+    word = "attach"
+
+
+@dataclass(frozen=True)
+class Refused(Request):
+    """Takes the number of a call that raised at once, so that workers who made it hear of that."""
+
+    word = "refused"
+    by_rank = False
+
+
+@dataclass(frozen=True)
+class OutOfDate(Request):
+    """Stands for a call by rank that was made for members who have since changed."""
+
+    word = "out of date"
+
+
+@dataclass(frozen=True)
+class Message(Request):
+    """A `send` or a `recv`. Its two ends have the same signature."""
+
+    word = "message"
+    sends: bool
+
+    def compile(self, tree: Tree, place: RankAndSize) -> Collective:
+        signature = Signature.of(self.word, tree.describe())
+        return Collective(signature, None if self.sends else tree.specs, reads_input=self.sends)

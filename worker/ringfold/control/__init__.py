@@ -1,0 +1,1 @@
+"""Talking to the coordinator: a worker's session, the commands' client, and starting one."""

@@ -1,0 +1,1 @@
+"""From transfers to a program for the pump, with the tuning for each class of link."""

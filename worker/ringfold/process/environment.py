@@ -1,0 +1,103 @@
+"""The one place where a worker reads its environment. An empty variable counts as unset."""
+
+import os
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeVar
+
+from ringfold_protos.errors import AttachError
+from ringfold_protos.limits import MAX_TOKEN_LENGTH
+
+T = TypeVar("T")
+
+
+class SettingError(AttachError, ValueError):
+    """An argument or a variable has a value that cannot be used."""
+
+
+def text(variable: str) -> str | None:
+    return os.environ.get(variable, "").strip() or None
+
+
+def integer(variable: str) -> int | None:
+    return _parsed(variable, int, "an integer")
+
+
+def number(variable: str) -> float | None:
+    return _parsed(variable, float, "a number")
+
+
+def integers(variable: str) -> list[int] | None:
+    def parse(value: str) -> list[int]:
+        return [int(item) for item in value.strip("[]").replace(",", " ").split()]
+
+    return _parsed(variable, parse, "a list of integers, such as 0,1")
+
+
+def allows_direct_kernels() -> bool:
+    value = text("RINGFOLD_DIRECT_KERNELS")
+    if value not in (None, "0", "1"):
+        raise SettingError(f"RINGFOLD_DIRECT_KERNELS must be 0 or 1, not {value!r}")
+    return value != "0"
+
+
+def token() -> str | None:
+    if given := text("RINGFOLD_TOKEN"):
+        return checked_token(given, "RINGFOLD_TOKEN")
+    return read_token(path) if (path := text("RINGFOLD_TOKEN_FILE")) else None
+
+
+def read_token(path: str | os.PathLike[str]) -> str:
+    source = f"the token file {os.fspath(path)!r}"
+    try:
+        with open(path, encoding="utf-8-sig", errors="replace") as file:
+            return checked_token(file.read(2 * MAX_TOKEN_LENGTH).strip(), source)
+    except OSError as error:
+        raise SettingError(f"{source} cannot be read: {error.strerror}") from None
+
+
+def checked_token(token: str, source: str) -> str:
+    """A token must fit a header. The error never repeats it."""
+    if not re.fullmatch(rf"[ -~]{{1,{MAX_TOKEN_LENGTH}}}", token):
+        raise SettingError(
+            f"{source} must be one line of 1 to {MAX_TOKEN_LENGTH} printable ASCII characters"
+        )
+    return token
+
+
+def _parsed(variable: str, parse: Callable[[str], T], expected: str) -> T | None:
+    value = text(variable)
+    try:
+        return None if value is None else parse(value)
+    except ValueError:
+        raise SettingError(f"{variable} must be {expected}, not {value!r}") from None
+
+
+@dataclass(frozen=True)
+class Launch:
+    """What the launcher that started this process says of it."""
+
+    job: str | None
+    workers: int | None
+    rank: int | None
+
+
+# The variables for the job, the count and the rank. Inner launchers come before outer ones.
+_LAUNCHERS = [
+    ("TORCHELASTIC_RUN_ID", "WORLD_SIZE", "RANK"),
+    ("PMIX_NAMESPACE", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK"),
+    ("PMI_JOBID", "PMI_SIZE", "PMI_RANK"),
+    ("SLURM_JOB_ID", "SLURM_STEP_NUM_TASKS", "SLURM_PROCID"),
+    ("SLURM_JOB_ID", "SLURM_NTASKS", "SLURM_PROCID"),
+]
+
+
+def launch() -> Launch:
+    present = [launcher for launcher in _LAUNCHERS if text(launcher[1])]
+    jobs = [text(launcher[0]) for launcher in present] + [text("SLURM_JOB_ID")]
+    job = next((job for job in jobs if job not in (None, "none")), None)  # "none" is torchrun's.
+    if not present:
+        return Launch(job, None, integer("JOB_COMPLETION_INDEX"))
+    _, count, rank = present[0]
+    return Launch(job, integer(count), integer(rank))

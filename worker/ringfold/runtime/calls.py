@@ -1,0 +1,124 @@
+"""One use of a prepared call: its name, its arrays, and how they become the caller's result."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from ringfold.agreement.machine import ANY_MEMBERSHIP
+from ringfold.collectives.requests import OutOfDate, RankAndSize, Refused, Request, Round
+from ringfold.collectives.sync import State, sync_rounds
+from ringfold.lowering.transfers import Site
+from ringfold.runtime.prepared import PreparedCall
+from ringfold.values.dtypes import Array, Spec
+from ringfold.values.out import Out
+from ringfold.values.pool import allocate
+from ringfold.values.tree import Tree
+
+
+class Call:
+    """Raises `TypeError` or `ValueError` if the name, a leaf or `out` cannot be used.
+
+    `membership` is the one that its caller had acknowledged. `outputs` gives the results' memory,
+    if the caller has that already.
+    """
+
+    def __init__(
+        self,
+        prepared: PreparedCall,
+        membership: int,
+        leaves: Sequence[Any] = (),
+        out: Any = None,
+        name: str | None = None,
+        outputs: list[Array] | None = None,
+    ) -> None:
+        collective = prepared.collective
+        self.prepared = prepared
+        self.membership = membership
+        self.name = name
+        self.signature, self.label = collective.signature.named(name)
+        self.leaves = leaves
+        self.inputs: list[Any] = self._to_host() if collective.reads_input else [None] * len(leaves)
+        self.outputs = outputs
+        self._out = None
+        if out is not None and collective.results is not None:
+            self._out = Out(out, prepared.tree, self.inputs)
+            self._out.check(collective.results, any_rows=collective.rows_vary)
+        self.arrays = self.inputs + (outputs or [])
+        """What the program works on. A collective with rounds finds its own."""
+        if outputs is None and collective.rounds is None:
+            self.arrays = self._allocate(collective.results)
+
+    @property
+    def by_rank(self) -> bool:
+        return self.prepared.request.by_rank
+
+    @property
+    def is_sync(self) -> bool:
+        return self.prepared.request.is_sync
+
+    @property
+    def description(self) -> tuple[str, ...]:
+        return self.prepared.collective.signature.describe(self.name)
+
+    def rounds(self, site: Site, *, sync_needs_verdict: bool) -> Iterator[Round] | None:
+        """Those of one attempt, or None for a call that is a single program."""
+        rounds = self.prepared.collective.rounds
+        return rounds(site, self._allocate) if rounds else None
+
+    def value(self) -> Any:
+        """What the caller gets, once the call has committed."""
+        if self.outputs is None:
+            return None
+        if self._out is not None:
+            return self._out.fill(self.outputs)
+        return self.prepared.tree.from_host(self.outputs, self.leaves)
+
+    def _to_host(self) -> list[Array]:
+        return self.prepared.tree.to_host(self.leaves)
+
+    def _allocate(self, results: Sequence[Spec] | None) -> list[Any]:
+        if results is None:
+            return self.inputs
+        if self._out is None:
+            self.outputs = list(map(allocate, results))
+        else:
+            views = [self._out.in_place(index, spec) for index, spec in enumerate(results)]
+            pairs = zip(views, results, strict=True)
+            self.outputs = [allocate(spec) if view is None else view for view, spec in pairs]
+        return self.inputs + self.outputs
+
+
+class SyncCall(Call):
+    def __init__(
+        self, prepared: PreparedCall, name: str | None, state: State, *, has_state: bool
+    ) -> None:
+        super().__init__(prepared, ANY_MEMBERSHIP, name=name)
+        self._state = state
+        self._has_state = has_state
+
+    def rounds(self, site: Site, *, sync_needs_verdict: bool) -> Iterator[Round]:
+        self.outputs = yield from sync_rounds(
+            site, self._state, has_state=self._has_state, needs_verdict=sync_needs_verdict
+        )
+
+    def value(self) -> Any:
+        return self._state.result(self.outputs)
+
+
+class RefusedCall(Call):
+    def __init__(self, membership: int, word: str, error: Exception) -> None:
+        super().__init__(without_data(Refused()), membership)
+        self._description = (f"{word}, which raised {type(error).__name__}: {error}",)
+
+    @property
+    def description(self) -> tuple[str, ...]:
+        return self._description
+
+
+def out_of_date_call(membership: int, label: str) -> Call:
+    call = Call(without_data(OutOfDate()), membership)
+    call.label = label
+    return call
+
+
+def without_data(request: Request) -> PreparedCall:
+    return PreparedCall(request, Tree([], None), RankAndSize(0, 1))

@@ -1,0 +1,276 @@
+"""The caller's side of a group: it turns values into calls, and outcomes into results or errors.
+
+Users' threads run this. Its only state is the cache, and what they know of the members: the plan
+that they last saw, and the one whose members they have acknowledged.
+"""
+
+import contextlib
+import functools
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from typing import Any
+
+from numpy import ndarray
+
+from ringfold.agreement.machine import ANY_MEMBERSHIP, Outcome
+from ringfold.collectives.reductions import AllReduceDevices
+from ringfold.collectives.requests import Attach, Message, RankAndSize, Request
+from ringfold.collectives.sync import State, Sync, TreeState
+from ringfold.runtime.calls import Call, RefusedCall, SyncCall, out_of_date_call, without_data
+from ringfold.runtime.engine import Engine
+from ringfold.runtime.point_to_point import PointToPoint, Route
+from ringfold.runtime.prepared import Entry, PreparedCall, new_cache
+from ringfold.runtime.queue import CallQueue, Finished
+from ringfold.runtime.traces import Trace
+from ringfold.values.dtypes import Spec
+from ringfold.values.out import Out
+from ringfold.values.tree import Structure, Tree, cache_key, flatten
+from ringfold_protos.errors import RingfoldError
+from ringfold_protos.protocol.messages import FailureKind
+from ringfold_protos.protocol.plan import Plan
+
+RequestFields = tuple[Any, ...]
+"""A subclass of `Request`, and then its fields. The request is built only on a cache miss."""
+
+Deliver = Callable[[Outcome], None]
+"""Shows the user what an outcome says of the members, and raises its failure."""
+
+NO_VALUE = object()
+"""The value of a call that takes none."""
+
+
+class Dispatcher:
+    """The one interface through which `Group` and the front ends make calls."""
+
+    def __init__(self, engine: Engine, messages: PointToPoint, trace: Trace | None) -> None:
+        self.queue = CallQueue(engine, trace)
+        self.fence: Callable[[], None] | None = None
+        """Waits for the calls that this thread has made through a framework's own queue."""
+        self.has_state = False
+        """Whether a `sync` has returned."""
+        self._id = engine.id
+        self._messages = messages
+        self._cache = new_cache()
+        self._run_array = self.queue.native.run_array
+        self._seen: Plan | None = None
+        """The plan of the last call that a caller saw finish."""
+        self._acknowledged: Plan | None = None
+        """After the members change, calls that name ranks keep failing until the user has caught
+        `MembershipChangedError` or called `sync`. Either moves this plan on."""
+        self._membership = 0
+        """That of `_acknowledged`."""
+
+    @property
+    def is_member(self) -> bool:
+        """False for a late joiner, until its first `sync`."""
+        return self._seen is not None
+
+    @property
+    def plan(self) -> Plan:
+        if self._seen is None:
+            self.queue.check_open()
+            raise RingfoldError("this worker is joining a running job: its first call must be sync")
+        return self._seen
+
+    @property
+    def acknowledged_plan(self) -> Plan:
+        return self._acknowledged or self.plan
+
+    @property
+    def place(self) -> RankAndSize:
+        return self.place_in(self.plan)
+
+    def place_in(self, plan: Plan) -> RankAndSize:
+        return RankAndSize(plan.ranks[self._id], len(plan.members))
+
+    # Collectives.
+
+    def run(self, fields: RequestFields, x: Any, out: Any, name: str | None) -> Any:
+        """A blocking call. One on a lone NumPy array needs no `Call`, unless it meets a fault."""
+        if type(x) is ndarray and out is None and name is None:
+            if self.fence is not None:
+                self.fence()
+            try:
+                prepared = self._cache(self._membership, x.shape, x.dtype, *fields).prepared
+            except TypeError:
+                prepared = None
+            if prepared is not None:
+                try:
+                    result = self._run_array(prepared, x)
+                    if type(result) is ndarray:
+                        self._seen = prepared.plan
+                        return result
+                    if result is not None:
+                        status, result = result
+                        call = Call(prepared, self._membership, [x], outputs=[result])
+                        return self.run_call(call, status)[0]
+                except BaseException as error:
+                    self.queue.abandon(error, prepared.request.word)
+                    raise
+        return self.run_call(self.prepare(fields, x, out, name))[0]
+
+    def prepare(self, fields: RequestFields, x: Any, out: Any, name: str | None) -> Call:
+        """Raises at once if the call cannot be made. It then still takes its number."""
+        if self.fence is not None:
+            self.fence()
+        kind, membership = fields[0], self.acknowledged_plan.membership
+        if kind.by_rank and membership != self.plan.membership:
+            return out_of_date_call(membership, kind.word)
+        try:
+            leaves, structure = ([], None) if x is NO_VALUE else flatten(x)
+            return Call(self._prepared(fields, leaves, structure), membership, leaves, out, name)
+        except Exception as error:
+            self._refuse(kind.word, error)
+            raise
+
+    def prepare_devices(self, xs: Sequence[Any], op: Any, out: Any, name: str | None) -> Call:
+        from ringfold.runtime.devices import DevicesCall, on_devices  # It imports JAX.
+
+        with self.refusing(AllReduceDevices.word):
+            membership = self.acknowledged_plan.membership
+            structure, by_device = on_devices(xs)
+            prepared = self._prepared((AllReduceDevices, op, len(xs)), by_device[0], structure)
+            return DevicesCall(prepared, membership, by_device, out, name)
+
+    def prepare_traced(
+        self, request: Request, specs: list[Spec], structure: Structure, place: RankAndSize
+    ) -> PreparedCall:
+        """For a call in a compiled program, which stays prepared for `place` for good."""
+        try:
+            entry = self._cache(place, cache_key(specs, structure), request)
+        except TypeError:
+            entry = Entry()
+        entry.prepared = entry.prepared or PreparedCall(request, Tree(specs, structure), place)
+        return entry.prepared
+
+    @contextlib.contextmanager
+    def refusing(self, word: str) -> Iterator[None]:
+        """For preparing a call in other ways than `prepare` does, with the same rules."""
+        if self.fence is not None:
+            self.fence()
+        try:
+            yield
+        except Exception as error:
+            self._refuse(word, error)
+            raise
+
+    def run_call(self, call: Call, status: int | None = None) -> Finished:
+        try:
+            finished = self.queue.run(call, status)
+        except (KeyboardInterrupt, SystemExit) as interruption:
+            self.queue.abandon(interruption, call.label)  # The progress thread may have the call.
+            raise
+        self.deliver(call.label, finished[1])
+        return finished
+
+    def start_call(self, call: Call) -> tuple[Future[Finished], Deliver]:
+        return self.queue.submit(call), functools.partial(self.deliver, call.label)
+
+    def run_opening_call(self) -> Outcome:
+        outcome = self.queue.run(Call(without_data(Attach()), ANY_MEMBERSHIP))[1]
+        if outcome.plan is not None and outcome.failure is None:
+            self._seen = outcome.plan
+            self._acknowledge(outcome.plan)
+        return outcome
+
+    def deliver(self, label: str, outcome: Outcome) -> None:
+        plan, failure = outcome.plan, outcome.failure
+        is_current = plan is not None and (self._seen is None or plan.epoch >= self._seen.epoch)
+        if is_current and (self._seen is not None or failure is None):
+            self._seen = plan
+        if failure is None:
+            return
+        if failure.kind is FailureKind.MEMBERSHIP and plan is not None:
+            self._acknowledge(plan)
+        raise outcome.error(label)
+
+    # Sync.
+
+    def sync_tree(self, value: Any, out: Any, name: str | None) -> Any:
+        with self.refusing(Sync.word):
+            leaves, structure = flatten(value)
+            prepared = self._prepared((Sync,), leaves, structure, root="state")
+            tree = prepared.tree
+            if not self.has_state and self._acknowledged is not None:
+                tree.to_host(leaves)  # Refuses now what could not be sent later.
+            target = None if out is None else Out(out, tree, [None] * len(leaves))
+            if target is not None:
+                target.check(tree.specs)
+            call = SyncCall(
+                prepared, name, TreeState(value, leaves, tree), has_state=self.has_state
+            )
+        value = self._run_sync(call)
+        if target is None:
+            return value
+        arrays = zip(tree.to_host(flatten(value)[0]), tree.specs, strict=True)
+        return target.fill([array.reshape(spec.shape) for array, spec in arrays])
+
+    def sync(self, lines: Sequence[str], state: State) -> Any:
+        """For a front end's own kind of state. `lines` say what all states have in common."""
+        prepared = self._prepared((Sync, tuple(lines)), [], None)
+        return self._run_sync(SyncCall(prepared, None, state, has_state=self.has_state))
+
+    def _run_sync(self, call: SyncCall) -> Any:
+        value, _ = self.run_call(call)
+        self.has_state = True
+        self._acknowledge(self.plan)
+        return value
+
+    # Messages.
+
+    def run_message(self, *arguments: Any) -> Any:
+        route, call = self._prepare_message(*arguments)
+        outcome = self._messages.run(route, call)
+        if outcome.failure is not None:
+            route.deliver(outcome)
+        return call.value()
+
+    def start_message(self, *arguments: Any) -> tuple[Future[Finished], Deliver]:
+        route, call = self._prepare_message(*arguments)
+        return self._messages.start(route, call), route.deliver
+
+    def _prepare_message(
+        self, sends: bool, x: Any, rank: Any, tag: Any, out: Any, name: str | None
+    ) -> tuple[Route, Call]:
+        self.queue.check_open()
+        route = Route.checked(self.plan, self._id, sends, rank, tag)
+        leaves, structure = flatten(x)
+        prepared = self._prepared((Message, sends), leaves, structure)
+        return route, Call(prepared, ANY_MEMBERSHIP, leaves, out, name)
+
+    def close(self, reason: str, drain_seconds: float) -> None:
+        if self.fence is not None and not reason:
+            with contextlib.suppress(RuntimeError):  # A failed program must not keep it open.
+                self.fence()
+        deadline = time.monotonic() + drain_seconds
+        self.queue.drain(drain_seconds)
+        self._messages.close(deadline)
+        self.queue.stop(reason)
+
+    def _prepared(
+        self, fields: RequestFields, leaves: list[Any], structure: Structure, root: str = "x"
+    ) -> PreparedCall:
+        acknowledged = self._acknowledged
+        membership = acknowledged.membership if acknowledged else 0
+        try:
+            if structure is None and leaves and type(x := leaves[0]) is ndarray:
+                entry = self._cache(membership, x.shape, x.dtype, *fields)
+            else:
+                entry = self._cache(membership, cache_key(leaves, structure), *fields)
+        except TypeError:
+            entry = Entry()  # What cannot be hashed is prepared afresh each time.
+        if entry.prepared is None:
+            # A joiner has no rank yet, and `sync` needs none.
+            place = self.place_in(acknowledged) if acknowledged else RankAndSize(0, 1)
+            request = fields[0](*fields[1:])
+            entry.prepared = PreparedCall(request, Tree(leaves, structure, root), place)
+        return entry.prepared
+
+    def _refuse(self, word: str, error: Exception) -> None:
+        if self._acknowledged is not None:
+            self.queue.submit(RefusedCall(self._membership, word, error))
+
+    def _acknowledge(self, plan: Plan) -> None:
+        if plan.membership > self._membership:
+            self._acknowledged, self._membership = plan, plan.membership

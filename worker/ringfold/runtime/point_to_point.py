@@ -1,0 +1,348 @@
+"""`send` and `recv`. native/core/messenger.h moves and matches messages, and this watches them.
+
+A message is never sent again, so it cannot share a link with collectives, whose links are thrown
+away at every fault. Each pair of workers has one more link for each direction, of the same kinds,
+which outlives epochs and carries all tags.
+
+Any thread may send or receive, and `_lock` guards what they share. One thread finishes the
+asynchronous calls, and a short-lived one dials each new peer.
+"""
+
+import collections
+import contextlib
+import socket
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from ringfold import _native
+from ringfold.agreement.machine import Outcome
+from ringfold.collectives.requests import RankAndSize
+from ringfold.lowering.tuning import SPIN_SECONDS
+from ringfold.runtime.calls import Call
+from ringfold.runtime.engine import CLOSED
+from ringfold.runtime.queue import Finished
+from ringfold.runtime.snapshot import Snapshot
+from ringfold.runtime.traces import Trace
+from ringfold.transport import dialing, health
+from ringfold.transport.credentials import tune
+from ringfold.transport.handshake import MESSAGE_EPOCH, Connection
+from ringfold_protos.errors import RingfoldError
+from ringfold_protos.protocol.messages import Failure, FailureKind
+from ringfold_protos.protocol.plan import Member, Plan
+from ringfold_protos.text import printable
+
+MAX_TAG = 2**63 - 1
+
+_SEGMENT = _native.SegmentShape(3, _native.MESSAGE_FRAME_BYTES)
+_TICK_SECONDS = 0.1
+# What a peer sent before it went may still be on its way, so its loss counts only after this long.
+_IN_FLIGHT_SECONDS = 1.0
+_INTERRUPTED = Failure(FailureKind.CLOSED, "an earlier message with this tag was interrupted")
+
+_Channel = tuple[int, bool]
+"""The peer's id, and whether this worker is the sender."""
+
+
+class Route(NamedTuple):
+    """Where a message goes or comes from."""
+
+    me: Member
+    peer: Member
+    rank: int
+    sends: bool
+    tag: int
+
+    @classmethod
+    def checked(cls, plan: Plan, my_id: int, sends: bool, rank: Any, tag: Any) -> "Route":
+        my_rank, size = plan.ranks[my_id], len(plan.members)
+        if type(rank) is not int or not 0 <= rank < size:
+            rank = RankAndSize(my_rank, size).checked_rank("to" if sends else "source", rank)
+        if isinstance(tag, bool) or not hasattr(tag, "__index__"):
+            raise TypeError(f"tag must be an integer, not {type(tag).__name__}")
+        if not 0 <= tag <= MAX_TAG:
+            raise ValueError(f"tag must be from 0 to {MAX_TAG}, not {tag}")
+        if rank == my_rank:
+            raise ValueError("a worker cannot send to itself")
+        return cls(plan.members[my_rank], plan.members[rank], rank, sends, int(tag))
+
+    @property
+    def channel(self) -> _Channel:
+        return self.peer.id, self.sends
+
+    @property
+    def stream(self) -> tuple[int, bool, int]:
+        """The messages among which order is kept."""
+        return self.peer.id, self.sends, self.tag
+
+    def deliver(self, outcome: Outcome) -> None:
+        if outcome.failure is not None:
+            what = "send to" if self.sends else "recv from"
+            raise outcome.failure.error(f"{what} rank {self.rank} (tag {self.tag})")
+
+    def lost(self, how: str) -> Failure:
+        advice = "Messages are never sent again, so the last may not have arrived"
+        return Failure(FailureKind.WORKER_LOST, f"{printable(self.peer.name)} {how}. {advice}")
+
+
+@dataclass
+class _Pending:
+    """A message that is being waited for. Its call keeps alive the arrays of its transfer."""
+
+    route: Route
+    call: Call
+    transfer: _native.Transfer
+    start_ns: int
+    future: Future[Finished] | None = None
+    watched_since: float | None = None
+    peer_gone_since: float | None = None
+    prober: dialing.Prober | None = None
+
+
+class PointToPoint:
+    """A group's messages. It costs nothing until the first is sent or received."""
+
+    def __init__(
+        self, snapshot: Callable[[], Snapshot], timeout: float, trace: Trace | None
+    ) -> None:
+        self._snapshot = snapshot
+        self._timeout = timeout
+        self._trace = trace
+        self._lock = threading.RLock()
+        self._messenger: _native.Messenger | None = None
+        self._threads: list[threading.Thread] = []
+        self._dialled: set[int] = set()
+        self._sockets: dict[_Channel, socket.socket] = {}
+        self._unawaited: dict[_native.Transfer, _Pending] = {}
+        self._failures: dict[Any, Failure] = {}
+        """Why a channel, or one stream of it, was closed by this end."""
+        self._count = 0
+        self._is_closed = False
+
+    def run(self, route: Route, call: Call) -> Outcome:
+        start_ns = time.time_ns() if self._trace else 0
+        if failure := self._failures.get(route.stream):
+            return self._outcome(route, call, failure, start_ns)
+        messenger, transfer = self._transfer(route, call, is_awaited=True)
+        try:
+            if not messenger.post(transfer, _TICK_SECONDS):
+                pending = _Pending(route, call, transfer, start_ns)
+                self._watch(pending)
+                while not messenger.wait(transfer, _TICK_SECONDS):
+                    self._watch(pending)
+        except BaseException:
+            self._close_stream(route, _INTERRUPTED, transfer)
+            raise
+        return self._outcome(route, call, self._failure_of(route, transfer), start_ns)
+
+    def start(self, route: Route, call: Call) -> Future[Finished]:
+        future: Future[Finished] = Future()
+        future.set_running_or_notify_cancel()
+        with self._lock:
+            if failure := self._failures.get(route.stream):
+                future.set_result((None, self._outcome(route, call, failure, time.time_ns())))
+                return future
+            messenger, transfer = self._transfer(route, call, is_awaited=False)
+            self._unawaited[transfer] = _Pending(route, call, transfer, time.time_ns(), future)
+            messenger.post(transfer, 0)
+        return future
+
+    def accept(self, sender: int, connection: Connection) -> None:
+        """On the listener's thread."""
+        self._connect((sender, False), connection, within_host=False)
+
+    def close(self, deadline: float) -> None:
+        with self._lock:
+            futures = [each.future for each in self._unawaited.values() if each.future]
+        if threading.current_thread() not in self._threads:
+            wait(futures, max(deadline - time.monotonic(), 0))
+        # Once a socket is closed, any answer from the receiver would discard what it still holds.
+        while time.monotonic() < deadline and self._has_undelivered_bytes():
+            time.sleep(dialing.POLL_SECONDS)
+        with self._lock:
+            self._is_closed = True
+        if self._messenger is not None:
+            self._messenger.stop()
+        for thread in self._threads:
+            if thread is not threading.current_thread():
+                thread.join()
+        with self._lock:
+            while self._sockets:
+                self._sockets.popitem()[1].close()
+            self._messenger = None
+
+    # Transfers.
+
+    def _transfer(
+        self, route: Route, call: Call, *, is_awaited: bool
+    ) -> tuple[_native.Messenger, _native.Transfer]:
+        messenger, peer = self._messenger, route.peer.id
+        if messenger is None or (route.sends and peer not in self._dialled):
+            messenger = self._open(route)
+        summary = "; ".join(call.description[call.name is None :]).encode(errors="backslashreplace")
+        arrays = call.inputs if route.sends else call.outputs or []
+        return messenger, _native.Transfer(
+            peer, route.sends, is_awaited, route.tag, call.signature, summary, arrays
+        )
+
+    def _failure_of(self, route: Route, transfer: _native.Transfer) -> Failure | None:
+        if transfer.is_done:
+            return None
+        if transfer.is_mismatch:
+            sent, expected = (
+                printable(summary.decode(errors="replace"))
+                for summary in (transfer.received, transfer.expected)
+            )
+            return Failure(
+                FailureKind.MISMATCH,
+                f"{printable(route.peer.name)} sent {sent}, but this worker expected {expected}. "
+                "The message is dropped, and the next can be received",
+            )
+        failure = self._failures.get(route.stream) or self._failures.get(route.channel)
+        if failure is None:
+            failure = CLOSED if self._is_closed else route.lost("has died, left or been cut off")
+        self._close_stream(route, failure)
+        return failure
+
+    def _outcome(self, route: Route, call: Call, failure: Failure | None, start_ns: int) -> Outcome:
+        self._count += 1
+        outcome = Outcome(self._count, self._snapshot().plan, failure)
+        if self._trace is not None:
+            track = f"{'to' if route.sends else 'from'} {route.peer.name}"
+            self._trace.record(track, call, outcome, start_ns)
+        return outcome
+
+    def _watch(self, pending: _Pending) -> None:
+        """Ends a transfer that cannot finish, or that has taken too long."""
+        route, now, snapshot = pending.route, time.monotonic(), self._snapshot()
+        assert snapshot.plan is not None and snapshot.credentials is not None
+        pending.watched_since = pending.watched_since or now
+        is_evicted = snapshot.ending is not None and snapshot.ending.kind is FailureKind.EVICTED
+        if is_evicted or route.peer.id not in snapshot.plan.ranks:
+            pending.peer_gone_since = pending.peer_gone_since or now
+        link = self._sockets.get(route.channel)
+
+        if pending.peer_gone_since and now - pending.peer_gone_since >= _IN_FLIGHT_SECONDS:
+            self._close_channel(route, snapshot.ending or route.lost("is no longer a member"))
+        elif link and health.is_cut(link, snapshot.credentials.cut_after_seconds):
+            self._close_channel(route, route.lost("has been cut off"))
+        elif now - pending.watched_since >= self._timeout:
+            late = f"{printable(route.peer.name)} did not take its part within {self._timeout:g} s"
+            failure = Failure(FailureKind.TIMEOUT, f"{late}. Check its rank and the tag")
+            self._close_stream(route, failure, pending.transfer)
+        elif link is None and not route.sends:
+            pending.prober = pending.prober or dialing.Prober(route.peer.address)
+            if pending.prober.finds_port_closed() and route.channel not in self._sockets:
+                self._close_channel(route, route.lost("has died, left or been cut off"))
+
+    def _close_stream(self, route: Route, failure: Failure, *awaited: _native.Transfer) -> None:
+        """A later message with that tag would be paired with the wrong call, so none may follow."""
+        with self._lock:
+            is_news = route.stream not in self._failures
+            self._failures.setdefault(route.stream, failure)
+            later = self._unawaited.items() if is_news else ()
+            for transfer in [*awaited, *(t for t, p in later if p.route.stream == route.stream)]:
+                if self._messenger is not None:
+                    self._messenger.cancel(transfer)
+
+    def _close_channel(self, route: Route, failure: Failure) -> None:
+        with self._lock:
+            self._failures.setdefault(route.channel, failure)
+            if self._messenger is not None:
+                self._messenger.close(*route.channel)
+
+    # Links.
+
+    def _open(self, route: Route) -> _native.Messenger:
+        with self._lock:
+            messenger = self._started_messenger()
+            if route.sends and route.peer.id not in self._dialled:
+                self._start_thread("ringfold-dial", self._dial, route)
+                self._dialled.add(route.peer.id)
+            return messenger
+
+    def _started_messenger(self) -> _native.Messenger:
+        if self._is_closed:
+            raise RingfoldError(CLOSED.message)
+        if self._messenger is None:
+            self._messenger = _native.Messenger(SPIN_SECONDS)
+            self._start_thread("ringfold-messages", self._finish_unawaited, self._messenger)
+        return self._messenger
+
+    def _start_thread(self, name: str, target: Callable[[Any], None], argument: Any) -> None:
+        thread = threading.Thread(target=target, args=[argument], name=name, daemon=True)
+        thread.start()
+        self._threads = [each for each in self._threads if each.is_alive()] + [thread]
+
+    def _dial(self, route: Route) -> None:
+        def check_abort() -> None:
+            if self._is_closed or route.channel in self._failures:
+                raise ConnectionAbortedError
+
+        credentials, me, peer = self._snapshot().credentials, route.me, route.peer
+        assert credentials is not None
+        try:
+            connection = credentials.dial(me, peer, MESSAGE_EPOCH, 0, _SEGMENT.bytes, check_abort)
+        except OSError as error:
+            unreachable = route.lost(f"has died, left or been cut off ({error.strerror})")
+            self._close_channel(route, CLOSED if self._is_closed else unreachable)
+        else:
+            self._connect(route.channel, connection, within_host=me.host == peer.host)
+
+    def _connect(self, channel: _Channel, connection: Connection, *, within_host: bool) -> None:
+        link = connection.socket
+        with self._lock, connection.lending_segment():
+            try:
+                tune(link, within_host=within_host)
+                messenger = self._started_messenger()
+                messenger.connect(*channel, link.fileno(), connection.segment, _SEGMENT)
+                self._sockets[channel] = link
+            except (OSError, RuntimeError, ValueError, RingfoldError):
+                link.close()  # The peer then sees a lost link, and so does this end.
+                if self._messenger is not None:
+                    self._messenger.close(*channel)
+
+    def _has_undelivered_bytes(self) -> bool:
+        with self._lock:
+            links = [link for (_, sends), link in self._sockets.items() if sends]
+            return any(map(health.has_undelivered_bytes, links))
+
+    # The thread that finishes asynchronous calls.
+
+    def _finish_unawaited(self, messenger: _native.Messenger) -> None:
+        watch_at = 0.0
+        while not self._is_closed or self._unawaited:
+            transfers, closed_channels = messenger.collect(_TICK_SECONDS)
+            with self._lock:
+                finished = collections.deque(map(self._unawaited.pop, transfers))
+                for channel in closed_channels:
+                    with contextlib.suppress(KeyError):
+                        self._sockets.pop(channel).close()
+            del transfers
+            while finished:
+                self._finish(finished.popleft())
+            if time.monotonic() >= watch_at:
+                self._watch_unawaited()
+                watch_at = time.monotonic() + _TICK_SECONDS
+
+    def _finish(self, pending: _Pending) -> None:
+        route, call, future = pending.route, pending.call, pending.future
+        assert future is not None
+        failure = self._failure_of(route, pending.transfer)
+        outcome = self._outcome(route, call, failure, pending.start_ns)
+        try:
+            value = None if failure else call.value()
+        except Exception as error:
+            future.set_exception(error)
+        else:
+            future.set_result((value, outcome))
+
+    def _watch_unawaited(self) -> None:
+        """A message's time runs only from when it is the first of its stream."""
+        with self._lock:
+            firsts = {each.route.stream: each for each in reversed(self._unawaited.values())}
+        for pending in firsts.values():
+            self._watch(pending)

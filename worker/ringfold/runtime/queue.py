@@ -1,0 +1,152 @@
+"""Runs calls one at a time, in the order made. native/core/call_queue.h keeps the order itself.
+
+A blocking call that finds the queue empty runs on its caller's thread. Every other call runs on
+the group's progress thread, which starts when it is first needed.
+"""
+
+import threading
+import time
+from concurrent.futures import Future, wait
+from typing import Any
+
+from ringfold import _native
+from ringfold.agreement.machine import Outcome
+from ringfold.process.forking import kept_from_children
+from ringfold.runtime.calls import Call
+from ringfold.runtime.engine import Abort, Engine
+from ringfold.runtime.traces import Trace
+from ringfold_protos.errors import RingfoldError
+
+_STOP_SECONDS = 5.0
+
+Finished = tuple[Any, Outcome]
+"""A call's value, or None after a failure, and its outcome."""
+
+
+class CallQueue:
+    """Any thread may use it. `_lock` guards the admission of calls against closing."""
+
+    def __init__(self, engine: Engine, trace: Trace | None) -> None:
+        self.native = engine.queue
+        self._engine = engine
+        self._trace = trace
+        self._lock = threading.RLock()
+        self._pending: set[Future[Finished]] = set()
+        self._refusal: str | None = None
+        self._thread: threading.Thread | None = None
+        self._has_left = False
+        engine.on_post = self._wake
+        kept_from_children(self)
+
+    def run(self, call: Call, status: int | None = None) -> Finished:
+        """`status` is given if native code has already made its attempt, on this thread."""
+        try:
+            if status is None:
+                status = self.native.run(call.prepared, call.signature, call.label, call.arrays)
+            outcome = None if status == _native.QUEUED else self._conclude(call, status)
+            if outcome is not None:
+                self.native.release_turn()
+        except BaseException as error:
+            self.abandon(error, call.label)
+            raise
+        if outcome is not None:
+            return (None if outcome.failure else call.value()), outcome
+        future = self.submit(call)
+        while threading.current_thread() is self._thread and not future.done():
+            self._serve_one()  # A future's callback is making this call.
+        return future.result()
+
+    def submit(self, call: Call) -> Future[Finished]:
+        self.check_open()
+        future: Future[Finished] = Future()
+        future.set_running_or_notify_cancel()  # The other workers count on it, so none may cancel.
+        if call.prepared.plan is not self._engine.snapshot.plan and self.native.try_take_turn():
+            try:
+                self._engine.bind_early(call)
+            finally:
+                self.native.release_turn()
+        with self._lock:
+            self.check_open()
+            self._start_thread()
+            self._pending.add(future)
+            task = call, future
+            self.native.submit(task, call.prepared, call.signature, call.label, call.arrays)
+        return future
+
+    def abandon(self, error: BaseException, label: str) -> None:
+        """After an exception in a blocking call. A worker that is interrupted in one leaves."""
+        if self.native.has_turn or isinstance(error, KeyboardInterrupt | SystemExit):
+            self._engine.post(Abort(f"{type(error).__name__} in {label}"))
+            self.native.release_turn()
+
+    def check_open(self) -> None:
+        if self._refusal is not None:
+            raise RingfoldError(self._refusal)
+
+    def drain(self, seconds: float) -> None:
+        """Refuses new calls, and gives those that were made a bounded time."""
+        with self._lock:
+            self._refuse("the group is closed")
+            pending = list(self._pending)
+        if threading.current_thread() is not self._thread:
+            wait(pending, seconds)
+
+    def stop(self, reason: str) -> None:
+        """After `drain`: leaves the run, and fails the calls that are still pending."""
+        self._engine.post(Abort(reason))
+        if self._thread is not None and self._thread is not threading.current_thread():
+            self._thread.join(_STOP_SECONDS)
+
+    def disown(self) -> None:
+        self._refuse("the group belongs to the parent process: a forked child cannot use it")
+
+    def _refuse(self, reason: str) -> None:
+        self._refusal = reason
+        self.native.refuse_callers()
+
+    def _conclude(self, call: Call, status: int) -> Outcome:
+        if status == _native.DONE:
+            return Outcome(self.native.finished, call.prepared.plan)
+        start_ns = time.time_ns()
+        outcome = self._engine.perform(call, status)
+        if self._trace is not None:
+            self._trace.record("collectives", call, outcome, start_ns)
+        return outcome
+
+    # The progress thread.
+
+    def _wake(self) -> None:
+        with self._lock:
+            self._start_thread()
+        self.native.wake()
+
+    def _start_thread(self) -> None:
+        if self._thread is None:
+            self._thread = threading.Thread(target=self._serve, name="ringfold-calls", daemon=True)
+            self._thread.start()
+
+    def _serve(self) -> None:
+        while not (self._has_left and self._refusal and not self._pending):
+            self._serve_one()
+
+    def _serve_one(self) -> None:
+        task, status = self.native.serve()
+        if task is None:
+            try:
+                self._has_left = self._engine.poll()
+            finally:
+                self.native.release_turn()
+            return
+        call, future = task
+        try:
+            try:
+                # The next call may read this one's `out`, so that is filled before the turn goes.
+                outcome = self._conclude(call, status)
+                finished = (None if outcome.failure else call.value()), outcome
+            finally:
+                self._pending.discard(future)
+                self.native.release_turn()
+        except Exception as error:
+            future.set_exception(error)
+        else:
+            future.set_result(finished)

@@ -1,0 +1,17 @@
+"""All that other threads may read of a group's engine, beside the native counters."""
+
+from dataclasses import dataclass
+
+from ringfold.transport.credentials import Credentials
+from ringfold.transport.linkset import LinkSet
+from ringfold_protos.protocol.messages import Failure
+from ringfold_protos.protocol.plan import Plan
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    plan: Plan | None = None
+    ending: Failure | None = None
+    """What every call raises from now on."""
+    credentials: Credentials | None = None
+    links: LinkSet | None = None

@@ -1,0 +1,109 @@
+"""The links of one epoch's collectives, opened as programs first need them.
+
+The thread that owns the pump owns the set. Any thread may call `cut_peers`.
+"""
+
+import errno
+import socket
+from collections.abc import Iterable
+
+from ringfold import _native
+from ringfold.transport import dialing, health
+from ringfold.transport.credentials import Credentials, tune
+from ringfold.transport.handshake import Connection, LinkName
+from ringfold.transport.listener import Listener
+from ringfold_protos.protocol.plan import Member, Plan
+
+_CHANNEL_BITS = 16
+
+
+def link_key(rank: int, channel: int) -> int:
+    return rank << _CHANNEL_BITS | channel
+
+
+def rank_of(key: int) -> int:
+    return key >> _CHANNEL_BITS
+
+
+def _channel_of(key: int) -> int:
+    return key % (1 << _CHANNEL_BITS)
+
+
+class Unreachable(Exception):
+    def __init__(self, rank: int) -> None:
+        self.rank = rank
+
+
+class LinkSet:
+    """Of two members, the lower rank dials."""
+
+    def __init__(
+        self,
+        pump: _native.Pump,
+        listener: Listener,
+        credentials: Credentials,
+        plan: Plan,
+        rank: int,
+        segment_shape: _native.SegmentShape,
+    ) -> None:
+        self._pump = pump
+        self._listener = listener
+        self._credentials = credentials
+        self._plan = plan
+        self._rank = rank
+        self._me = plan.members[rank]
+        self._segment_shape = segment_shape
+        self._sockets: dict[int, socket.socket] = {}
+        """It is replaced and never changed, so that other threads can read it."""
+
+    def open(self, keys: Iterable[int], check_abort: dialing.CheckAbort) -> None:
+        # Dialling needs only the peer's listener thread, so it comes before any waiting.
+        for key in sorted(set(keys) - self._sockets.keys(), key=lambda k: rank_of(k) < self._rank):
+            dials = self._rank < rank_of(key)
+            connection = (self._dial if dials else self._await)(key, check_abort)
+            self._sockets = self._sockets | {key: connection.socket}
+            with connection.lending_segment():
+                tune(connection.socket, within_host=self._peer(key).host == self._me.host)
+                descriptor, shape = connection.socket.fileno(), self._segment_shape
+                self._pump.add_link(key, descriptor, connection.segment, shape, dials)
+
+    def cut_peers(self) -> set[int]:
+        """The ids of the members whose links have stopped carrying anything."""
+        seconds, links = self._credentials.cut_after_seconds, self._sockets.items()
+        return {self._peer(key).id for key, link in links if health.is_cut(link, seconds)}
+
+    def hung_up_peers(self) -> set[int]:
+        links = self._sockets.items()
+        return {self._peer(key).id for key, link in links if health.has_hung_up(link)}
+
+    def close(self) -> None:
+        self._pump.drop_links()
+        sockets, self._sockets = self._sockets, {}
+        for link in sockets.values():
+            link.close()
+
+    def _peer(self, key: int) -> Member:
+        return self._plan.members[rank_of(key)]
+
+    def _dial(self, key: int, check_abort: dialing.CheckAbort) -> Connection:
+        epoch, offered = self._plan.epoch, self._segment_shape.bytes
+        try:
+            return self._credentials.dial(
+                self._me, self._peer(key), epoch, _channel_of(key), offered, check_abort
+            )
+        except OSError as error:
+            if error.errno in (errno.EMFILE, errno.ENFILE):
+                raise  # The fault is this process's, and its user must hear of it.
+            raise Unreachable(rank_of(key)) from error
+
+    def _await(self, key: int, check_abort: dialing.CheckAbort) -> Connection:
+        peer, run_id = self._peer(key), self._credentials.run_id
+        name = LinkName(run_id, self._plan.epoch, peer.id, self._me.id, _channel_of(key))
+        prober, has_gone = dialing.Prober(peer.address), False
+        # It looks once more after a refusal, since the peer may have dialled just before it went.
+        while (connection := self._listener.take(name, dialing.POLL_SECONDS)) is None:
+            if has_gone:
+                raise Unreachable(rank_of(key))
+            check_abort()
+            has_gone = prober.finds_port_closed(check_abort)
+        return connection

@@ -1,0 +1,79 @@
+"""Where this worker is, and the address at which its peers can reach it."""
+
+import errno
+import hashlib
+import logging
+import os
+import socket
+import time
+from pathlib import Path
+
+from ringfold.process.settings import Network, port_range
+from ringfold.transport import dialing
+from ringfold.transport.listener import Listener
+from ringfold_protos.address import Address
+from ringfold_protos.errors import AttachError
+
+logger = logging.getLogger("ringfold")
+
+_RETRY_SECONDS = 0.1
+_CONNECT_SECONDS = 3.0
+_WARN_AFTER_SECONDS = 5.0
+
+
+def host_identity() -> str:
+    """Names repeat across containers and clones. One kernel and one network namespace do not."""
+    boot = Path("/proc/sys/kernel/random/boot_id").read_bytes()
+    digest = hashlib.sha256(boot + os.readlink("/proc/self/ns/net").encode()).hexdigest()
+    return f"{socket.gethostname()[:64]}/{digest[:12]}"
+
+
+def await_route(coordinator: Address, timeout: float) -> tuple[str, str]:
+    """Waits for the coordinator's port to open. Returns the IP addresses of this end and that."""
+    start, has_warned = time.monotonic(), False
+    while True:
+        try:
+            with dialing.connect(
+                coordinator, min(_CONNECT_SECONDS, timeout), lambda: None
+            ) as probe:
+                return probe.getsockname()[0], probe.getpeername()[0]
+        except OSError as error:
+            waited = time.monotonic() - start
+            if waited >= timeout:
+                raise AttachError(
+                    f"attach: no coordinator answered at {coordinator} within {timeout:g} s "
+                    f"({error.strerror}). Start `ringfold coordinator`, or correct the address"
+                ) from None
+            if waited >= _WARN_AFTER_SECONDS and not has_warned:
+                logger.warning(
+                    "waiting for the coordinator at %s (%s)", coordinator, error.strerror
+                )
+                has_warned = True
+        time.sleep(_RETRY_SECONDS)
+
+
+def open_data_port(network: Network, local_ip: str) -> tuple[Listener, Address]:
+    """Listens where peers will dial. The host's own name is never resolved: it may be 127.x."""
+    advertised = Address.parse(network.advertise or local_ip, default_port=0)
+    setting = f"RINGFOLD_ADVERTISE (Network.advertise) is {network.advertise!r}"
+    if advertised.is_wildcard:
+        raise AttachError(f"attach: {setting}, which no peer can dial. Give one of this host's")
+    try:
+        family, *_, target = socket.getaddrinfo(advertised.host, 0, type=socket.SOCK_STREAM)[0]
+    except socket.gaierror as error:
+        raise AttachError(f"attach: {setting}, which does not resolve ({error.strerror})") from None
+
+    ports = port_range(network.ports) or [advertised.port]
+    try:
+        try:
+            listener = Listener(family, str(target[0]), ports)
+        except OSError as error:
+            if error.errno != errno.EADDRNOTAVAIL:
+                raise
+            listener = Listener(family, "", ports)  # The address is that of a NAT or a proxy.
+    except OSError as error:
+        raise AttachError(
+            f"attach: cannot open a data port ({error.strerror}). Check RINGFOLD_PORTS "
+            f"(Network.ports), which is {network.ports!r}"
+        ) from None
+    return listener, Address(advertised.host, advertised.port or listener.port)
