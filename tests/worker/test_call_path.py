@@ -26,8 +26,8 @@ def team(request, lasting_cluster):
     return lasting_cluster.team(3, network=Network(request.param))
 
 
-def cache_info(group):
-    return attachment_of(group).dispatcher._cache.cache_info()
+def cached(group):
+    return len(attachment_of(group).dispatcher._cache)
 
 
 def test_python_starts_no_warm_call_of_any_kind(team):
@@ -79,13 +79,13 @@ def test_a_jitted_call_needs_no_gil(cluster, tmp_path):
 def test_a_new_name_prepares_nothing_and_shapes_fill_only_the_cache(team):
     def calls(group):
         group.all_reduce(x := np.ones(3, np.int8))
-        before = cache_info(group).misses
+        before = cached(group)
         for step in range(50):
             group.all_reduce(x, name=f"step {step}")
-        misses = cache_info(group).misses - before
+        added = cached(group) - before
         for length in range(MOST_CACHED + 50):
             assert group.all_reduce(np.ones(length, np.int8)).sum() == 3 * length
-        return misses, cache_info(group).currsize
+        return added, cached(group)
 
     assert team.run(calls) == [(0, MOST_CACHED)] * 3
 

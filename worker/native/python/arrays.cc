@@ -23,6 +23,13 @@ int get_block_buffer(PyObject* self, Py_buffer* view, int flags) {
 
 }  // namespace
 
+Description describe(nb::handle value) {
+  if (!PyArray_CheckExact(value.ptr())) return {value, {}};
+  PyArrayObject* array = as_array(value);
+  return {reinterpret_cast<PyObject*>(PyArray_DESCR(array)),
+          {PyArray_DIMS(array), static_cast<size_t>(PyArray_NDIM(array))}};
+}
+
 bool is_contiguous(nb::handle array) {
   return PyArray_Check(array.ptr()) && PyArray_IS_C_CONTIGUOUS(as_array(array));
 }

@@ -21,6 +21,12 @@ void bind_messenger(nb::module_& m);
 
 // arrays.cc. Arrays are NumPy's, and whoever uses their memory keeps a reference to them.
 
+// A plain NumPy array's dtype and shape. Any other value stands for itself, with no shape.
+struct Description {
+  nb::handle object;
+  std::span<const intptr_t> shape;
+};
+Description describe(nb::handle value);
 // Raises ValueError unless it is a C-contiguous array. None has no memory.
 Span memory_of(nb::handle array);
 Spans memory_of_each(nb::handle arrays);

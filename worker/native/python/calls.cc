@@ -5,6 +5,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "python/bindings.h"
+#include "python/call_cache.h"
 
 namespace ringfold {
 namespace {
@@ -38,9 +39,15 @@ int run(CallQueue& queue, const PreparedCall& prepared, const nb::bytes& signatu
   return static_cast<int>(run_on_this_thread(queue, call));
 }
 
-// run() for the commonest call, which has one array and no name. It also allocates the result.
-nb::object run_array(CallQueue& queue, const PreparedCall& prepared, nb::handle array) {
-  if (!prepared.result_dtype || !is_contiguous(array)) return nb::none();
+// run() for the commonest call, which has one array and no name. It also looks the call up and
+// allocates the result, and returns that if the call ran under `seen_epoch`. Otherwise it returns
+// the prepared call, the status and the result's array, or None if it has not begun.
+nb::object run_array(CallQueue& queue, CallCache& cache, const nb::tuple& fields, nb::handle array,
+                     uint32_t seen_epoch) {
+  const nb::object found = cache.find(fields, array);
+  if (found.is_none() || !is_contiguous(array)) return nb::none();
+  const PreparedCall& prepared = *nb::inst_ptr<PreparedCall>(found);
+  if (!prepared.result_dtype) return nb::none();
   nb::object result;
   try {
     result = allocate(prepared.result_shape, prepared.result_dtype);
@@ -50,7 +57,8 @@ nb::object run_array(CallQueue& queue, const PreparedCall& prepared, nb::handle 
   const std::array buffers{memory_of(array), memory_of(result)};
   const Status status =
       run_on_this_thread(queue, {&prepared.bound, prepared.signature, prepared.label, buffers});
-  return status == Status::kDone ? result : nb::make_tuple(static_cast<int>(status), result);
+  if (status == Status::kDone && prepared.bound.epoch == seen_epoch) return result;
+  return nb::make_tuple(found, static_cast<int>(status), result);
 }
 
 // `task` must keep the prepared call and the arrays alive.
@@ -102,6 +110,13 @@ void bind_calls(nb::module_& m) {
       .def("bind", [](PreparedCall& self, std::shared_ptr<const Program> program, uint32_t epoch) {
         self.bound = {std::move(program), epoch};
       });
+
+  nb::class_<CallCache>(m, "CallCache")
+      .def(nb::init<size_t>())
+      .def("find", &CallCache::find)
+      .def("add", [](CallCache& self, const nb::tuple& fields, nb::handle value,
+                     nb::handle_t<PreparedCall> prepared) { self.add(fields, value, nb::borrow(prepared)); })
+      .def("__len__", &CallCache::size);
 
   nb::class_<CallQueue>(m, "CallQueue")
       .def("__init__",

@@ -13,6 +13,7 @@ from typing import Any
 
 from numpy import ndarray
 
+from ringfold import _native
 from ringfold.agreement.machine import ANY_MEMBERSHIP, Outcome
 from ringfold.collectives.reductions import AllReduceDevices
 from ringfold.collectives.requests import Attach, Message, RankAndSize, Request
@@ -20,7 +21,7 @@ from ringfold.collectives.sync import State, Sync, TreeState
 from ringfold.runtime.calls import Call, RefusedCall, SyncCall, out_of_date_call, without_data
 from ringfold.runtime.engine import Engine
 from ringfold.runtime.point_to_point import PointToPoint, Route
-from ringfold.runtime.prepared import Entry, PreparedCall, new_cache
+from ringfold.runtime.prepared import MOST_CACHED, PreparedCall
 from ringfold.runtime.queue import CallQueue, Finished
 from ringfold.runtime.traces import Trace
 from ringfold.values.dtypes import Spec
@@ -51,15 +52,14 @@ class Dispatcher:
         """Whether a `sync` has returned."""
         self._id = engine.id
         self._messages = messages
-        self._cache = new_cache()
+        self._cache = _native.CallCache(MOST_CACHED)
         self._run_array = self.queue.native.run_array
         self._seen: Plan | None = None
         """The plan of the last call that a caller saw finish."""
+        self._seen_epoch = 0
         self._acknowledged: Plan | None = None
         """After the members change, calls that name ranks keep failing until the user has caught
         `MembershipChangedError` or called `sync`. Either moves this plan on."""
-        self._membership = 0
-        """That of `_acknowledged`."""
 
     @property
     def is_member(self) -> bool:
@@ -92,22 +92,16 @@ class Dispatcher:
             if self.fence is not None:
                 self.fence()
             try:
-                prepared = self._cache(self._membership, x.shape, x.dtype, *fields).prepared
-            except TypeError:
-                prepared = None
-            if prepared is not None:
-                try:
-                    result = self._run_array(prepared, x)
-                    if type(result) is ndarray:
-                        self._seen = prepared.plan
-                        return result
-                    if result is not None:
-                        status, result = result
-                        call = Call(prepared, self._membership, [x], outputs=[result])
-                        return self.run_call(call, status)[0]
-                except BaseException as error:
-                    self.queue.abandon(error, prepared.request.word)
-                    raise
+                result = self._run_array(self._cache, fields, x, self._seen_epoch)
+                if type(result) is ndarray:
+                    return result
+                if result is not None:
+                    prepared, status, result = result
+                    call = Call(prepared, self.acknowledged_plan.membership, [x], outputs=[result])
+                    return self.run_call(call, status)[0]
+            except BaseException as error:
+                self.queue.abandon(error, fields[0].word)
+                raise
         return self.run_call(self.prepare(fields, x, out, name))[0]
 
     def prepare(self, fields: RequestFields, x: Any, out: Any, name: str | None) -> Call:
@@ -137,12 +131,12 @@ class Dispatcher:
         self, request: Request, specs: list[Spec], structure: Structure, place: RankAndSize
     ) -> PreparedCall:
         """For a call in a compiled program, which stays prepared for `place` for good."""
-        try:
-            entry = self._cache(place, cache_key(specs, structure), request)
-        except TypeError:
-            entry = Entry()
-        entry.prepared = entry.prepared or PreparedCall(request, Tree(specs, structure), place)
-        return entry.prepared
+        fields, shapes = (request, place), cache_key(specs, structure)
+        prepared: PreparedCall | None = self._cache.find(fields, shapes)
+        if prepared is None:
+            prepared = PreparedCall(request, Tree(specs, structure), place)
+            self._cache.add(fields, shapes, prepared)
+        return prepared
 
     @contextlib.contextmanager
     def refusing(self, word: str) -> Iterator[None]:
@@ -170,15 +164,14 @@ class Dispatcher:
     def run_opening_call(self) -> Outcome:
         outcome = self.queue.run(Call(without_data(Attach()), ANY_MEMBERSHIP))[1]
         if outcome.plan is not None and outcome.failure is None:
-            self._seen = outcome.plan
+            self.deliver(Attach.word, outcome)
             self._acknowledge(outcome.plan)
         return outcome
 
     def deliver(self, label: str, outcome: Outcome) -> None:
         plan, failure = outcome.plan, outcome.failure
-        is_current = plan is not None and (self._seen is None or plan.epoch >= self._seen.epoch)
-        if is_current and (self._seen is not None or failure is None):
-            self._seen = plan
+        if plan and plan.epoch > self._seen_epoch and (self.is_member or failure is None):
+            self._seen, self._seen_epoch = plan, plan.epoch
         if failure is None:
             return
         if failure.kind is FailureKind.MEMBERSHIP and plan is not None:
@@ -251,26 +244,23 @@ class Dispatcher:
     def _prepared(
         self, fields: RequestFields, leaves: list[Any], structure: Structure, root: str = "x"
     ) -> PreparedCall:
-        acknowledged = self._acknowledged
-        membership = acknowledged.membership if acknowledged else 0
-        try:
-            if structure is None and leaves and type(x := leaves[0]) is ndarray:
-                entry = self._cache(membership, x.shape, x.dtype, *fields)
-            else:
-                entry = self._cache(membership, cache_key(leaves, structure), *fields)
-        except TypeError:
-            entry = Entry()  # What cannot be hashed is prepared afresh each time.
-        if entry.prepared is None:
+        cache, acknowledged = self._cache, self._acknowledged
+        is_array = structure is None and leaves and type(leaves[0]) is ndarray
+        shapes = leaves[0] if is_array else cache_key(leaves, structure)
+        prepared: PreparedCall | None = cache.find(fields, shapes)
+        if prepared is None:
             # A joiner has no rank yet, and `sync` needs none.
             place = self.place_in(acknowledged) if acknowledged else RankAndSize(0, 1)
-            request = fields[0](*fields[1:])
-            entry.prepared = PreparedCall(request, Tree(leaves, structure, root), place)
-        return entry.prepared
+            prepared = PreparedCall(fields[0](*fields[1:]), Tree(leaves, structure, root), place)
+            cache.add(fields, shapes, prepared)
+        return prepared
 
     def _refuse(self, word: str, error: Exception) -> None:
         if self._acknowledged is not None:
-            self.queue.submit(RefusedCall(self._membership, word, error))
+            self.queue.submit(RefusedCall(self._acknowledged.membership, word, error))
 
     def _acknowledge(self, plan: Plan) -> None:
-        if plan.membership > self._membership:
-            self._acknowledged, self._membership = plan, plan.membership
+        """Calls are prepared for a rank and a size, so new members need a new cache."""
+        if self._acknowledged is None or plan.membership > self._acknowledged.membership:
+            self._acknowledged = plan
+            self._cache = _native.CallCache(MOST_CACHED)
