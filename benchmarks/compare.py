@@ -13,7 +13,7 @@ from pathlib import Path
 from benchmarks import harness
 from benchmarks.harness import CONTENDERS, show_size
 
-SIZES = "4,256,4K,16K,64K,256K,1M,2M,5M,16M,128M,1G"
+SIZES = "4,256,4K,16K,64K,256K,1M,2M,5M,16M,128M"
 LIMIT = "bare exchange"
 ONLY_ON = {
     **dict.fromkeys(["Gloo", "JAX psum", LIMIT], "tcp"),
@@ -31,8 +31,7 @@ def measure(options: argparse.Namespace, transport: str, workers: int) -> list[d
             name: stack.enter_context(harness.crew(name, workers, transport)) for name in names
         }
         for nbytes in options.sizes:
-            turns = options.turns if nbytes < 2**29 else min(options.turns, 3)
-            seconds = harness.time_in_turns(crews, "all_reduce", nbytes, turns)
+            seconds = harness.time_in_turns(crews, "all_reduce", nbytes, options.turns)
             peers = [time for name, time in seconds.items() if name not in ("Ringfold", LIMIT)]
             row = {"transport": transport, "workers": workers, "bytes": nbytes, "seconds": seconds}
             defaults = [time for name, time in seconds.items() if name in DEFAULT_PEERS]

@@ -221,6 +221,9 @@ def _intel_mpi(size: int, transport: str) -> tuple[list[str], dict[str, str]]:
         "FI_TCP_IFACE": "lo",
         "I_MPI_FABRICS": "ofi" if transport == "tcp" else "shm",
     }
+    if transport == "tcp":
+        # Its collectives would otherwise go through shared memory whatever the fabric.
+        variables["I_MPI_COLL_INTRANODE"] = "pt2pt"
     if size > len(os.sched_getaffinity(0)):
         variables |= {"I_MPI_THREAD_YIELD": "2", "I_MPI_SPIN_COUNT": "1"}
     launcher = [str(INTEL_MPI / "bin" / "mpiexec.hydra"), "-launcher", "fork", "-iface", "lo"]

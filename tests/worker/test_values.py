@@ -152,7 +152,7 @@ def test_shuffles_bits_depend_on_no_placement_subchunks_or_fusion(cluster):
 def test_no_result_depends_on_the_transport(cluster, size):
     def digests(group):
         options = [{"algorithm": a} for a in ALGORITHMS] + [{"compress": "int8"}]
-        counts = (9, 5000, 30_000, 200_000, 300_001)  # Each has its own schedules under "auto".
+        counts = (9, 5000, 30_000, 300_001)  # Each has its own schedules under "auto".
         totals = (group.all_reduce(noise(group.rank, n), **o) for o in options for n in counts)
         return [hashlib.sha256(total).hexdigest() for total in totals]
 

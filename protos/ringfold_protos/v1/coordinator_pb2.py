@@ -22,71 +22,31 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
+from ringfold_protos.v1 import plan_pb2 as ringfold__protos_dot_v1_dot_plan__pb2
+from ringfold_protos.v1 import session_pb2 as ringfold__protos_dot_v1_dot_session__pb2
 
+from ringfold_protos.v1.plan_pb2 import *
+from ringfold_protos.v1.session_pb2 import *
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n$ringfold_protos/v1/coordinator.proto\x12\x0bringfold.v1\"\x1a\n\x0bPlanRequest\x12\x0b\n\x03job\x18\x01 \x01(\t\"\xa0\x01\n\x04Plan\x12\r\n\x05\x65poch\x18\x01 \x01(\r\x12\x10\n\x08topology\x18\x02 \x01(\x0c\x12$\n\x07members\x18\x03 \x03(\x0b\x32\x13.ringfold.v1.Member\x12 \n\x05rings\x18\x04 \x03(\x0b\x32\x11.ringfold.v1.Ring\x12\x0b\n\x03job\x18\x05 \x01(\t\x12\x0e\n\x06run_id\x18\x06 \x01(\t\x12\x12\n\nmembership\x18\x07 \x01(\r\"\x8a\x01\n\x06Member\x12\n\n\x02id\x18\x01 \x01(\x06\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0c\n\x04host\x18\x03 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x04 \x01(\t\x12\x0c\n\x04task\x18\x05 \x01(\x05\x12\x0f\n\x07\x64\x65vices\x18\x06 \x03(\x05\x12\x15\n\rshares_memory\x18\x07 \x01(\x08\x12\x11\n\tjoined_at\x18\x08 \x01(\x12\"\"\n\x04Ring\x12\x0c\n\x04pred\x18\x01 \x03(\x11\x12\x0c\n\x04rank\x18\x02 \x03(\x11\"f\n\x06Status\x12$\n\x04jobs\x18\x01 \x03(\x0b\x32\x16.ringfold.v1.JobStatus\x12\x10\n\x08protocol\x18\x02 \x01(\r\x12$\n\x05\x65nded\x18\x03 \x03(\x0b\x32\x15.ringfold.v1.EndedRun\";\n\x08\x45ndedRun\x12\x0b\n\x03job\x18\x01 \x01(\t\x12\x0e\n\x06run_id\x18\x02 \x01(\t\x12\x12\n\nlost_ranks\x18\x03 \x03(\x05\"\xbc\x01\n\tJobStatus\x12\x0b\n\x03job\x18\x01 \x01(\t\x12\r\n\x05state\x18\x02 \x01(\t\x12\x0f\n\x07summary\x18\x03 \x01(\t\x12*\n\x07workers\x18\x04 \x03(\x0b\x32\x19.ringfold.v1.WorkerStatus\x12\x0e\n\x06run_id\x18\x05 \x01(\t\x12\r\n\x05\x65poch\x18\x06 \x01(\r\x12$\n\x07\x63hanges\x18\x07 \x03(\x0b\x32\x13.ringfold.v1.Change\x12\x11\n\tevictions\x18\x08 \x01(\x04\"\xbc\x01\n\x0cWorkerStatus\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05state\x18\x02 \x01(\t\x12\x11\n\x04rank\x18\x03 \x01(\x05H\x00\x88\x01\x01\x12\x0c\n\x04host\x18\x04 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x05 \x01(\t\x12\x11\n\x04task\x18\x06 \x01(\x05H\x01\x88\x01\x01\x12\x0f\n\x07\x64\x65vices\x18\x07 \x03(\x05\x12\'\n\x08progress\x18\x08 \x01(\x0b\x32\x15.ringfold.v1.ProgressB\x07\n\x05_rankB\x07\n\x05_task\"\'\n\x06\x43hange\x12\r\n\x05\x65poch\x18\x01 \x01(\r\x12\x0e\n\x06reason\x18\x02 \x01(\t\"\xd6\x01\n\rWorkerMessage\x12#\n\x05hello\x18\x01 \x01(\x0b\x32\x12.ringfold.v1.HelloH\x00\x12)\n\x08progress\x18\x02 \x01(\x0b\x32\x15.ringfold.v1.ProgressH\x00\x12%\n\x06report\x18\x03 \x01(\x0b\x32\x13.ringfold.v1.ReportH\x00\x12!\n\x04join\x18\x04 \x01(\x0b\x32\x11.ringfold.v1.JoinH\x00\x12#\n\x05leave\x18\x05 \x01(\x0b\x32\x12.ringfold.v1.LeaveH\x00\x42\x06\n\x04\x62ody\"\xaf\x02\n\x12\x43oordinatorMessage\x12\'\n\x07welcome\x18\x01 \x01(\x0b\x32\x14.ringfold.v1.WelcomeH\x00\x12\'\n\x07verdict\x18\x02 \x01(\x0b\x32\x14.ringfold.v1.VerdictH\x00\x12%\n\x06notice\x18\x03 \x01(\x0b\x32\x13.ringfold.v1.NoticeH\x00\x12#\n\x05probe\x18\x04 \x01(\x0b\x32\x12.ringfold.v1.ProbeH\x00\x12!\n\x04hint\x18\x05 \x01(\x0b\x32\x11.ringfold.v1.HintH\x00\x12#\n\x05stall\x18\x06 \x01(\x0b\x32\x12.ringfold.v1.StallH\x00\x12+\n\tdismissal\x18\x07 \x01(\x0b\x32\x16.ringfold.v1.DismissalH\x00\x42\x06\n\x04\x62ody\"\x9a\x01\n\x0bJobSettings\x12\x0f\n\x07workers\x18\x01 \x01(\r\x12\x18\n\x0bmin_workers\x18\x02 \x01(\rH\x00\x88\x01\x01\x12\x15\n\rraise_on_loss\x18\x03 \x01(\x08\x12\x10\n\x08topology\x18\x04 \x01(\x0c\x12\x11\n\tsubchunks\x18\x05 \x01(\r\x12\x14\n\x0c\x64\x65vice_order\x18\x06 \x03(\x05\x42\x0e\n\x0c_min_workers\"*\n\x06Parent\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x10\n\x08siblings\x18\x02 \x03(\x06\"\xc8\x02\n\x05Hello\x12\x10\n\x08protocol\x18\x01 \x01(\r\x12\x0b\n\x03job\x18\x02 \x01(\t\x12\n\n\x02id\x18\x03 \x01(\x06\x12\x0c\n\x04name\x18\x04 \x01(\t\x12\x0c\n\x04host\x18\x05 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x06 \x01(\t\x12\x15\n\rshares_memory\x18\x07 \x01(\x08\x12*\n\x08settings\x18\x08 \x01(\x0b\x32\x18.ringfold.v1.JobSettings\x12\x17\n\x0ftimeout_seconds\x18\t \x01(\x01\x12\x11\n\x04rank\x18\n \x01(\x05H\x00\x88\x01\x01\x12\x11\n\x04task\x18\x0b \x01(\x05H\x01\x88\x01\x01\x12\x0f\n\x07\x64\x65vices\x18\x0c \x03(\x05\x12#\n\x06parent\x18\r \x01(\x0b\x32\x13.ringfold.v1.Parent\x12\x0e\n\x06run_id\x18\x0e \x01(\t\x12\r\n\x05\x65poch\x18\x0f \x01(\rB\x07\n\x05_rankB\x07\n\x05_task\"\xa5\x01\n\x08Progress\x12\x0f\n\x07\x65ntered\x18\x01 \x01(\x12\x12\r\n\x05label\x18\x02 \x01(\t\x12\x0f\n\x07in_call\x18\x03 \x01(\x08\x12\x14\n\x0c\x63\x61ll_seconds\x18\x04 \x01(\x01\x12\x17\n\x0fstalled_seconds\x18\x05 \x01(\x01\x12\r\n\x05\x63\x61lls\x18\x06 \x01(\x04\x12\x12\n\nbytes_sent\x18\x07 \x01(\x04\x12\x16\n\x0ewaited_seconds\x18\x08 \x01(\x01\"\xa7\x01\n\x06Report\x12\r\n\x05\x65poch\x18\x01 \x01(\r\x12!\n\x05\x63\x61use\x18\x02 \x01(\x0e\x32\x12.ringfold.v1.Cause\x12\x0c\n\x04held\x18\x03 \x01(\x12\x12\x0f\n\x07\x65ntered\x18\x04 \x01(\x12\x12\x11\n\tsignature\x18\x05 \x01(\x0c\x12\x13\n\x0b\x64\x65scription\x18\x06 \x03(\t\x12\x0f\n\x07in_sync\x18\x07 \x01(\x08\x12\x13\n\x0bunreachable\x18\x08 \x03(\x06\".\n\x04Join\x12\x11\n\tsignature\x18\x01 \x01(\x0c\x12\x13\n\x0b\x64\x65scription\x18\x02 \x03(\t\"*\n\x05Leave\x12\x11\n\tlast_call\x18\x01 \x01(\x12\x12\x0e\n\x06reason\x18\x02 \x01(\t\"-\n\x07Welcome\x12\x11\n\tjoins_run\x18\x01 \x01(\t\x12\x0f\n\x07present\x18\x02 \x01(\r\"B\n\x07\x46\x61ilure\x12&\n\x04kind\x18\x01 \x01(\x0e\x32\x18.ringfold.v1.FailureKind\x12\x0f\n\x07message\x18\x02 \x01(\t\"\xb0\x01\n\x07Verdict\x12\x0e\n\x06\x63loses\x18\x01 \x01(\r\x12\x11\n\tcommitted\x18\x02 \x01(\x12\x12%\n\x07\x66\x61ilure\x18\x03 \x01(\x0b\x32\x14.ringfold.v1.Failure\x12\x1f\n\x04plan\x18\x04 \x01(\x0b\x32\x11.ringfold.v1.Plan\x12\x0e\n\x06reason\x18\x05 \x01(\t\x12\x0e\n\x06secret\x18\x06 \x01(\x0c\x12\x1a\n\x12\x64\x65\x61\x64_after_seconds\x18\x07 \x01(\x01\"Q\n\x06Notice\x12\r\n\x05\x65poch\x18\x01 \x01(\r\x12\x17\n\nafter_call\x18\x02 \x01(\x12H\x00\x88\x01\x01\x12\x10\n\x08\x64\x65scribe\x18\x03 \x01(\x08\x42\r\n\x0b_after_call\"(\n\x05Probe\x12\r\n\x05\x65poch\x18\x01 \x01(\r\x12\x10\n\x08suspects\x18\x02 \x03(\x06\"\x15\n\x04Hint\x12\r\n\x05\x65poch\x18\x01 \x01(\r\"\x18\n\x05Stall\x12\x0f\n\x07message\x18\x01 \x01(\t\"2\n\tDismissal\x12%\n\x07\x66\x61ilure\x18\x01 \x01(\x0b\x32\x14.ringfold.v1.Failure*`\n\x05\x43\x61use\x12\x10\n\x0c\x43\x41USE_NOTICE\x10\x00\x12\x0e\n\nCAUSE_LINK\x10\x01\x12\x12\n\x0e\x43\x41USE_MISMATCH\x10\x02\x12\x11\n\rCAUSE_TIMEOUT\x10\x03\x12\x0e\n\nCAUSE_JOIN\x10\x04*\xed\x01\n\x0b\x46\x61ilureKind\x12\x17\n\x13\x46\x41ILURE_KIND_CLOSED\x10\x00\x12\x18\n\x14\x46\x41ILURE_KIND_REFUSED\x10\x01\x12\x19\n\x15\x46\x41ILURE_KIND_MISMATCH\x10\x02\x12\x1b\n\x17\x46\x41ILURE_KIND_MEMBERSHIP\x10\x03\x12\x1c\n\x18\x46\x41ILURE_KIND_WORKER_LOST\x10\x04\x12\x18\n\x14\x46\x41ILURE_KIND_TIMEOUT\x10\x05\x12\x18\n\x14\x46\x41ILURE_KIND_EVICTED\x10\x06\x12!\n\x1d\x46\x41ILURE_KIND_COORDINATOR_LOST\x10\x07\x32\x88\x02\n\x0b\x43oordinator\x12\x36\n\x07GetPlan\x12\x18.ringfold.v1.PlanRequest\x1a\x11.ringfold.v1.Plan\x12:\n\tWatchPlan\x12\x18.ringfold.v1.PlanRequest\x1a\x11.ringfold.v1.Plan0\x01\x12:\n\tGetStatus\x12\x18.ringfold.v1.PlanRequest\x1a\x13.ringfold.v1.Status\x12I\n\x06\x41ttach\x12\x1a.ringfold.v1.WorkerMessage\x1a\x1f.ringfold.v1.CoordinatorMessage(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n$ringfold_protos/v1/coordinator.proto\x12\x0bringfold.v1\x1a\x1dringfold_protos/v1/plan.proto\x1a ringfold_protos/v1/session.proto\"\x1a\n\x0bPlanRequest\x12\x0b\n\x03job\x18\x01 \x01(\t\"f\n\x06Status\x12$\n\x04jobs\x18\x01 \x03(\x0b\x32\x16.ringfold.v1.JobStatus\x12\x10\n\x08protocol\x18\x02 \x01(\r\x12$\n\x05\x65nded\x18\x03 \x03(\x0b\x32\x15.ringfold.v1.EndedRun\";\n\x08\x45ndedRun\x12\x0b\n\x03job\x18\x01 \x01(\t\x12\x0e\n\x06run_id\x18\x02 \x01(\t\x12\x12\n\nlost_ranks\x18\x03 \x03(\x05\"\xbc\x01\n\tJobStatus\x12\x0b\n\x03job\x18\x01 \x01(\t\x12\r\n\x05state\x18\x02 \x01(\t\x12\x0f\n\x07summary\x18\x03 \x01(\t\x12*\n\x07workers\x18\x04 \x03(\x0b\x32\x19.ringfold.v1.WorkerStatus\x12\x0e\n\x06run_id\x18\x05 \x01(\t\x12\r\n\x05\x65poch\x18\x06 \x01(\r\x12$\n\x07\x63hanges\x18\x07 \x03(\x0b\x32\x13.ringfold.v1.Change\x12\x11\n\tevictions\x18\x08 \x01(\x04\"\xbc\x01\n\x0cWorkerStatus\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05state\x18\x02 \x01(\t\x12\x11\n\x04rank\x18\x03 \x01(\x05H\x00\x88\x01\x01\x12\x0c\n\x04host\x18\x04 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x05 \x01(\t\x12\x11\n\x04task\x18\x06 \x01(\x05H\x01\x88\x01\x01\x12\x0f\n\x07\x64\x65vices\x18\x07 \x03(\x05\x12\'\n\x08progress\x18\x08 \x01(\x0b\x32\x15.ringfold.v1.ProgressB\x07\n\x05_rankB\x07\n\x05_task\"\'\n\x06\x43hange\x12\r\n\x05\x65poch\x18\x01 \x01(\r\x12\x0e\n\x06reason\x18\x02 \x01(\t2\x88\x02\n\x0b\x43oordinator\x12\x36\n\x07GetPlan\x12\x18.ringfold.v1.PlanRequest\x1a\x11.ringfold.v1.Plan\x12:\n\tWatchPlan\x12\x18.ringfold.v1.PlanRequest\x1a\x11.ringfold.v1.Plan0\x01\x12:\n\tGetStatus\x12\x18.ringfold.v1.PlanRequest\x1a\x13.ringfold.v1.Status\x12I\n\x06\x41ttach\x12\x1a.ringfold.v1.WorkerMessage\x1a\x1f.ringfold.v1.CoordinatorMessage(\x01\x30\x01P\x00P\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'ringfold_protos.v1.coordinator_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_CAUSE']._serialized_start=3014
-  _globals['_CAUSE']._serialized_end=3110
-  _globals['_FAILUREKIND']._serialized_start=3113
-  _globals['_FAILUREKIND']._serialized_end=3350
-  _globals['_PLANREQUEST']._serialized_start=53
-  _globals['_PLANREQUEST']._serialized_end=79
-  _globals['_PLAN']._serialized_start=82
-  _globals['_PLAN']._serialized_end=242
-  _globals['_MEMBER']._serialized_start=245
-  _globals['_MEMBER']._serialized_end=383
-  _globals['_RING']._serialized_start=385
-  _globals['_RING']._serialized_end=419
-  _globals['_STATUS']._serialized_start=421
-  _globals['_STATUS']._serialized_end=523
-  _globals['_ENDEDRUN']._serialized_start=525
-  _globals['_ENDEDRUN']._serialized_end=584
-  _globals['_JOBSTATUS']._serialized_start=587
-  _globals['_JOBSTATUS']._serialized_end=775
-  _globals['_WORKERSTATUS']._serialized_start=778
-  _globals['_WORKERSTATUS']._serialized_end=966
-  _globals['_CHANGE']._serialized_start=968
-  _globals['_CHANGE']._serialized_end=1007
-  _globals['_WORKERMESSAGE']._serialized_start=1010
-  _globals['_WORKERMESSAGE']._serialized_end=1224
-  _globals['_COORDINATORMESSAGE']._serialized_start=1227
-  _globals['_COORDINATORMESSAGE']._serialized_end=1530
-  _globals['_JOBSETTINGS']._serialized_start=1533
-  _globals['_JOBSETTINGS']._serialized_end=1687
-  _globals['_PARENT']._serialized_start=1689
-  _globals['_PARENT']._serialized_end=1731
-  _globals['_HELLO']._serialized_start=1734
-  _globals['_HELLO']._serialized_end=2062
-  _globals['_PROGRESS']._serialized_start=2065
-  _globals['_PROGRESS']._serialized_end=2230
-  _globals['_REPORT']._serialized_start=2233
-  _globals['_REPORT']._serialized_end=2400
-  _globals['_JOIN']._serialized_start=2402
-  _globals['_JOIN']._serialized_end=2448
-  _globals['_LEAVE']._serialized_start=2450
-  _globals['_LEAVE']._serialized_end=2492
-  _globals['_WELCOME']._serialized_start=2494
-  _globals['_WELCOME']._serialized_end=2539
-  _globals['_FAILURE']._serialized_start=2541
-  _globals['_FAILURE']._serialized_end=2607
-  _globals['_VERDICT']._serialized_start=2610
-  _globals['_VERDICT']._serialized_end=2786
-  _globals['_NOTICE']._serialized_start=2788
-  _globals['_NOTICE']._serialized_end=2869
-  _globals['_PROBE']._serialized_start=2871
-  _globals['_PROBE']._serialized_end=2911
-  _globals['_HINT']._serialized_start=2913
-  _globals['_HINT']._serialized_end=2934
-  _globals['_STALL']._serialized_start=2936
-  _globals['_STALL']._serialized_end=2960
-  _globals['_DISMISSAL']._serialized_start=2962
-  _globals['_DISMISSAL']._serialized_end=3012
-  _globals['_COORDINATOR']._serialized_start=3353
-  _globals['_COORDINATOR']._serialized_end=3617
+  _globals['_PLANREQUEST']._serialized_start=118
+  _globals['_PLANREQUEST']._serialized_end=144
+  _globals['_STATUS']._serialized_start=146
+  _globals['_STATUS']._serialized_end=248
+  _globals['_ENDEDRUN']._serialized_start=250
+  _globals['_ENDEDRUN']._serialized_end=309
+  _globals['_JOBSTATUS']._serialized_start=312
+  _globals['_JOBSTATUS']._serialized_end=500
+  _globals['_WORKERSTATUS']._serialized_start=503
+  _globals['_WORKERSTATUS']._serialized_end=691
+  _globals['_CHANGE']._serialized_start=693
+  _globals['_CHANGE']._serialized_end=732
+  _globals['_COORDINATOR']._serialized_start=735
+  _globals['_COORDINATOR']._serialized_end=999
 # @@protoc_insertion_point(module_scope)

@@ -1,95 +1,53 @@
+from ringfold_protos.v1 import plan_pb2 as _plan_pb2
+from ringfold_protos.v1 import session_pb2 as _session_pb2
 from google.protobuf.internal import containers as _containers
-from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from collections.abc import Iterable as _Iterable, Mapping as _Mapping
 from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
+from ringfold_protos.v1.plan_pb2 import Plan as Plan
+from ringfold_protos.v1.plan_pb2 import Member as Member
+from ringfold_protos.v1.plan_pb2 import Ring as Ring
+from ringfold_protos.v1.session_pb2 import WorkerMessage as WorkerMessage
+from ringfold_protos.v1.session_pb2 import CoordinatorMessage as CoordinatorMessage
+from ringfold_protos.v1.session_pb2 import JobSettings as JobSettings
+from ringfold_protos.v1.session_pb2 import Parent as Parent
+from ringfold_protos.v1.session_pb2 import Hello as Hello
+from ringfold_protos.v1.session_pb2 import Progress as Progress
+from ringfold_protos.v1.session_pb2 import Report as Report
+from ringfold_protos.v1.session_pb2 import Join as Join
+from ringfold_protos.v1.session_pb2 import Leave as Leave
+from ringfold_protos.v1.session_pb2 import Welcome as Welcome
+from ringfold_protos.v1.session_pb2 import Failure as Failure
+from ringfold_protos.v1.session_pb2 import Verdict as Verdict
+from ringfold_protos.v1.session_pb2 import Notice as Notice
+from ringfold_protos.v1.session_pb2 import Probe as Probe
+from ringfold_protos.v1.session_pb2 import Hint as Hint
+from ringfold_protos.v1.session_pb2 import Stall as Stall
+from ringfold_protos.v1.session_pb2 import Dismissal as Dismissal
+from ringfold_protos.v1.session_pb2 import Cause as Cause
+from ringfold_protos.v1.session_pb2 import FailureKind as FailureKind
 
 DESCRIPTOR: _descriptor.FileDescriptor
-
-class Cause(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
-    __slots__ = ()
-    CAUSE_NOTICE: _ClassVar[Cause]
-    CAUSE_LINK: _ClassVar[Cause]
-    CAUSE_MISMATCH: _ClassVar[Cause]
-    CAUSE_TIMEOUT: _ClassVar[Cause]
-    CAUSE_JOIN: _ClassVar[Cause]
-
-class FailureKind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
-    __slots__ = ()
-    FAILURE_KIND_CLOSED: _ClassVar[FailureKind]
-    FAILURE_KIND_REFUSED: _ClassVar[FailureKind]
-    FAILURE_KIND_MISMATCH: _ClassVar[FailureKind]
-    FAILURE_KIND_MEMBERSHIP: _ClassVar[FailureKind]
-    FAILURE_KIND_WORKER_LOST: _ClassVar[FailureKind]
-    FAILURE_KIND_TIMEOUT: _ClassVar[FailureKind]
-    FAILURE_KIND_EVICTED: _ClassVar[FailureKind]
-    FAILURE_KIND_COORDINATOR_LOST: _ClassVar[FailureKind]
-CAUSE_NOTICE: Cause
-CAUSE_LINK: Cause
-CAUSE_MISMATCH: Cause
-CAUSE_TIMEOUT: Cause
-CAUSE_JOIN: Cause
-FAILURE_KIND_CLOSED: FailureKind
-FAILURE_KIND_REFUSED: FailureKind
-FAILURE_KIND_MISMATCH: FailureKind
-FAILURE_KIND_MEMBERSHIP: FailureKind
-FAILURE_KIND_WORKER_LOST: FailureKind
-FAILURE_KIND_TIMEOUT: FailureKind
-FAILURE_KIND_EVICTED: FailureKind
-FAILURE_KIND_COORDINATOR_LOST: FailureKind
+CAUSE_NOTICE: _session_pb2.Cause
+CAUSE_LINK: _session_pb2.Cause
+CAUSE_MISMATCH: _session_pb2.Cause
+CAUSE_TIMEOUT: _session_pb2.Cause
+CAUSE_JOIN: _session_pb2.Cause
+FAILURE_KIND_CLOSED: _session_pb2.FailureKind
+FAILURE_KIND_REFUSED: _session_pb2.FailureKind
+FAILURE_KIND_MISMATCH: _session_pb2.FailureKind
+FAILURE_KIND_MEMBERSHIP: _session_pb2.FailureKind
+FAILURE_KIND_WORKER_LOST: _session_pb2.FailureKind
+FAILURE_KIND_TIMEOUT: _session_pb2.FailureKind
+FAILURE_KIND_EVICTED: _session_pb2.FailureKind
+FAILURE_KIND_COORDINATOR_LOST: _session_pb2.FailureKind
 
 class PlanRequest(_message.Message):
     __slots__ = ("job",)
     JOB_FIELD_NUMBER: _ClassVar[int]
     job: str
     def __init__(self, job: _Optional[str] = ...) -> None: ...
-
-class Plan(_message.Message):
-    __slots__ = ("epoch", "topology", "members", "rings", "job", "run_id", "membership")
-    EPOCH_FIELD_NUMBER: _ClassVar[int]
-    TOPOLOGY_FIELD_NUMBER: _ClassVar[int]
-    MEMBERS_FIELD_NUMBER: _ClassVar[int]
-    RINGS_FIELD_NUMBER: _ClassVar[int]
-    JOB_FIELD_NUMBER: _ClassVar[int]
-    RUN_ID_FIELD_NUMBER: _ClassVar[int]
-    MEMBERSHIP_FIELD_NUMBER: _ClassVar[int]
-    epoch: int
-    topology: bytes
-    members: _containers.RepeatedCompositeFieldContainer[Member]
-    rings: _containers.RepeatedCompositeFieldContainer[Ring]
-    job: str
-    run_id: str
-    membership: int
-    def __init__(self, epoch: _Optional[int] = ..., topology: _Optional[bytes] = ..., members: _Optional[_Iterable[_Union[Member, _Mapping]]] = ..., rings: _Optional[_Iterable[_Union[Ring, _Mapping]]] = ..., job: _Optional[str] = ..., run_id: _Optional[str] = ..., membership: _Optional[int] = ...) -> None: ...
-
-class Member(_message.Message):
-    __slots__ = ("id", "name", "host", "address", "task", "devices", "shares_memory", "joined_at")
-    ID_FIELD_NUMBER: _ClassVar[int]
-    NAME_FIELD_NUMBER: _ClassVar[int]
-    HOST_FIELD_NUMBER: _ClassVar[int]
-    ADDRESS_FIELD_NUMBER: _ClassVar[int]
-    TASK_FIELD_NUMBER: _ClassVar[int]
-    DEVICES_FIELD_NUMBER: _ClassVar[int]
-    SHARES_MEMORY_FIELD_NUMBER: _ClassVar[int]
-    JOINED_AT_FIELD_NUMBER: _ClassVar[int]
-    id: int
-    name: str
-    host: str
-    address: str
-    task: int
-    devices: _containers.RepeatedScalarFieldContainer[int]
-    shares_memory: bool
-    joined_at: int
-    def __init__(self, id: _Optional[int] = ..., name: _Optional[str] = ..., host: _Optional[str] = ..., address: _Optional[str] = ..., task: _Optional[int] = ..., devices: _Optional[_Iterable[int]] = ..., shares_memory: bool = ..., joined_at: _Optional[int] = ...) -> None: ...
-
-class Ring(_message.Message):
-    __slots__ = ("pred", "rank")
-    PRED_FIELD_NUMBER: _ClassVar[int]
-    RANK_FIELD_NUMBER: _ClassVar[int]
-    pred: _containers.RepeatedScalarFieldContainer[int]
-    rank: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, pred: _Optional[_Iterable[int]] = ..., rank: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Status(_message.Message):
     __slots__ = ("jobs", "protocol", "ended")
@@ -148,8 +106,8 @@ class WorkerStatus(_message.Message):
     address: str
     task: int
     devices: _containers.RepeatedScalarFieldContainer[int]
-    progress: Progress
-    def __init__(self, name: _Optional[str] = ..., state: _Optional[str] = ..., rank: _Optional[int] = ..., host: _Optional[str] = ..., address: _Optional[str] = ..., task: _Optional[int] = ..., devices: _Optional[_Iterable[int]] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ...) -> None: ...
+    progress: _session_pb2.Progress
+    def __init__(self, name: _Optional[str] = ..., state: _Optional[str] = ..., rank: _Optional[int] = ..., host: _Optional[str] = ..., address: _Optional[str] = ..., task: _Optional[int] = ..., devices: _Optional[_Iterable[int]] = ..., progress: _Optional[_Union[_session_pb2.Progress, _Mapping]] = ...) -> None: ...
 
 class Change(_message.Message):
     __slots__ = ("epoch", "reason")
@@ -158,219 +116,3 @@ class Change(_message.Message):
     epoch: int
     reason: str
     def __init__(self, epoch: _Optional[int] = ..., reason: _Optional[str] = ...) -> None: ...
-
-class WorkerMessage(_message.Message):
-    __slots__ = ("hello", "progress", "report", "join", "leave")
-    HELLO_FIELD_NUMBER: _ClassVar[int]
-    PROGRESS_FIELD_NUMBER: _ClassVar[int]
-    REPORT_FIELD_NUMBER: _ClassVar[int]
-    JOIN_FIELD_NUMBER: _ClassVar[int]
-    LEAVE_FIELD_NUMBER: _ClassVar[int]
-    hello: Hello
-    progress: Progress
-    report: Report
-    join: Join
-    leave: Leave
-    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., join: _Optional[_Union[Join, _Mapping]] = ..., leave: _Optional[_Union[Leave, _Mapping]] = ...) -> None: ...
-
-class CoordinatorMessage(_message.Message):
-    __slots__ = ("welcome", "verdict", "notice", "probe", "hint", "stall", "dismissal")
-    WELCOME_FIELD_NUMBER: _ClassVar[int]
-    VERDICT_FIELD_NUMBER: _ClassVar[int]
-    NOTICE_FIELD_NUMBER: _ClassVar[int]
-    PROBE_FIELD_NUMBER: _ClassVar[int]
-    HINT_FIELD_NUMBER: _ClassVar[int]
-    STALL_FIELD_NUMBER: _ClassVar[int]
-    DISMISSAL_FIELD_NUMBER: _ClassVar[int]
-    welcome: Welcome
-    verdict: Verdict
-    notice: Notice
-    probe: Probe
-    hint: Hint
-    stall: Stall
-    dismissal: Dismissal
-    def __init__(self, welcome: _Optional[_Union[Welcome, _Mapping]] = ..., verdict: _Optional[_Union[Verdict, _Mapping]] = ..., notice: _Optional[_Union[Notice, _Mapping]] = ..., probe: _Optional[_Union[Probe, _Mapping]] = ..., hint: _Optional[_Union[Hint, _Mapping]] = ..., stall: _Optional[_Union[Stall, _Mapping]] = ..., dismissal: _Optional[_Union[Dismissal, _Mapping]] = ...) -> None: ...
-
-class JobSettings(_message.Message):
-    __slots__ = ("workers", "min_workers", "raise_on_loss", "topology", "subchunks", "device_order")
-    WORKERS_FIELD_NUMBER: _ClassVar[int]
-    MIN_WORKERS_FIELD_NUMBER: _ClassVar[int]
-    RAISE_ON_LOSS_FIELD_NUMBER: _ClassVar[int]
-    TOPOLOGY_FIELD_NUMBER: _ClassVar[int]
-    SUBCHUNKS_FIELD_NUMBER: _ClassVar[int]
-    DEVICE_ORDER_FIELD_NUMBER: _ClassVar[int]
-    workers: int
-    min_workers: int
-    raise_on_loss: bool
-    topology: bytes
-    subchunks: int
-    device_order: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, workers: _Optional[int] = ..., min_workers: _Optional[int] = ..., raise_on_loss: bool = ..., topology: _Optional[bytes] = ..., subchunks: _Optional[int] = ..., device_order: _Optional[_Iterable[int]] = ...) -> None: ...
-
-class Parent(_message.Message):
-    __slots__ = ("run_id", "siblings")
-    RUN_ID_FIELD_NUMBER: _ClassVar[int]
-    SIBLINGS_FIELD_NUMBER: _ClassVar[int]
-    run_id: str
-    siblings: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, run_id: _Optional[str] = ..., siblings: _Optional[_Iterable[int]] = ...) -> None: ...
-
-class Hello(_message.Message):
-    __slots__ = ("protocol", "job", "id", "name", "host", "address", "shares_memory", "settings", "timeout_seconds", "rank", "task", "devices", "parent", "run_id", "epoch")
-    PROTOCOL_FIELD_NUMBER: _ClassVar[int]
-    JOB_FIELD_NUMBER: _ClassVar[int]
-    ID_FIELD_NUMBER: _ClassVar[int]
-    NAME_FIELD_NUMBER: _ClassVar[int]
-    HOST_FIELD_NUMBER: _ClassVar[int]
-    ADDRESS_FIELD_NUMBER: _ClassVar[int]
-    SHARES_MEMORY_FIELD_NUMBER: _ClassVar[int]
-    SETTINGS_FIELD_NUMBER: _ClassVar[int]
-    TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
-    RANK_FIELD_NUMBER: _ClassVar[int]
-    TASK_FIELD_NUMBER: _ClassVar[int]
-    DEVICES_FIELD_NUMBER: _ClassVar[int]
-    PARENT_FIELD_NUMBER: _ClassVar[int]
-    RUN_ID_FIELD_NUMBER: _ClassVar[int]
-    EPOCH_FIELD_NUMBER: _ClassVar[int]
-    protocol: int
-    job: str
-    id: int
-    name: str
-    host: str
-    address: str
-    shares_memory: bool
-    settings: JobSettings
-    timeout_seconds: float
-    rank: int
-    task: int
-    devices: _containers.RepeatedScalarFieldContainer[int]
-    parent: Parent
-    run_id: str
-    epoch: int
-    def __init__(self, protocol: _Optional[int] = ..., job: _Optional[str] = ..., id: _Optional[int] = ..., name: _Optional[str] = ..., host: _Optional[str] = ..., address: _Optional[str] = ..., shares_memory: bool = ..., settings: _Optional[_Union[JobSettings, _Mapping]] = ..., timeout_seconds: _Optional[float] = ..., rank: _Optional[int] = ..., task: _Optional[int] = ..., devices: _Optional[_Iterable[int]] = ..., parent: _Optional[_Union[Parent, _Mapping]] = ..., run_id: _Optional[str] = ..., epoch: _Optional[int] = ...) -> None: ...
-
-class Progress(_message.Message):
-    __slots__ = ("entered", "label", "in_call", "call_seconds", "stalled_seconds", "calls", "bytes_sent", "waited_seconds")
-    ENTERED_FIELD_NUMBER: _ClassVar[int]
-    LABEL_FIELD_NUMBER: _ClassVar[int]
-    IN_CALL_FIELD_NUMBER: _ClassVar[int]
-    CALL_SECONDS_FIELD_NUMBER: _ClassVar[int]
-    STALLED_SECONDS_FIELD_NUMBER: _ClassVar[int]
-    CALLS_FIELD_NUMBER: _ClassVar[int]
-    BYTES_SENT_FIELD_NUMBER: _ClassVar[int]
-    WAITED_SECONDS_FIELD_NUMBER: _ClassVar[int]
-    entered: int
-    label: str
-    in_call: bool
-    call_seconds: float
-    stalled_seconds: float
-    calls: int
-    bytes_sent: int
-    waited_seconds: float
-    def __init__(self, entered: _Optional[int] = ..., label: _Optional[str] = ..., in_call: bool = ..., call_seconds: _Optional[float] = ..., stalled_seconds: _Optional[float] = ..., calls: _Optional[int] = ..., bytes_sent: _Optional[int] = ..., waited_seconds: _Optional[float] = ...) -> None: ...
-
-class Report(_message.Message):
-    __slots__ = ("epoch", "cause", "held", "entered", "signature", "description", "in_sync", "unreachable")
-    EPOCH_FIELD_NUMBER: _ClassVar[int]
-    CAUSE_FIELD_NUMBER: _ClassVar[int]
-    HELD_FIELD_NUMBER: _ClassVar[int]
-    ENTERED_FIELD_NUMBER: _ClassVar[int]
-    SIGNATURE_FIELD_NUMBER: _ClassVar[int]
-    DESCRIPTION_FIELD_NUMBER: _ClassVar[int]
-    IN_SYNC_FIELD_NUMBER: _ClassVar[int]
-    UNREACHABLE_FIELD_NUMBER: _ClassVar[int]
-    epoch: int
-    cause: Cause
-    held: int
-    entered: int
-    signature: bytes
-    description: _containers.RepeatedScalarFieldContainer[str]
-    in_sync: bool
-    unreachable: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, epoch: _Optional[int] = ..., cause: _Optional[_Union[Cause, str]] = ..., held: _Optional[int] = ..., entered: _Optional[int] = ..., signature: _Optional[bytes] = ..., description: _Optional[_Iterable[str]] = ..., in_sync: bool = ..., unreachable: _Optional[_Iterable[int]] = ...) -> None: ...
-
-class Join(_message.Message):
-    __slots__ = ("signature", "description")
-    SIGNATURE_FIELD_NUMBER: _ClassVar[int]
-    DESCRIPTION_FIELD_NUMBER: _ClassVar[int]
-    signature: bytes
-    description: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, signature: _Optional[bytes] = ..., description: _Optional[_Iterable[str]] = ...) -> None: ...
-
-class Leave(_message.Message):
-    __slots__ = ("last_call", "reason")
-    LAST_CALL_FIELD_NUMBER: _ClassVar[int]
-    REASON_FIELD_NUMBER: _ClassVar[int]
-    last_call: int
-    reason: str
-    def __init__(self, last_call: _Optional[int] = ..., reason: _Optional[str] = ...) -> None: ...
-
-class Welcome(_message.Message):
-    __slots__ = ("joins_run", "present")
-    JOINS_RUN_FIELD_NUMBER: _ClassVar[int]
-    PRESENT_FIELD_NUMBER: _ClassVar[int]
-    joins_run: str
-    present: int
-    def __init__(self, joins_run: _Optional[str] = ..., present: _Optional[int] = ...) -> None: ...
-
-class Failure(_message.Message):
-    __slots__ = ("kind", "message")
-    KIND_FIELD_NUMBER: _ClassVar[int]
-    MESSAGE_FIELD_NUMBER: _ClassVar[int]
-    kind: FailureKind
-    message: str
-    def __init__(self, kind: _Optional[_Union[FailureKind, str]] = ..., message: _Optional[str] = ...) -> None: ...
-
-class Verdict(_message.Message):
-    __slots__ = ("closes", "committed", "failure", "plan", "reason", "secret", "dead_after_seconds")
-    CLOSES_FIELD_NUMBER: _ClassVar[int]
-    COMMITTED_FIELD_NUMBER: _ClassVar[int]
-    FAILURE_FIELD_NUMBER: _ClassVar[int]
-    PLAN_FIELD_NUMBER: _ClassVar[int]
-    REASON_FIELD_NUMBER: _ClassVar[int]
-    SECRET_FIELD_NUMBER: _ClassVar[int]
-    DEAD_AFTER_SECONDS_FIELD_NUMBER: _ClassVar[int]
-    closes: int
-    committed: int
-    failure: Failure
-    plan: Plan
-    reason: str
-    secret: bytes
-    dead_after_seconds: float
-    def __init__(self, closes: _Optional[int] = ..., committed: _Optional[int] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., plan: _Optional[_Union[Plan, _Mapping]] = ..., reason: _Optional[str] = ..., secret: _Optional[bytes] = ..., dead_after_seconds: _Optional[float] = ...) -> None: ...
-
-class Notice(_message.Message):
-    __slots__ = ("epoch", "after_call", "describe")
-    EPOCH_FIELD_NUMBER: _ClassVar[int]
-    AFTER_CALL_FIELD_NUMBER: _ClassVar[int]
-    DESCRIBE_FIELD_NUMBER: _ClassVar[int]
-    epoch: int
-    after_call: int
-    describe: bool
-    def __init__(self, epoch: _Optional[int] = ..., after_call: _Optional[int] = ..., describe: bool = ...) -> None: ...
-
-class Probe(_message.Message):
-    __slots__ = ("epoch", "suspects")
-    EPOCH_FIELD_NUMBER: _ClassVar[int]
-    SUSPECTS_FIELD_NUMBER: _ClassVar[int]
-    epoch: int
-    suspects: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, epoch: _Optional[int] = ..., suspects: _Optional[_Iterable[int]] = ...) -> None: ...
-
-class Hint(_message.Message):
-    __slots__ = ("epoch",)
-    EPOCH_FIELD_NUMBER: _ClassVar[int]
-    epoch: int
-    def __init__(self, epoch: _Optional[int] = ...) -> None: ...
-
-class Stall(_message.Message):
-    __slots__ = ("message",)
-    MESSAGE_FIELD_NUMBER: _ClassVar[int]
-    message: str
-    def __init__(self, message: _Optional[str] = ...) -> None: ...
-
-class Dismissal(_message.Message):
-    __slots__ = ("failure",)
-    FAILURE_FIELD_NUMBER: _ClassVar[int]
-    failure: Failure
-    def __init__(self, failure: _Optional[_Union[Failure, _Mapping]] = ...) -> None: ...

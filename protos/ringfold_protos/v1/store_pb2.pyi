@@ -1,4 +1,6 @@
 from ringfold_protos.v1 import coordinator_pb2 as _coordinator_pb2
+from ringfold_protos.v1 import plan_pb2 as _plan_pb2
+from ringfold_protos.v1 import session_pb2 as _session_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
@@ -19,9 +21,9 @@ class RunRecord(_message.Message):
     EVICTED_FIELD_NUMBER: _ClassVar[int]
     CHANGES_FIELD_NUMBER: _ClassVar[int]
     EVICTIONS_FIELD_NUMBER: _ClassVar[int]
-    settings: _coordinator_pb2.JobSettings
-    plan: _coordinator_pb2.Plan
-    verdict: _coordinator_pb2.Verdict
+    settings: _session_pb2.JobSettings
+    plan: _plan_pb2.Plan
+    verdict: _session_pb2.Verdict
     timeout_seconds: float
     is_subgroup: bool
     owns_name: bool
@@ -29,7 +31,7 @@ class RunRecord(_message.Message):
     evicted: _containers.RepeatedCompositeFieldContainer[Departure]
     changes: _containers.RepeatedCompositeFieldContainer[_coordinator_pb2.Change]
     evictions: int
-    def __init__(self, settings: _Optional[_Union[_coordinator_pb2.JobSettings, _Mapping]] = ..., plan: _Optional[_Union[_coordinator_pb2.Plan, _Mapping]] = ..., verdict: _Optional[_Union[_coordinator_pb2.Verdict, _Mapping]] = ..., timeout_seconds: _Optional[float] = ..., is_subgroup: bool = ..., owns_name: bool = ..., leavers: _Optional[_Iterable[_Union[Departure, _Mapping]]] = ..., evicted: _Optional[_Iterable[_Union[Departure, _Mapping]]] = ..., changes: _Optional[_Iterable[_Union[_coordinator_pb2.Change, _Mapping]]] = ..., evictions: _Optional[int] = ...) -> None: ...
+    def __init__(self, settings: _Optional[_Union[_session_pb2.JobSettings, _Mapping]] = ..., plan: _Optional[_Union[_plan_pb2.Plan, _Mapping]] = ..., verdict: _Optional[_Union[_session_pb2.Verdict, _Mapping]] = ..., timeout_seconds: _Optional[float] = ..., is_subgroup: bool = ..., owns_name: bool = ..., leavers: _Optional[_Iterable[_Union[Departure, _Mapping]]] = ..., evicted: _Optional[_Iterable[_Union[Departure, _Mapping]]] = ..., changes: _Optional[_Iterable[_Union[_coordinator_pb2.Change, _Mapping]]] = ..., evictions: _Optional[int] = ...) -> None: ...
 
 class Departure(_message.Message):
     __slots__ = ("id", "name", "reason", "last_call")

@@ -86,6 +86,8 @@ class Link {
   // Memory for the next frame, which commit() then queues.
   virtual std::byte* reserve(uint64_t bytes) = 0;
   virtual void commit(const Header& header) = 0;
+  // Like reserve(), for the answer to a borrowed frame of the same length. It may overwrite that.
+  virtual std::byte* reserve_answer(uint64_t bytes) { return reserve(bytes); }
   // Whether lend() saves a copy.
   virtual bool takes_loans() const { return false; }
   // Queues bytes that stay unchanged until the link is flushed. With `zero_copy`, they stay

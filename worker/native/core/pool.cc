@@ -9,6 +9,7 @@
 namespace ringfold {
 namespace {
 
+constexpr size_t kSmallestMapped = 32 << 10;  // Smaller blocks would waste much of a mapping.
 constexpr size_t kHugePage = 2 << 20;
 
 // Eight classes for each doubling, so a block is at most an eighth larger than was asked.
@@ -17,7 +18,10 @@ size_t size_class(size_t bytes) {
   return (bytes + step - 1) / step * step;
 }
 
-std::byte* map(size_t bytes) {
+std::byte* acquire(size_t bytes) {
+  if (bytes < kSmallestMapped) {
+    return static_cast<std::byte*>(::operator new (bytes, std::align_val_t{kCacheLine}));
+  }
   size_t slack = bytes >= kHugePage ? kHugePage : 0;
   void* start =
       mmap(nullptr, bytes + slack, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
@@ -31,6 +35,14 @@ std::byte* map(size_t bytes) {
     madvise(memory, bytes, MADV_HUGEPAGE);
   }
   return memory;
+}
+
+void release(std::byte* memory, size_t bytes) {
+  if (bytes < kSmallestMapped) {
+    ::operator delete (memory, std::align_val_t{kCacheLine});
+  } else {
+    munmap(memory, bytes);
+  }
 }
 
 }  // namespace
@@ -53,7 +65,7 @@ Pool::Block Pool::take(size_t bytes) {
     idle_bytes_ -= found->first;
   } else {
     shrink(limit_on_miss_, Clock::now());
-    memory = map(size_class(bytes));
+    memory = acquire(size_class(bytes));
   }
   live_bytes_ += bytes;
   return Block(shared_from_this(), Span(memory, bytes));
@@ -67,7 +79,7 @@ void Pool::give_back(Span memory) {
   shrink(limit_, now);
 }
 
-// Unmaps the longest-idle blocks while over `limit`, sparing those that came after `idle_since`.
+// Frees the longest-idle blocks while over `limit`, sparing those that came after `idle_since`.
 void Pool::shrink(size_t limit, Clock::time_point idle_since) {
   while (idle_bytes_ > limit) {
     std::erase_if(idle_, [](const auto& entry) { return entry.second.empty(); });
@@ -76,7 +88,7 @@ void Pool::shrink(size_t limit, Clock::time_point idle_since) {
     });
     auto& [bytes, blocks] = *oldest;
     if (blocks.front().since > idle_since) return;
-    munmap(blocks.front().memory, bytes);
+    release(blocks.front().memory, bytes);
     blocks.pop_front();
     idle_bytes_ -= bytes;
   }

@@ -16,10 +16,10 @@ class Pool : public std::enable_shared_from_this<Pool> {
  public:
   using Clock = std::chrono::steady_clock;
 
-  // Below this size, malloc reuses memory well enough.
-  static constexpr size_t kSmallestBlockBytes = 32 << 10;
+  // Below this size, a result seldom lands on a fresh page, and the pool would only cost time.
+  static constexpr size_t kSmallestBlockBytes = 1 << 10;
 
-  // It starts on a page, and goes back to its pool when destroyed.
+  // It starts on a cache line, and goes back to its pool when destroyed.
   class Block {
    public:
     Block(std::shared_ptr<Pool> pool, Span memory) : pool_(std::move(pool)), memory_(memory) {}

@@ -79,7 +79,13 @@ bool Pump::try_fold(Lane& lane, const Step& step) {
       spans.clear();
       continue;
     } else {
-      spans.assign(1, Span(links_[target.index]->reserve(header.bytes), header.bytes));
+      auto is_answered = [&](const Operand& source) {
+        return is_link(source) && source.index == target.index && source.format == target.format;
+      };
+      Link& link = *links_[target.index];
+      const bool answers = std::ranges::any_of(step.sources, is_answered);
+      spans.assign(1, Span(answers ? link.reserve_answer(header.bytes) : link.reserve(header.bytes),
+                           header.bytes));
     }
     writers_.emplace_back(spans);
   }

@@ -18,10 +18,13 @@ constexpr size_t kControlBytes = 4096;
 // Frames are counted modulo 2^32, and only the differences between counts matter.
 using Count = uint32_t;
 
-struct alignas(kCacheLine) SlotHead {
+// Heads lie two lines apart, since processors fetch lines in pairs.
+struct alignas(2 * kCacheLine) SlotHead {
   std::atomic<Count> written;  // The count of frames up to this one. It is stored last.
   Count consumed;              // The writer's own, which spares the reader a look at End.
   Header header;
+  // Slots trade their buffers in reserve_answer(). Zero is a slot's own, as it is at first.
+  uint32_t buffer_plus_one;
   alignas(16) std::byte small_frame[16];
 };
 
@@ -36,7 +39,8 @@ struct Control {
   End ends[2];
 };
 
-static_assert(sizeof(Control) <= kControlBytes && sizeof(SlotHead) == kCacheLine);
+static_assert(sizeof(Control) <= kControlBytes &&
+              offsetof(SlotHead, small_frame) + sizeof SlotHead::small_frame == kCacheLine);
 static_assert(std::atomic<Count>::is_always_lock_free);
 
 class SharedLink final : public Link {
@@ -102,6 +106,17 @@ class SharedLink final : public Link {
     return bytes <= sizeof small_frame_ ? small_frame_ : payload(slot(side_, write_slot_), bytes);
   }
 
+  // The slots of the two frames trade buffers, so neither ring loses or gains one. This core has
+  // just read the buffer's lines, and writing those is quicker than taking others from the peer.
+  std::byte* reserve_answer(uint64_t bytes) override {
+    if (bytes <= sizeof small_frame_) return small_frame_;
+    SlotHead &incoming = slot(!side_, read_slot_), &outgoing = slot(side_, write_slot_);
+    const uint32_t borrowed = buffer_of(incoming);
+    incoming.buffer_plus_one = buffer_of(outgoing) + 1;
+    outgoing.buffer_plus_one = borrowed + 1;
+    return payload(outgoing, bytes);
+  }
+
   void commit(const Header& header) override {
     SlotHead& head = slot(side_, write_slot_);
     head.consumed = consumed_;
@@ -136,15 +151,22 @@ class SharedLink final : public Link {
   }
 
  private:
+  // After the control page come the heads of all slots, and then their buffers.
+  SlotHead* heads() const { return reinterpret_cast<SlotHead*>(memory_ + kControlBytes); }
   SlotHead& slot(bool writer, uint32_t index) const {
-    const uint64_t stride = sizeof(SlotHead) + shape_.slot_bytes;
-    return *reinterpret_cast<SlotHead*>(memory_ + kControlBytes +
-                                        (writer * shape_.slots + index) * stride);
+    return heads()[writer * shape_.slots + index];
   }
 
-  static std::byte* payload(SlotHead& head, uint64_t bytes) {
-    return bytes <= sizeof head.small_frame ? head.small_frame
-                                            : reinterpret_cast<std::byte*>(&head + 1);
+  uint32_t buffer_of(const SlotHead& head) const {
+    const uint32_t named = head.buffer_plus_one;
+    if (named > 2 * shape_.slots) throw LinkBroken{this};
+    return named ? named - 1 : &head - heads();
+  }
+
+  std::byte* payload(SlotHead& head, uint64_t bytes) const {
+    if (bytes <= sizeof head.small_frame) return head.small_frame;
+    return reinterpret_cast<std::byte*>(heads() + 2 * shape_.slots) +
+           buffer_of(head) * shape_.slot_bytes;
   }
 
   // It follows a sequentially consistent store or fence. So either the peer sees what was stored

@@ -30,8 +30,8 @@ Description describe(nb::handle value) {
           {PyArray_DIMS(array), static_cast<size_t>(PyArray_NDIM(array))}};
 }
 
-bool is_contiguous(nb::handle array) {
-  return PyArray_Check(array.ptr()) && PyArray_IS_C_CONTIGUOUS(as_array(array));
+bool is_plain_and_contiguous(nb::handle value) {
+  return PyArray_CheckExact(value.ptr()) && PyArray_IS_C_CONTIGUOUS(as_array(value));
 }
 
 bool is_writable(nb::handle array) {
@@ -40,7 +40,8 @@ bool is_writable(nb::handle array) {
 
 Span memory_of(nb::handle array) {
   if (array.is_none()) return {};
-  if (!is_contiguous(array)) throw nb::value_error("the pump takes only contiguous NumPy arrays");
+  if (!PyArray_Check(array.ptr()) || !PyArray_IS_C_CONTIGUOUS(as_array(array)))
+    throw nb::value_error("the pump takes only contiguous NumPy arrays");
   size_t bytes = PyArray_ITEMSIZE(as_array(array));
   for (int axis = 0; axis < PyArray_NDIM(as_array(array)); ++axis) {
     bytes *= PyArray_DIM(as_array(array), axis);

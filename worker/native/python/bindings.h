@@ -30,7 +30,8 @@ Description describe(nb::handle value);
 // Raises ValueError unless it is a C-contiguous array. None has no memory.
 Span memory_of(nb::handle array);
 Spans memory_of_each(nb::handle arrays);
-bool is_contiguous(nb::handle array);
+// Subclasses of ndarray, such as masked arrays, are not plain.
+bool is_plain_and_contiguous(nb::handle value);
 bool is_writable(nb::handle array);
 // A new array, from the result pool if it is large.
 nb::object allocate(const std::vector<intptr_t>& shape, nb::handle dtype);

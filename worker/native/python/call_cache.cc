@@ -58,11 +58,12 @@ void CallCache::add(const nb::tuple& fields, nb::handle value, nb::object prepar
                    clash != by_hash_.end() ? clash->second : std::prev(entries_.end()));
     by_hash_.erase(dropped.front()->hash);
   }
-  entries_.push_front(std::make_shared<Entry>(Entry{*hash,
-                                                    fields,
-                                                    nb::borrow(description.object),
-                                                    {description.shape.begin(), description.shape.end()},
-                                                    std::move(prepared)}));
+  entries_.push_front(
+      std::make_shared<Entry>(Entry{*hash,
+                                    fields,
+                                    nb::borrow(description.object),
+                                    {description.shape.begin(), description.shape.end()},
+                                    std::move(prepared)}));
   by_hash_[*hash] = entries_.begin();
 }
 

@@ -39,26 +39,47 @@ int run(CallQueue& queue, const PreparedCall& prepared, const nb::bytes& signatu
   return static_cast<int>(run_on_this_thread(queue, call));
 }
 
-// run() for the commonest call, which has one array and no name. It also looks the call up and
-// allocates the result, and returns that if the call ran under `seen_epoch`. Otherwise it returns
-// the prepared call, the status and the result's array, or None if it has not begun.
-nb::object run_array(CallQueue& queue, CallCache& cache, const nb::tuple& fields, nb::handle array,
-                     uint32_t seen_epoch) {
-  const nb::object found = cache.find(fields, array);
-  if (found.is_none() || !is_contiguous(array)) return nb::none();
-  const PreparedCall& prepared = *nb::inst_ptr<PreparedCall>(found);
-  if (!prepared.result_dtype) return nb::none();
-  nb::object result;
-  try {
-    result = allocate(prepared.result_shape, prepared.result_dtype);
-  } catch (const std::exception&) {
-    return nb::none();  // The general path meets the same error, and tells the other workers.
+// The native half of ringfold.runtime.dispatcher.Dispatcher, which says what the fields mean.
+struct Dispatcher {
+  CallQueue& queue;
+  nb::object cache;
+  nb::object fence = nb::none();
+  uint32_t seen_epoch = 0;
+};
+
+// A blocking call. The commonest kind, with one NumPy array and no name, is looked up and run right
+// here. Whatever else a call needs is left to the Python half.
+nb::object dispatch(nb::pointer_and_handle<Dispatcher> self, const nb::tuple& fields, nb::handle x,
+                    nb::handle out, nb::handle name) {
+  Dispatcher& own = *self.p;
+  nb::object found = nb::none(), result;
+  if (out.is_none() && name.is_none() && is_plain_and_contiguous(x)) {
+    if (!own.fence.is_none()) own.fence();
+    const nb::object cache = own.cache;
+    found = nb::inst_ptr<CallCache>(cache)->find(fields, x);
   }
-  const std::array buffers{memory_of(array), memory_of(result)};
-  const Status status =
-      run_on_this_thread(queue, {&prepared.bound, prepared.signature, prepared.label, buffers});
-  if (status == Status::kDone && prepared.bound.epoch == seen_epoch) return result;
-  return nb::make_tuple(found, static_cast<int>(status), result);
+  const PreparedCall* prepared = found.is_none() ? nullptr : nb::inst_ptr<PreparedCall>(found);
+  try {
+    if (prepared && prepared->result_dtype) {
+      result = allocate(prepared->result_shape, prepared->result_dtype);
+    }
+  } catch (const std::exception&) {
+    // Python meets the same error, and tells the other workers.
+  }
+  if (!result) return self.h.attr("_prepare_and_run")(fields, x, out, name);
+
+  const std::array buffers{memory_of(x), memory_of(result)};
+  const Call call{&prepared->bound, prepared->signature, prepared->label, buffers};
+  const Status status = run_on_this_thread(own.queue, call);
+  if (status == Status::kDone && prepared->bound.epoch == own.seen_epoch) return result;
+  try {
+    return self.h.attr("_take_over")(found, static_cast<int>(status), x, result);
+  } catch (nb::python_error& error) {
+    // A signal's handler may have raised before Python could see to the turn.
+    if (status != Status::kQueued)
+      self.h.attr("queue").attr("abandon")(error.value(), prepared->label);
+    throw;
+  }
 }
 
 // `task` must keep the prepared call and the arrays alive.
@@ -114,9 +135,24 @@ void bind_calls(nb::module_& m) {
   nb::class_<CallCache>(m, "CallCache")
       .def(nb::init<size_t>())
       .def("find", &CallCache::find)
-      .def("add", [](CallCache& self, const nb::tuple& fields, nb::handle value,
-                     nb::handle_t<PreparedCall> prepared) { self.add(fields, value, nb::borrow(prepared)); })
+      .def("add",
+           [](CallCache& self, const nb::tuple& fields, nb::handle value,
+              nb::handle_t<PreparedCall> prepared) {
+             self.add(fields, value, nb::borrow(prepared));
+           })
       .def("__len__", &CallCache::size);
+
+  nb::class_<Dispatcher>(m, "Dispatcher")
+      .def("__init__",
+           [](Dispatcher* self, CallQueue& queue, nb::handle_t<CallCache> cache) {
+             new (self) Dispatcher{queue, nb::borrow(cache)};
+           })
+      .def("run", &dispatch, nb::arg(), nb::arg().none(), nb::arg().none(), nb::arg().none())
+      .def_prop_rw(
+          "_cache", [](const Dispatcher& self) { return self.cache; },
+          [](Dispatcher& self, nb::handle_t<CallCache> cache) { self.cache = nb::borrow(cache); })
+      .def_rw("fence", &Dispatcher::fence, nb::arg().none())
+      .def_rw("_seen_epoch", &Dispatcher::seen_epoch);
 
   nb::class_<CallQueue>(m, "CallQueue")
       .def("__init__",
@@ -125,7 +161,6 @@ void bind_calls(nb::module_& m) {
              new (self) CallQueue(from_seconds(spin_seconds));
            })
       .def("run", &run)
-      .def("run_array", &run_array)
       .def("submit", &submit)
       .def("wake", [](CallQueue& queue) { queue.enqueue(nullptr); })
       .def("serve", &serve)

@@ -183,7 +183,6 @@ class CallQueue:
     def run(
         self, prepared: PreparedCall, signature: bytes, label: str, arrays: list[Any], /
     ) -> int: ...
-    def run_array(self, cache: CallCache, fields: tuple[Any, ...], array: _Array, seen_epoch: int, /) -> Any: ...
     def submit(
         self,
         task: object,
@@ -211,6 +210,13 @@ class CallQueue:
     def label(self) -> str: ...
     @property
     def pump(self) -> Pump: ...
+
+class Dispatcher:
+    fence: Callable[[], None] | None
+    _cache: CallCache
+    _seen_epoch: int
+    def __init__(self, queue: CallQueue, cache: CallCache, /) -> None: ...
+    def run(self, fields: tuple[Any, ...], x: Any, out: Any, name: str | None, /) -> Any: ...
 
 jit_handler: object
 

@@ -1,5 +1,6 @@
 """All that the workers must agree on for a call: as text for errors, and as a digest for frames."""
 
+import functools
 import hashlib
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -34,10 +35,22 @@ class Signature:
             raise ValueError(f"name must have at most {MAX_NAME_LENGTH} characters")
         return _digest(name, self.digest), f"{self.word} {str(name)!r}" if name else self.word
 
+    def summary(self, name: str | None) -> bytes:
+        """One line, which travels with a message so that a mismatch can be explained."""
+        return self._leaves_line if name is None else _line([self.describe(name)[0], *self.leaves])
+
+    @functools.cached_property
+    def _leaves_line(self) -> bytes:
+        return _line(self.leaves)
+
     def describe(self, name: str | None) -> tuple[str, ...]:
         """The call, and then a line for each leaf."""
         options = self.options if name is None else (*self.options, f"name={str(name)!r}")
         return f"{self.word}({', '.join(options)})", *self.leaves
+
+
+def _line(parts: Iterable[str]) -> bytes:
+    return "; ".join(parts).encode(errors="backslashreplace")
 
 
 def _digest(text: str, prefix: bytes = b"") -> bytes:

@@ -41,8 +41,8 @@ class Tuning:
         return max(self.connections // rings, 1) if chunk_bytes >= _SPREAD_FROM_BYTES else 1
 
 
-SHARED_MEMORY = Tuning(256 << 10, window=1, zero_copy_from_bytes=math.inf, shares_memory=True)
-LOOPBACK = Tuning(512 << 10, window=2)
+SHARED_MEMORY = Tuning(128 << 10, window=2, zero_copy_from_bytes=math.inf, shares_memory=True)
+LOOPBACK = Tuning(512 << 10, window=2, zero_copy_from_bytes=1 << 20)
 NETWORK = Tuning(256 << 10, window=4, connections=4)
 
 

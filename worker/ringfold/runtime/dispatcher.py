@@ -24,7 +24,7 @@ from ringfold.runtime.point_to_point import PointToPoint, Route
 from ringfold.runtime.prepared import MOST_CACHED, PreparedCall
 from ringfold.runtime.queue import CallQueue, Finished
 from ringfold.runtime.traces import Trace
-from ringfold.values.dtypes import Spec
+from ringfold.values.dtypes import Array, Spec
 from ringfold.values.out import Out
 from ringfold.values.tree import Structure, Tree, cache_key, flatten
 from ringfold_protos.errors import RingfoldError
@@ -41,22 +41,23 @@ NO_VALUE = object()
 """The value of a call that takes none."""
 
 
-class Dispatcher:
-    """The one interface through which `Group` and the front ends make calls."""
+class Dispatcher(_native.Dispatcher):
+    """The one interface through which `Group` and the front ends make calls.
+
+    `run(fields, x, out, name)` makes a blocking call, and is native: see python/calls.cc. `fence`,
+    once a front end has set it, waits for the calls that this thread has made through that
+    framework's own queue.
+    """
 
     def __init__(self, engine: Engine, messages: PointToPoint, trace: Trace | None) -> None:
+        super().__init__(engine.queue, _native.CallCache(MOST_CACHED))
         self.queue = CallQueue(engine, trace)
-        self.fence: Callable[[], None] | None = None
-        """Waits for the calls that this thread has made through a framework's own queue."""
         self.has_state = False
         """Whether a `sync` has returned."""
         self._id = engine.id
         self._messages = messages
-        self._cache = _native.CallCache(MOST_CACHED)
-        self._run_array = self.queue.native.run_array
         self._seen: Plan | None = None
-        """The plan of the last call that a caller saw finish."""
-        self._seen_epoch = 0
+        """The plan of the last call that a caller saw finish. `_seen_epoch` is its epoch."""
         self._acknowledged: Plan | None = None
         """After the members change, calls that name ranks keep failing until the user has caught
         `MembershipChangedError` or called `sync`. Either moves this plan on."""
@@ -86,23 +87,14 @@ class Dispatcher:
 
     # Collectives.
 
-    def run(self, fields: RequestFields, x: Any, out: Any, name: str | None) -> Any:
-        """A blocking call. One on a lone NumPy array needs no `Call`, unless it meets a fault."""
-        if type(x) is ndarray and out is None and name is None:
-            if self.fence is not None:
-                self.fence()
-            try:
-                result = self._run_array(self._cache, fields, x, self._seen_epoch)
-                if type(result) is ndarray:
-                    return result
-                if result is not None:
-                    prepared, status, result = result
-                    call = Call(prepared, self.acknowledged_plan.membership, [x], outputs=[result])
-                    return self.run_call(call, status)[0]
-            except BaseException as error:
-                self.queue.abandon(error, fields[0].word)
-                raise
+    def _prepare_and_run(self, fields: RequestFields, x: Any, out: Any, name: str | None) -> Any:
+        """`run`, for every call that native code does not look up itself."""
         return self.run_call(self.prepare(fields, x, out, name))[0]
+
+    def _take_over(self, prepared: PreparedCall, status: int, x: Array, result: Array) -> Any:
+        """The rest of `run`, for a call that has stopped early or has run under a new plan."""
+        call = Call(prepared, self.acknowledged_plan.membership, [x], outputs=[result])
+        return self.run_call(call, status)[0]
 
     def prepare(self, fields: RequestFields, x: Any, out: Any, name: str | None) -> Call:
         """Raises at once if the call cannot be made. It then still takes its number."""
@@ -213,11 +205,7 @@ class Dispatcher:
     # Messages.
 
     def run_message(self, *arguments: Any) -> Any:
-        route, call = self._prepare_message(*arguments)
-        outcome = self._messages.run(route, call)
-        if outcome.failure is not None:
-            route.deliver(outcome)
-        return call.value()
+        return self._messages.run(*self._prepare_message(*arguments))
 
     def start_message(self, *arguments: Any) -> tuple[Future[Finished], Deliver]:
         route, call = self._prepare_message(*arguments)

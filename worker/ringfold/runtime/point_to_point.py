@@ -16,7 +16,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from ringfold import _native
 from ringfold.agreement.machine import Outcome
@@ -47,7 +47,8 @@ _Channel = tuple[int, bool]
 """The peer's id, and whether this worker is the sender."""
 
 
-class Route(NamedTuple):
+@dataclass(slots=True)
+class Route:
     """Where a message goes or comes from."""
 
     me: Member
@@ -61,7 +62,7 @@ class Route(NamedTuple):
         my_rank, size = plan.ranks[my_id], len(plan.members)
         if type(rank) is not int or not 0 <= rank < size:
             rank = RankAndSize(my_rank, size).checked_rank("to" if sends else "source", rank)
-        if isinstance(tag, bool) or not hasattr(tag, "__index__"):
+        if type(tag) is not int and (isinstance(tag, bool) or not hasattr(tag, "__index__")):
             raise TypeError(f"tag must be an integer, not {type(tag).__name__}")
         if not 0 <= tag <= MAX_TAG:
             raise ValueError(f"tag must be from 0 to {MAX_TAG}, not {tag}")
@@ -122,10 +123,10 @@ class PointToPoint:
         self._count = 0
         self._is_closed = False
 
-    def run(self, route: Route, call: Call) -> Outcome:
+    def run(self, route: Route, call: Call) -> Any:
         start_ns = time.time_ns() if self._trace else 0
-        if failure := self._failures.get(route.stream):
-            return self._outcome(route, call, failure, start_ns)
+        if self._failures and (failure := self._failures.get(route.stream)):
+            route.deliver(self._outcome(route, call, failure, start_ns))
         messenger, transfer = self._transfer(route, call, is_awaited=True)
         try:
             if not messenger.post(transfer, _TICK_SECONDS):
@@ -136,7 +137,9 @@ class PointToPoint:
         except BaseException:
             self._close_stream(route, _INTERRUPTED, transfer)
             raise
-        return self._outcome(route, call, self._failure_of(route, transfer), start_ns)
+        if self._trace or not transfer.is_done:
+            route.deliver(self._outcome(route, call, self._failure_of(route, transfer), start_ns))
+        return call.value()
 
     def start(self, route: Route, call: Call) -> Future[Finished]:
         future: Future[Finished] = Future()
@@ -182,7 +185,7 @@ class PointToPoint:
         messenger, peer = self._messenger, route.peer.id
         if messenger is None or (route.sends and peer not in self._dialled):
             messenger = self._open(route)
-        summary = "; ".join(call.description[call.name is None :]).encode(errors="backslashreplace")
+        summary = call.prepared.collective.signature.summary(call.name)
         arrays = call.inputs if route.sends else call.outputs or []
         return messenger, _native.Transfer(
             peer, route.sends, is_awaited, route.tag, call.signature, summary, arrays

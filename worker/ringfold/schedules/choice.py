@@ -29,11 +29,9 @@ _SMALL_GROUP = 8
 # Up to here a message costs more than its bytes, so the fewest rounds win.
 _SMALL_BYTES = 32 << 10
 # Up to here a small group folds in rank order, which takes two hops where the ring takes 2(N-1).
-_RANK_ORDER_BYTES = 1 << 20
+_RANK_ORDER_BYTES = 128 << 10
 # The most that a worker takes in when whole inputs are exchanged, or that a star's centre does.
 _WHOLE_INPUTS_BYTES = 48 << 10
-# A pair sends as many bytes either way, so over TCP a second fold is cheaper than a second hop.
-_TCP_PAIR_BYTES = 256 << 10
 
 
 def all_reduce(workers: int, nbytes: int, *, shares_memory: bool) -> Algorithm:
@@ -42,7 +40,7 @@ def all_reduce(workers: int, nbytes: int, *, shares_memory: bool) -> Algorithm:
     if nbytes > _RANK_ORDER_BYTES:
         return ring.all_reduce
     if workers == 2 and not shares_memory:
-        return direct.exchange if nbytes <= _TCP_PAIR_BYTES else direct.shuffle
+        return direct.exchange  # A pair sends as many bytes either way, and this saves a hop.
     if nbytes * (workers - 1) > _WHOLE_INPUTS_BYTES:
         return direct.shuffle
     return direct.exchange if shares_memory else direct.star

@@ -1,0 +1,257 @@
+from ringfold_protos.v1 import plan_pb2 as _plan_pb2
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from collections.abc import Iterable as _Iterable, Mapping as _Mapping
+from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Cause(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    CAUSE_NOTICE: _ClassVar[Cause]
+    CAUSE_LINK: _ClassVar[Cause]
+    CAUSE_MISMATCH: _ClassVar[Cause]
+    CAUSE_TIMEOUT: _ClassVar[Cause]
+    CAUSE_JOIN: _ClassVar[Cause]
+
+class FailureKind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    FAILURE_KIND_CLOSED: _ClassVar[FailureKind]
+    FAILURE_KIND_REFUSED: _ClassVar[FailureKind]
+    FAILURE_KIND_MISMATCH: _ClassVar[FailureKind]
+    FAILURE_KIND_MEMBERSHIP: _ClassVar[FailureKind]
+    FAILURE_KIND_WORKER_LOST: _ClassVar[FailureKind]
+    FAILURE_KIND_TIMEOUT: _ClassVar[FailureKind]
+    FAILURE_KIND_EVICTED: _ClassVar[FailureKind]
+    FAILURE_KIND_COORDINATOR_LOST: _ClassVar[FailureKind]
+CAUSE_NOTICE: Cause
+CAUSE_LINK: Cause
+CAUSE_MISMATCH: Cause
+CAUSE_TIMEOUT: Cause
+CAUSE_JOIN: Cause
+FAILURE_KIND_CLOSED: FailureKind
+FAILURE_KIND_REFUSED: FailureKind
+FAILURE_KIND_MISMATCH: FailureKind
+FAILURE_KIND_MEMBERSHIP: FailureKind
+FAILURE_KIND_WORKER_LOST: FailureKind
+FAILURE_KIND_TIMEOUT: FailureKind
+FAILURE_KIND_EVICTED: FailureKind
+FAILURE_KIND_COORDINATOR_LOST: FailureKind
+
+class WorkerMessage(_message.Message):
+    __slots__ = ("hello", "progress", "report", "join", "leave")
+    HELLO_FIELD_NUMBER: _ClassVar[int]
+    PROGRESS_FIELD_NUMBER: _ClassVar[int]
+    REPORT_FIELD_NUMBER: _ClassVar[int]
+    JOIN_FIELD_NUMBER: _ClassVar[int]
+    LEAVE_FIELD_NUMBER: _ClassVar[int]
+    hello: Hello
+    progress: Progress
+    report: Report
+    join: Join
+    leave: Leave
+    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., join: _Optional[_Union[Join, _Mapping]] = ..., leave: _Optional[_Union[Leave, _Mapping]] = ...) -> None: ...
+
+class CoordinatorMessage(_message.Message):
+    __slots__ = ("welcome", "verdict", "notice", "probe", "hint", "stall", "dismissal")
+    WELCOME_FIELD_NUMBER: _ClassVar[int]
+    VERDICT_FIELD_NUMBER: _ClassVar[int]
+    NOTICE_FIELD_NUMBER: _ClassVar[int]
+    PROBE_FIELD_NUMBER: _ClassVar[int]
+    HINT_FIELD_NUMBER: _ClassVar[int]
+    STALL_FIELD_NUMBER: _ClassVar[int]
+    DISMISSAL_FIELD_NUMBER: _ClassVar[int]
+    welcome: Welcome
+    verdict: Verdict
+    notice: Notice
+    probe: Probe
+    hint: Hint
+    stall: Stall
+    dismissal: Dismissal
+    def __init__(self, welcome: _Optional[_Union[Welcome, _Mapping]] = ..., verdict: _Optional[_Union[Verdict, _Mapping]] = ..., notice: _Optional[_Union[Notice, _Mapping]] = ..., probe: _Optional[_Union[Probe, _Mapping]] = ..., hint: _Optional[_Union[Hint, _Mapping]] = ..., stall: _Optional[_Union[Stall, _Mapping]] = ..., dismissal: _Optional[_Union[Dismissal, _Mapping]] = ...) -> None: ...
+
+class JobSettings(_message.Message):
+    __slots__ = ("workers", "min_workers", "raise_on_loss", "topology", "subchunks", "device_order")
+    WORKERS_FIELD_NUMBER: _ClassVar[int]
+    MIN_WORKERS_FIELD_NUMBER: _ClassVar[int]
+    RAISE_ON_LOSS_FIELD_NUMBER: _ClassVar[int]
+    TOPOLOGY_FIELD_NUMBER: _ClassVar[int]
+    SUBCHUNKS_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_ORDER_FIELD_NUMBER: _ClassVar[int]
+    workers: int
+    min_workers: int
+    raise_on_loss: bool
+    topology: bytes
+    subchunks: int
+    device_order: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, workers: _Optional[int] = ..., min_workers: _Optional[int] = ..., raise_on_loss: bool = ..., topology: _Optional[bytes] = ..., subchunks: _Optional[int] = ..., device_order: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Parent(_message.Message):
+    __slots__ = ("run_id", "siblings")
+    RUN_ID_FIELD_NUMBER: _ClassVar[int]
+    SIBLINGS_FIELD_NUMBER: _ClassVar[int]
+    run_id: str
+    siblings: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, run_id: _Optional[str] = ..., siblings: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Hello(_message.Message):
+    __slots__ = ("protocol", "job", "id", "name", "host", "address", "shares_memory", "settings", "timeout_seconds", "rank", "task", "devices", "parent", "run_id", "epoch")
+    PROTOCOL_FIELD_NUMBER: _ClassVar[int]
+    JOB_FIELD_NUMBER: _ClassVar[int]
+    ID_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    HOST_FIELD_NUMBER: _ClassVar[int]
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    SHARES_MEMORY_FIELD_NUMBER: _ClassVar[int]
+    SETTINGS_FIELD_NUMBER: _ClassVar[int]
+    TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    TASK_FIELD_NUMBER: _ClassVar[int]
+    DEVICES_FIELD_NUMBER: _ClassVar[int]
+    PARENT_FIELD_NUMBER: _ClassVar[int]
+    RUN_ID_FIELD_NUMBER: _ClassVar[int]
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    protocol: int
+    job: str
+    id: int
+    name: str
+    host: str
+    address: str
+    shares_memory: bool
+    settings: JobSettings
+    timeout_seconds: float
+    rank: int
+    task: int
+    devices: _containers.RepeatedScalarFieldContainer[int]
+    parent: Parent
+    run_id: str
+    epoch: int
+    def __init__(self, protocol: _Optional[int] = ..., job: _Optional[str] = ..., id: _Optional[int] = ..., name: _Optional[str] = ..., host: _Optional[str] = ..., address: _Optional[str] = ..., shares_memory: bool = ..., settings: _Optional[_Union[JobSettings, _Mapping]] = ..., timeout_seconds: _Optional[float] = ..., rank: _Optional[int] = ..., task: _Optional[int] = ..., devices: _Optional[_Iterable[int]] = ..., parent: _Optional[_Union[Parent, _Mapping]] = ..., run_id: _Optional[str] = ..., epoch: _Optional[int] = ...) -> None: ...
+
+class Progress(_message.Message):
+    __slots__ = ("entered", "label", "in_call", "call_seconds", "stalled_seconds", "calls", "bytes_sent", "waited_seconds")
+    ENTERED_FIELD_NUMBER: _ClassVar[int]
+    LABEL_FIELD_NUMBER: _ClassVar[int]
+    IN_CALL_FIELD_NUMBER: _ClassVar[int]
+    CALL_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    STALLED_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    CALLS_FIELD_NUMBER: _ClassVar[int]
+    BYTES_SENT_FIELD_NUMBER: _ClassVar[int]
+    WAITED_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    entered: int
+    label: str
+    in_call: bool
+    call_seconds: float
+    stalled_seconds: float
+    calls: int
+    bytes_sent: int
+    waited_seconds: float
+    def __init__(self, entered: _Optional[int] = ..., label: _Optional[str] = ..., in_call: bool = ..., call_seconds: _Optional[float] = ..., stalled_seconds: _Optional[float] = ..., calls: _Optional[int] = ..., bytes_sent: _Optional[int] = ..., waited_seconds: _Optional[float] = ...) -> None: ...
+
+class Report(_message.Message):
+    __slots__ = ("epoch", "cause", "held", "entered", "signature", "description", "in_sync", "unreachable")
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    CAUSE_FIELD_NUMBER: _ClassVar[int]
+    HELD_FIELD_NUMBER: _ClassVar[int]
+    ENTERED_FIELD_NUMBER: _ClassVar[int]
+    SIGNATURE_FIELD_NUMBER: _ClassVar[int]
+    DESCRIPTION_FIELD_NUMBER: _ClassVar[int]
+    IN_SYNC_FIELD_NUMBER: _ClassVar[int]
+    UNREACHABLE_FIELD_NUMBER: _ClassVar[int]
+    epoch: int
+    cause: Cause
+    held: int
+    entered: int
+    signature: bytes
+    description: _containers.RepeatedScalarFieldContainer[str]
+    in_sync: bool
+    unreachable: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, epoch: _Optional[int] = ..., cause: _Optional[_Union[Cause, str]] = ..., held: _Optional[int] = ..., entered: _Optional[int] = ..., signature: _Optional[bytes] = ..., description: _Optional[_Iterable[str]] = ..., in_sync: bool = ..., unreachable: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Join(_message.Message):
+    __slots__ = ("signature", "description")
+    SIGNATURE_FIELD_NUMBER: _ClassVar[int]
+    DESCRIPTION_FIELD_NUMBER: _ClassVar[int]
+    signature: bytes
+    description: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, signature: _Optional[bytes] = ..., description: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class Leave(_message.Message):
+    __slots__ = ("last_call", "reason")
+    LAST_CALL_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    last_call: int
+    reason: str
+    def __init__(self, last_call: _Optional[int] = ..., reason: _Optional[str] = ...) -> None: ...
+
+class Welcome(_message.Message):
+    __slots__ = ("joins_run", "present")
+    JOINS_RUN_FIELD_NUMBER: _ClassVar[int]
+    PRESENT_FIELD_NUMBER: _ClassVar[int]
+    joins_run: str
+    present: int
+    def __init__(self, joins_run: _Optional[str] = ..., present: _Optional[int] = ...) -> None: ...
+
+class Failure(_message.Message):
+    __slots__ = ("kind", "message")
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    kind: FailureKind
+    message: str
+    def __init__(self, kind: _Optional[_Union[FailureKind, str]] = ..., message: _Optional[str] = ...) -> None: ...
+
+class Verdict(_message.Message):
+    __slots__ = ("closes", "committed", "failure", "plan", "reason", "secret", "dead_after_seconds")
+    CLOSES_FIELD_NUMBER: _ClassVar[int]
+    COMMITTED_FIELD_NUMBER: _ClassVar[int]
+    FAILURE_FIELD_NUMBER: _ClassVar[int]
+    PLAN_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    SECRET_FIELD_NUMBER: _ClassVar[int]
+    DEAD_AFTER_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    closes: int
+    committed: int
+    failure: Failure
+    plan: _plan_pb2.Plan
+    reason: str
+    secret: bytes
+    dead_after_seconds: float
+    def __init__(self, closes: _Optional[int] = ..., committed: _Optional[int] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., plan: _Optional[_Union[_plan_pb2.Plan, _Mapping]] = ..., reason: _Optional[str] = ..., secret: _Optional[bytes] = ..., dead_after_seconds: _Optional[float] = ...) -> None: ...
+
+class Notice(_message.Message):
+    __slots__ = ("epoch", "after_call", "describe")
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    AFTER_CALL_FIELD_NUMBER: _ClassVar[int]
+    DESCRIBE_FIELD_NUMBER: _ClassVar[int]
+    epoch: int
+    after_call: int
+    describe: bool
+    def __init__(self, epoch: _Optional[int] = ..., after_call: _Optional[int] = ..., describe: bool = ...) -> None: ...
+
+class Probe(_message.Message):
+    __slots__ = ("epoch", "suspects")
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    SUSPECTS_FIELD_NUMBER: _ClassVar[int]
+    epoch: int
+    suspects: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, epoch: _Optional[int] = ..., suspects: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Hint(_message.Message):
+    __slots__ = ("epoch",)
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    epoch: int
+    def __init__(self, epoch: _Optional[int] = ...) -> None: ...
+
+class Stall(_message.Message):
+    __slots__ = ("message",)
+    MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    message: str
+    def __init__(self, message: _Optional[str] = ...) -> None: ...
+
+class Dismissal(_message.Message):
+    __slots__ = ("failure",)
+    FAILURE_FIELD_NUMBER: _ClassVar[int]
+    failure: Failure
+    def __init__(self, failure: _Optional[_Union[Failure, _Mapping]] = ...) -> None: ...
