@@ -52,10 +52,10 @@ class Shell:
             await asyncio.sleep(_TICK_SECONDS)
         raise self._store_error
 
-    async def await_visit(self, patience: float) -> None:
+    async def await_visit(self, wait_seconds: float) -> None:
         """Returns once workers have come and gone, or none has come in time."""
         start = time.monotonic()
-        while self._streams or time.monotonic() < (self._return_due or start + patience):
+        while self._streams or time.monotonic() < (self._return_due or start + wait_seconds):
             await asyncio.sleep(_TICK_SECONDS)
 
     def open(self, hello: Hello) -> Stream:

@@ -4,6 +4,7 @@ import os
 import random
 import signal
 import threading
+import time
 from pathlib import Path
 
 import numpy as np
@@ -104,6 +105,23 @@ def test_any_number_of_tags_share_one_link_of_the_transport_that_collectives_use
     at_first = pair.run(resources_after, [0])
     assert pair.run(resources_after, [*range(1000), 2**63 - 1]) == at_first
     assert {segments for *_, segments in at_first} == {2 if network.transport == "auto" else 0}
+
+
+def test_a_message_that_a_blocking_recv_reads_along_with_its_own_reaches_its_handle(team):
+    def receive(group):
+        for _ in range(300):
+            handle = group.recv_async(0, 0, tag=21)
+            time.sleep(0.003)  # The progress thread goes to sleep on the link.
+            group.send(0, 0, tag=20)
+            assert (group.recv(0, 0, tag=22), handle.result(10)) == (2, 1)
+
+    def send(group):
+        for _ in range(300):
+            group.recv(0, 1, tag=20), group.send(2, 1, tag=22), group.send(1, 1, tag=21)
+
+    team[0].start(send)
+    team[1].run(receive)
+    team[0].result()
 
 
 def test_short_messages_need_no_recv_yet(team):

@@ -52,11 +52,11 @@ class Freeze:
                 losses[worker] = Loss("died, or was cut off")
 
         late = Loss(f"did not make the call within {timeout:g} s", is_late=True)
-        patience = timeout if self.timed_out_call is None else _LATE_REPORT_SECONDS
+        wait_seconds = timeout if self.timed_out_call is None else _LATE_REPORT_SECONDS
         for worker in presence.connected:
             report = self.reports.get(worker)
             if report is None:
-                if now - self.since >= patience:
+                if now - self.since >= wait_seconds:
                     losses[worker] = late
             elif self.timed_out_call is not None and report.entered < self.timed_out_call:
                 losses[worker] = late

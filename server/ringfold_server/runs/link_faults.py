@@ -25,9 +25,9 @@ class LinkFaults:
     def again(self, pairs: frozenset[Pair]) -> "LinkFaults":
         return LinkFaults(self.committed, self.since, self.pairs | pairs, self.strikes + 1)
 
-    def culprit(self, ranks: Mapping[int, int], patience: float, now: float) -> int | None:
+    def culprit(self, ranks: Mapping[int, int], wait_seconds: float, now: float) -> int | None:
         """Once the faults have persisted: the end with more failed links, else the higher rank."""
-        if self.strikes < _STRIKES or now - self.since < patience:
+        if self.strikes < _STRIKES or now - self.since < wait_seconds:
             return None
         failed_links = Counter(worker for pair in self.pairs for worker in pair)
         return max(failed_links, key=lambda worker: (failed_links[worker], ranks[worker]))

@@ -402,8 +402,10 @@ class Run:
         return [m for m in self.plan.members if m.id not in heard or heard[m.id].entered < call]
 
     def _warn_of_stall(self) -> None:
-        patience = min(STALL_WARNING_SECONDS, self.record.timeout_seconds / 2)
-        stalled = (p for p in self.presence.connected.values() if p.stalled_seconds >= patience)
+        warn_after_seconds = min(STALL_WARNING_SECONDS, self.record.timeout_seconds / 2)
+        stalled = (
+            p for p in self.presence.connected.values() if p.stalled_seconds >= warn_after_seconds
+        )
         call = next(stalled, None)
         if call is None or call.entered == self._warned_call:
             return

@@ -46,7 +46,7 @@ void Messenger::post(const TransferPtr& transfer) {
   update(key, target, [&] { target.post(transfer); });
   progress(key, target);
   if (is_first_unawaited) has_news_.notify_all();
-  if (!transfer->is_awaited || target.has_frames_to_write()) wakeup_.signal();
+  hand_back(target);
 }
 
 bool Messenger::wait(const Transfer& transfer, Clock::duration timeout) {
@@ -59,8 +59,10 @@ bool Messenger::wait(const Transfer& transfer, Clock::duration timeout) {
   while (true) {
     ++waits_;
     const bool has_moved = progress(key, own);
-    if (!is_pending(transfer)) return true;
-    if (has_moved && Clock::now() >= deadline) return false;
+    if (!is_pending(transfer) || (has_moved && Clock::now() >= deadline)) {
+      hand_back(own);
+      return !is_pending(transfer);
+    }
     if (!spin(held, spinner, has_moved)) break;
   }
   ++sleepers_;
@@ -149,6 +151,12 @@ bool Messenger::progress_all() {
 }
 
 // Waiting.
+
+// For a caller that stops driving a channel. It may have taken others' frames out of the socket
+// along with its own, and poll() would never announce those to the progress thread.
+void Messenger::hand_back(const Channel& channel) {
+  if (unawaited_ > 0 || sleepers_ > 0 || channel.has_frames_to_write()) wakeup_.signal();
+}
 
 Messenger::Lock Messenger::lock() {
   ++contenders_;

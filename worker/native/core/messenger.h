@@ -46,6 +46,7 @@ class Messenger {
   using Lock = std::unique_lock<std::mutex>;
 
   Lock lock();
+  void hand_back(const Channel& channel);
   bool spin(Lock& lock, Spinner& spinner, bool has_moved);
   Channel& channel(ChannelKey key);
   template <typename Action>
