@@ -196,7 +196,7 @@ PLANTED = {
 @pytest.mark.parametrize("cause", PLANTED)
 def test_code_that_fails_its_check_is_replaced_by_ordinary_executions(monkeypatch, caplog, cause):
     wrong, real = (
-        kernels.compile_tile(float32_spec("max")).machine_code(),
+        kernels.compile_tiles(float32_spec("max")).machine_code(),
         xla.Executable.machine_code,
     )
     monkeypatch.setattr(xla.Executable, "machine_code", lambda e: PLANTED[cause](real(e), wrong))
@@ -205,11 +205,12 @@ def test_code_that_fails_its_check_is_replaced_by_ordinary_executions(monkeypatc
     assert caplog.text.count(cause) == 1
 
 
-def test_a_reducer_with_a_loop_runs_through_xlas_runtime():
+def test_a_reducer_with_a_loop_works():
+    """Older jaxlibs leave the loop to XLA's runtime, and newer ones compile it into the kernel."""
     plain = Plain(np.dtype(np.int32))
     kernel = compile_kernel(
         KernelSpec(trace(Reducer(jnp.gcd), plain.storage), (plain, plain), plain, False)
     )
     found, terms = np.zeros(2, np.int32), np.array([[12, 35], [18, 14]], np.int32)
     kernel.native.apply(found, list(terms), 2, 2)
-    assert found.tolist() == [6, 7] and "needs XLA's runtime" in kernel.obstacle
+    assert found.tolist() == [6, 7]

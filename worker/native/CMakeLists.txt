@@ -12,7 +12,7 @@ execute_process(
 
 # core/ knows neither Python nor XLA. links/ and xla/ implement its interfaces, and python/ binds all.
 file(GLOB SOURCES CONFIGURE_DEPENDS core/*.cc links/*.cc xla/*.cc python/*.cc)
-nanobind_add_module(extension NOMINSIZE LTO NB_DOMAIN ringfold ${SOURCES})
+nanobind_add_module(extension NOMINSIZE NB_DOMAIN ringfold ${SOURCES})
 target_compile_features(extension PRIVATE cxx_std_20)
 target_compile_options(extension PRIVATE -Wall -Wextra)
 target_include_directories(extension PRIVATE .)

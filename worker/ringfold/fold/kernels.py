@@ -86,7 +86,7 @@ def tile_elements(dtype: Dtype) -> int:
 def compile_kernel(spec: KernelSpec) -> Kernel:
     if not environment.allows_direct_kernels():
         return _executed_kernel(spec, "RINGFOLD_DIRECT_KERNELS is 0")
-    executable = compile_tile(spec)
+    executable = compile_tiles(spec)
     try:
         code = executable.machine_code()
         native = _native.DirectKernel(
@@ -104,10 +104,7 @@ def _warn_once(obstacle: str) -> None:
     logger.warning("a fold runs through XLA's runtime, which is slower, since %s", obstacle)
 
 
-# The direct path.
-
-
-def compile_tile(spec: KernelSpec) -> xla.Executable:
+def compile_tiles(spec: KernelSpec, tiles: int = 1) -> xla.Executable:
     """Its parameters are those that native/xla/direct_kernel.h describes.
 
     Each operand is a cache line longer than a tile, and the tile is sliced out at an offset that
@@ -117,7 +114,7 @@ def compile_tile(spec: KernelSpec) -> xla.Executable:
     def update(target: jax.Array, scalars: jax.Array, *lines: jax.Array) -> jax.Array:
         sources = [
             jax.lax.dynamic_slice(
-                words, (scalars[1 + i],), (spec.words(codec),), allow_negative_indices=False
+                words, (scalars[1 + i],), (spec.words(codec, tiles),), allow_negative_indices=False
             )
             for i, (codec, words) in enumerate(zip(spec.sources, lines, strict=True))
         ]
@@ -126,12 +123,19 @@ def compile_tile(spec: KernelSpec) -> xla.Executable:
             target, tile, (scalars[0],), allow_negative_indices=False
         )
 
-    target, *sources = (
-        _array_type(spec.words(codec) + _words_per_line(codec), _word(codec))
-        for codec in (spec.target, *spec.sources)
-    )
+    target, *sources = _operand_types(spec, tiles)
     parameters = [target, _array_type(4, np.dtype(np.int32)), *sources]
     return xla.Executable(update, parameters, spec.reducer.label, donates=[0])
+
+
+def _operand_types(spec: KernelSpec, tiles: int) -> list[jax.ShapeDtypeStruct]:
+    return [
+        _array_type(spec.words(codec, tiles) + _words_per_line(codec), _word(codec))
+        for codec in (spec.target, *spec.sources)
+    ]
+
+
+# The direct path.
 
 
 def _check(spec: KernelSpec, kernel: _native.Kernel, executable: xla.Executable) -> None:
@@ -173,24 +177,18 @@ def _sample(random: np.random.Generator, spec: KernelSpec, codec: Codec) -> Arra
 
 
 def _executed_kernel(spec: KernelSpec, obstacle: str) -> Kernel:
-    @functools.cache
-    def executable(tiles: int) -> xla.Executable:
-        count = jax.ShapeDtypeStruct((), np.int32)  # type: ignore[no-untyped-call]
-        sources = [_array_type(spec.words(codec, tiles), _word(codec)) for codec in spec.sources]
-        return xla.Executable(spec.compute, [count, *sources], spec.reducer.label)
+    # The same function as on the direct path, or XLA might fuse other products into its sums.
+    executable = functools.cache(functools.partial(compile_tiles, spec))
 
     def execute(target: memoryview, sources: Sequence[memoryview], contributors: int) -> None:
         words, tiles = np.frombuffer(target, _word(spec.target)), 1
         while spec.words(spec.target, tiles) < words.size:
             tiles *= _EXECUTION_GROWTH
-        padded = []
-        for codec, source in zip(spec.sources, sources, strict=True):
-            given = np.frombuffer(source, _word(codec))
-            padded.append(np.zeros(spec.words(codec, tiles), given.dtype))
-            padded[-1][: given.size] = given
-        words[:] = executable(tiles).execute(np.array(contributors, np.int32), *padded)[
-            : words.size
-        ]
+        result, *padded = (np.zeros(t.shape, t.dtype) for t in _operand_types(spec, tiles))
+        for operand, source in zip(padded, sources, strict=True):
+            operand.view(np.uint8)[: source.nbytes] = source
+        scalars = np.array([0, 0, 0, contributors], np.int32)
+        words[:] = executable(tiles).execute(result, scalars, *padded)[: words.size]
 
     return Kernel(_native.ExecutedKernel(spec.shape, execute), obstacle=obstacle)
 

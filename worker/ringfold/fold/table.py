@@ -7,7 +7,7 @@ import threading
 from ringfold import _native
 from ringfold.fold.codecs import Codec, Plain, codec_for
 from ringfold.fold.forms import Form
-from ringfold.fold.kernels import KernelSpec, compile_kernel, compile_tile, tile_elements
+from ringfold.fold.kernels import KernelSpec, compile_kernel, compile_tiles, tile_elements
 from ringfold.fold.ops import Op
 from ringfold.fold.tracing import TracedReducer, trace
 from ringfold.values.dtypes import Dtype
@@ -85,4 +85,4 @@ _compiled = functools.lru_cache(maxsize=256)(Fold)
 
 def hlo_of(op: Op, dtype: Dtype) -> str:
     reducer, raw = trace(op, dtype), Plain(dtype)
-    return compile_tile(KernelSpec(reducer, (raw, raw), raw, reducer.finish is not None)).hlo()
+    return compile_tiles(KernelSpec(reducer, (raw, raw), raw, reducer.finish is not None)).hlo()
