@@ -112,6 +112,31 @@ def test_warm_calls_that_differ_are_a_mismatch(team, odd_rank):
     assert team.run(disagree) == [[3] * 4] * 3
 
 
+def test_native_code_runs_a_new_call_only_if_that_is_one_program(cluster):
+    """A call that is queued just as the turn comes free is bound before its first attempt."""
+
+    def always_queued(group):
+        queue = attachment_of(group).dispatcher.queue
+        queue.run = lambda call, status=None: queue.submit(call).result()
+        x = np.full(group.rank + 1, group.rank + 10)
+        with statuses_taken_over(group) as statuses:
+            assert group.all_reduce(1) == 2 and _native.NOT_STARTED not in statuses
+        return group.sync(x[0]), group.all_gather(x, concat=True).tolist(), group.epoch
+
+    assert cluster.team(2).run(always_queued) == [(10, [10, 11, 11], 1)] * 2
+
+
+def test_a_queued_call_that_is_interrupted_has_ended_before_its_caller_goes_on(cluster):
+    def interrupted(group):
+        earlier = group.barrier_async()
+        threading.Timer(0.2, os.kill, [os.getpid(), signal.SIGINT]).start()
+        with pytest.raises(KeyboardInterrupt):
+            group.all_reduce(np.ones(3))
+        return earlier.done(), attachment_of(group).dispatcher.queue._pending
+
+    assert cluster.team(2)[0].run(interrupted) == (True, set())
+
+
 def test_signatures_that_were_sent_and_never_needed_pile_up_nowhere(cluster):
     def late_every_time(group):
         for step in range(12):

@@ -44,7 +44,7 @@ class Call:
             self._out.check(collective.results, any_rows=collective.rows_vary)
         self.arrays = self.inputs + (outputs or [])
         """What the program works on. A collective with rounds finds its own."""
-        if outputs is None and collective.rounds is None:
+        if outputs is None and self.is_one_program:
             self.arrays = self._allocate(collective.results)
 
     @property
@@ -56,13 +56,19 @@ class Call:
         return self.prepared.request.is_sync
 
     @property
+    def is_one_program(self) -> bool:
+        """Only such a call can run in native code alone. Any other has `rounds`."""
+        return self.prepared.collective.rounds is None and not self.is_sync
+
+    @property
     def description(self) -> tuple[str, ...]:
         return self.prepared.collective.signature.describe(self.name)
 
-    def rounds(self, site: Site, *, sync_needs_verdict: bool) -> Iterator[Round] | None:
-        """Those of one attempt, or None for a call that is a single program."""
+    def rounds(self, site: Site, *, sync_needs_verdict: bool) -> Iterator[Round]:
+        """Those of one attempt."""
         rounds = self.prepared.collective.rounds
-        return rounds(site, self._allocate) if rounds else None
+        assert rounds is not None
+        return rounds(site, self._allocate)
 
     def value(self) -> Any:
         """What the caller gets, once the call has committed."""

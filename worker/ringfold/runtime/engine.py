@@ -147,7 +147,7 @@ class Engine:
     def bind_early(self, call: Call) -> None:
         executor, agreement = self._executor, self._agreement
         if executor and executor.plan is agreement.plan and not agreement.is_stale(call):
-            executor.bind_early(call.prepared)
+            executor.bind_early(call)
 
     def poll(self) -> bool:
         """Between calls: handles what was posted. Returns whether this worker has left its run."""

@@ -48,10 +48,11 @@ class Executor:
         prepared = call.prepared
         if folds := self._uncompared_folds(prepared):
             self._run_rounds(prepared, self._compare(folds))
-        rounds = call.rounds(self._site, sync_needs_verdict=sync_needs_verdict)
-        if rounds is None:
+        if call.is_one_program:
             self._run(self._bind(prepared), call.arrays)
-        elif not self._run_rounds(prepared, rounds):
+            return
+        rounds = call.rounds(self._site, sync_needs_verdict=sync_needs_verdict)
+        if not self._run_rounds(prepared, rounds):
             self.run_without_data()
 
     def run_without_data(self) -> None:
@@ -61,10 +62,10 @@ class Executor:
         """Goes on with an attempt that native code began, and that stopped with `status`."""
         self._drive(call.prepared.programs[_ONLY_PROGRAM], call.arrays, status)
 
-    def bind_early(self, prepared: PreparedCall) -> None:
+    def bind_early(self, call: Call) -> None:
         """Lets native code start even the first use of a call, where that is possible."""
-        if prepared.collective.rounds is None and not self._uncompared_folds(prepared):
-            self._bind(prepared)
+        if call.is_one_program and not self._uncompared_folds(call.prepared):
+            self._bind(call.prepared)
 
     # Programs.
 

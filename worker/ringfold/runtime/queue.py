@@ -52,9 +52,17 @@ class CallQueue:
         if outcome is not None:
             return (None if outcome.failure else call.value()), outcome
         future = self.submit(call)
-        while threading.current_thread() is self._thread and not future.done():
-            self._serve_one()  # A future's callback is making this call.
-        return future.result()
+        try:
+            while threading.current_thread() is self._thread and not future.done():
+                self._serve_one()  # A future's callback is making this call.
+            return future.result()
+        except BaseException as error:
+            if not future.done():
+                # The caller may free the call's buffers, as XLA does, so the call must end first.
+                self._engine.post(Abort(f"{type(error).__name__} in {call.label}"))
+                if threading.current_thread() is not self._thread:
+                    wait([future])
+            raise
 
     def submit(self, call: Call) -> Future[Finished]:
         self.check_open()
