@@ -7,6 +7,7 @@ import random
 import signal
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import jax
@@ -159,21 +160,25 @@ def test_kills_land_inside_the_native_path_and_survivors_agree(cluster, way, tra
             "asynchronous": lambda x: group.all_reduce_async(x).result(),
             "jitted": jax.jit(lambda x: ringfold.jax.all_reduce(x, group)),
         }[way]
-        call(x), call(x)
-        if group.rank >= 2:
-            delay = 0.15 * (group.rank - 1) + random.Random(way + transport).uniform(0, 0.01)
-            threading.Timer(delay, os.kill, [os.getpid(), signal.SIGKILL]).start()
-        with statuses_taken_over(group) as statuses:
-            totals = [15]
-            while totals[-1] != 3:
-                (total,) = set(np.asarray(call(x)).tolist())
-                totals.append(total)
-        return totals, set(statuses)
+        # Rank 3 dies among four and rank 2 among three, each once the calls are warm again.
+        fatal_total, delay = {3: 15, 2: 7}.get(group.rank), random.Random(way).uniform(0, 0.01)
+        totals = []
+        while 3 not in totals[-1:]:
+            (total,) = set(np.asarray(call(x)).tolist())
+            totals.append(total)
+            if total == fatal_total and totals.count(total) == 5:
+                threading.Timer(delay, os.kill, [os.getpid(), signal.SIGKILL]).start()
+        return totals
+
+    def off_the_main_thread(group):
+        """A call on the main thread that has waited for long is in Python's hands already."""
+        with statuses_taken_over(group) as statuses, ThreadPoolExecutor(1) as thread:
+            return thread.submit(sum_until_two_are_left, group).result(), set(statuses)
 
     team = cluster.team(4, min_workers=2, network=Network(transport))
-    (first, seen), (second, also_seen) = team.start(sum_until_two_are_left)[:2].results()
-    assert first == second and set(first) <= {15, 11, 7, 3}
-    assert (seen | also_seen) & {_native.BROKEN, _native.INTERRUPTED}
+    (first, seen), (second, also_seen) = team.start(off_the_main_thread)[:2].results()
+    assert first == second == sorted(first, reverse=True) and set(first) == {15, 7, 3}
+    assert _native.BROKEN in seen | also_seen
 
 
 def test_an_idle_workers_progress_threads_never_wake(team):
