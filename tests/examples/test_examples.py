@@ -1,5 +1,6 @@
 import os
 import re
+import select
 import signal
 import subprocess
 import sys
@@ -72,6 +73,11 @@ def disturbed(cluster, script):
         survivor.send_signal(signal.SIGSTOP)  # Or it would finish before the joiner has started.
         joiner = start()
         wait_until(lambda: cluster.coordinator.jobs(job)[0].workers[1].state == "joining")
+        # The joiner has yet to compile and reach its sync, so the survivor only creeps on.
+        while not select.select([joiner.stdout], [], [], 0.4)[0]:
+            survivor.send_signal(signal.SIGCONT)
+            select.select([joiner.stdout], [], [], 0.02)
+            survivor.send_signal(signal.SIGSTOP)
         survivor.send_signal(signal.SIGCONT)
         await_line(joiner, "workers 2")
         output = "".join(worker.stdout.read() for worker in (survivor, joiner))
