@@ -22,6 +22,10 @@ def sockets_of(group):
     return engine_of(group).snapshot.links._sockets
 
 
+def message_sockets_of(group):
+    return [each[-1] for each in attachment_of(group).dispatcher._messages._sockets.values()]
+
+
 @contextlib.contextmanager
 def statuses_taken_over(group):
     """Lists how native code had stopped, for each call that reaches the state machine."""

@@ -1,8 +1,10 @@
 """`send` and `recv`, through shared memory and over TCP."""
 
+import contextlib
 import os
 import random
 import signal
+import socket
 import threading
 import time
 from pathlib import Path
@@ -12,6 +14,7 @@ import pytest
 
 from ringfold import CallTimeoutError, MismatchError, Network, RingfoldError, WorkerLostError
 from tests.support.cluster import wait_until
+from tests.support.internals import message_sockets_of
 
 MIB = 2**20
 
@@ -194,9 +197,13 @@ def test_all_that_was_sent_outlives_the_sender(cluster, network):
     assert receiver.result() == list(range(8))
 
 
+def interrupt_soon():
+    threading.Timer(0.15, os.kill, [os.getpid(), signal.SIGINT]).start()
+
+
 def test_ctrl_c_in_a_recv_closes_only_its_tag(cluster):
     def interrupted(group):
-        threading.Timer(0.2, os.kill, [os.getpid(), signal.SIGINT]).start()
+        interrupt_soon()
         with pytest.raises(KeyboardInterrupt):
             group.recv(0, 0)
         with pytest.raises(RingfoldError, match="was interrupted"):
@@ -206,3 +213,73 @@ def test_ctrl_c_in_a_recv_closes_only_its_tag(cluster):
     receiver.run(interrupted)
     sender.run(lambda group: group.send(4, 1, tag=1))
     assert receiver.run(lambda group: group.recv(0, 0, tag=1)) == 4
+
+
+@pytest.mark.parametrize("nbytes", [3 * MIB, 40 * MIB])
+def test_ctrl_c_while_a_send_moves_spares_other_tags_and_no_changed_byte_arrives(
+    cluster, network, nbytes
+):
+    def send_until_interrupted(group):
+        x = np.ones(nbytes, np.int8)
+        group.send(0, 1)
+        with pytest.raises(KeyboardInterrupt):
+            interrupt_soon()
+            while True:
+                group.send(x, 1, tag=1)
+        x[:] = 2
+        group.send(7, 1)
+
+    def receive(group):
+        group.recv(0, 0)
+        last, largest = group.recv_async(0, 0), {1}
+        while not last.done():
+            handle = group.recv_async(np.empty(nbytes, np.int8), 0, tag=1)
+            wait_until(lambda handle=handle: handle.done() or last.done())
+            with contextlib.suppress(WorkerLostError, TimeoutError):
+                largest.add(handle.result(1).max())
+        return last.result(), largest
+
+    sender, receiver = cluster.team(2, network=network)
+    receiver.start(receive)
+    sender.run(send_until_interrupted)
+    assert receiver.result() == (7, {1})
+
+
+def test_ctrl_c_while_a_recv_moves_spares_other_tags_and_nothing_more_is_written(cluster, network):
+    def send(group):
+        x = np.ones(40 * MIB, np.int8)
+        for _ in range(2000):
+            group.send_async(x, 1, tag=1)
+        group.send(group.recv(0, 1), 1)
+
+    def receive_until_interrupted(group):
+        like, out = np.zeros((2, 40 * MIB), np.int8)
+        group.recv(like, 0, tag=1)
+        with pytest.raises(KeyboardInterrupt):
+            interrupt_soon()
+            while True:
+                group.recv(like, 0, tag=1, out=out)
+        out[:] = 0
+        group.send(7, 0)
+        return group.recv(0, 0), out.max()
+
+    sender, receiver = cluster.team(2, network=network)
+    sender.start(send)
+    assert receiver.run(receive_until_interrupted) == (7, 0)
+
+
+def test_a_lost_link_closes_the_tags_that_used_it_and_others_get_a_new_one(cluster, network):
+    def lose_link(group):
+        group.send(1, 1) if group.rank == 0 else group.recv(0, 0)
+        group.barrier()
+        if group.rank == 0:
+            message_sockets_of(group)[0].shutdown(socket.SHUT_RDWR)
+        wait_until(lambda: not message_sockets_of(group))
+
+    def exchange(group, tag):
+        return group.recv(0, 0, tag=tag) if group.rank else group.send(5, 1, tag=tag)
+
+    pair = cluster.team(2, network=network)
+    pair.run(lose_link)
+    assert all(isinstance(error, WorkerLostError) for error in pair.attempt(exchange, 0))
+    assert pair.run(exchange, 1) == [None, 5]

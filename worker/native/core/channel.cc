@@ -31,17 +31,27 @@ bool Channel::progress() {
     const bool has_read = read();
     return write() || has_read;
   } catch (const LinkBroken&) {
-    close();
+    lose_link();
   } catch (const std::bad_alloc&) {
-    close();
+    lose_link();
   }
   return true;
 }
 
+void Channel::lose_link() {
+  link_.reset();
+  lost_tags_.merge(tags_of_link_);
+  is_closed_ |= lost_tags_.size() > kMostRememberedTags;
+  lose_all();
+}
+
 void Channel::close() {
   is_closed_ = true;
-  link_.reset();
-  lose_all();
+  lose_link();
+}
+
+void Channel::remember(int64_t tag) {
+  if (tags_of_link_.size() <= kMostRememberedTags) tags_of_link_.insert(tag);
 }
 
 void Channel::finish(const TransferPtr& transfer, State state) {
@@ -56,17 +66,22 @@ void Channel::require(bool condition) const {
 // The sender.
 
 void SendChannel::post(TransferPtr transfer) {
+  if (is_lost(transfer->envelope.tag)) return finish(transfer, State::kLost);
+  remember(transfer->envelope.tag);
   unannounced_.push_back(std::move(transfer));
-  if (is_closed()) lose_all();
 }
 
 void SendChannel::cancel(const TransferPtr& transfer) {
-  auto is_it = [&](const auto& entry) { return entry.second == transfer; };
-  if (std::erase(unannounced_, transfer) || std::erase_if(requested_, is_it)) {
-    finish(transfer, State::kCancelled);
-  } else {
-    close();
+  if (link_ && lender_ == transfer.get()) link_->return_loans();
+  std::erase(unannounced_, transfer);
+  std::erase_if(unanswered_, [&](const auto& entry) { return entry.second == transfer; });
+  const auto stream = std::ranges::find(streams_, transfer, &Stream::transfer);
+  if (stream != streams_.end()) {
+    withdrawn_.push_back(stream->number);
+    streams_.erase(stream);
   }
+  if (unflushed_ == transfer) unflushed_ = nullptr;
+  finish(transfer, State::kCancelled);
 }
 
 bool SendChannel::has_frames_to_write() const {
@@ -83,14 +98,15 @@ bool SendChannel::read() {
     credit_ += header.call;
     return true;
   }
-  require(header.kind == FrameKind::kGrant || header.kind == FrameKind::kDecline);
-  auto request = requested_.extract(header.call);
+  require(header.kind == FrameKind::kGrant || header.kind == FrameKind::kDecline ||
+          header.kind == FrameKind::kReceipt);
+  auto answered = unanswered_.extract(header.call);
   if (header.kind == FrameKind::kDecline) {
-    if (request) finish(request.mapped(), State::kDone);  // Any error is the receiver's.
-  } else if (request) {
-    const TransferPtr& transfer = request.mapped();
-    streams_.push_back(
-        {transfer, header.call, SpanCursor(transfer->data), transfer->envelope.bytes});
+    if (answered) finish(answered.mapped(), State::kDone);  // Any error is the receiver's.
+  } else if (answered) {
+    const TransferPtr& transfer = answered.mapped();
+    const uint64_t bytes = header.kind == FrameKind::kGrant ? transfer->envelope.bytes : 0;
+    streams_.push_back({transfer, header.call, SpanCursor(transfer->data), bytes});
   } else {
     withdrawn_.push_back(header.call);
   }
@@ -122,7 +138,7 @@ void SendChannel::write_envelope() {
   const uint64_t inlined = is_eager && envelope.bytes <= kInlineBytes ? envelope.bytes : 0;
   Stream stream{transfer, next_number_++, SpanCursor(transfer->data), envelope.bytes - inlined};
   if (!is_eager) {
-    requested_[stream.number] = transfer;
+    unanswered_[stream.number] = transfer;
   } else if (stream.remaining) {
     streams_.push_back(stream);
   } else {
@@ -140,17 +156,20 @@ void SendChannel::write_envelope() {
 void SendChannel::write_data() {
   Stream& stream = streams_.front();
   const uint64_t bytes = std::min(stream.remaining, kFrameBytes);
+  const bool zero_copy = bytes > 0 && is_zero_copy(stream.transfer->envelope);
+  const FrameKind kind = bytes > 0 ? FrameKind::kData : FrameKind::kIntact;
   take_spans(stream.cursor, bytes, frame_);
-  link_->lend(header_of(FrameKind::kData, stream.number, bytes), frame_, false);
+  link_->lend(header_of(kind, stream.number, bytes), frame_, zero_copy);
+  lender_ = stream.transfer.get();
   stream.remaining -= bytes;
-  if (stream.remaining == 0) {
-    unflushed_ = std::move(stream.transfer);
-    streams_.pop_front();
-  }
+  if (stream.remaining > 0) return;
+  (zero_copy ? unanswered_[stream.number] : unflushed_) = std::move(stream.transfer);
+  streams_.pop_front();
 }
 
 bool SendChannel::flush() {
   if (!link_->flush()) return false;
+  lender_ = nullptr;
   if (unflushed_) finish(std::exchange(unflushed_, nullptr), State::kDone);
   return true;
 }
@@ -158,9 +177,11 @@ bool SendChannel::flush() {
 void SendChannel::lose_all() {
   if (unflushed_) finish(std::exchange(unflushed_, nullptr), State::kLost);
   for (const Stream& stream : std::exchange(streams_, {})) finish(stream.transfer, State::kLost);
-  for (const auto& [_, transfer] : std::exchange(requested_, {})) finish(transfer, State::kLost);
+  for (const auto& [_, transfer] : std::exchange(unanswered_, {})) finish(transfer, State::kLost);
   for (const TransferPtr& transfer : std::exchange(unannounced_, {}))
     finish(transfer, State::kLost);
+  withdrawn_.clear();
+  credit_ = kCreditBytes;
 }
 
 // The receiver.
@@ -172,19 +193,19 @@ void ReceiveChannel::post(TransferPtr transfer) {
   if (message != messages_.end()) {
     match(*message, std::move(transfer));
     retire_if_complete(message);
-  } else if (is_closed()) {
+  } else if (is_lost(transfer->envelope.tag)) {
     finish(transfer, State::kLost);
   } else {
+    remember(transfer->envelope.tag);
     posted_.push_back(std::move(transfer));
   }
 }
 
 void ReceiveChannel::cancel(const TransferPtr& transfer) {
-  if (std::erase(posted_, transfer)) {
-    finish(transfer, State::kCancelled);
-  } else {
-    close();
+  if (!std::erase(posted_, transfer)) {
+    std::ranges::find(messages_, transfer, &Message::transfer)->transfer = nullptr;
   }
+  finish(transfer, State::kCancelled);
 }
 
 bool ReceiveChannel::read() {
@@ -192,13 +213,25 @@ bool ReceiveChannel::read() {
   if (!next) return false;
   const Header header = *next;
   if (header.kind == FrameKind::kData) return read_data(header);
-  if (header.kind != FrameKind::kWithdrawn) return read_envelope(header);
-  const Position message = find(header.call);
-  require(header.bytes == 0 && message->transfer && !message->is_eager);
-  link_->receive({});
-  finish(message->transfer, State::kLost);
-  messages_.erase(message);
+  if (header.kind != FrameKind::kIntact && header.kind != FrameKind::kWithdrawn) {
+    return read_envelope(header);
+  }
+  read_last_word(header);
   return true;
+}
+
+void ReceiveChannel::read_last_word(const Header& header) {
+  const Position message = find(header.call);
+  require(header.bytes == 0 && (message->is_eager || message->is_matched));
+  link_->receive({});
+  if (header.kind == FrameKind::kIntact) {
+    require(std::exchange(message->awaits_intact, false) && message->remaining == 0);
+    retire_if_complete(message);
+    return;
+  }
+  lost_tags_.insert(message->envelope.tag);
+  if (message->transfer) finish(message->transfer, State::kLost);
+  retire(message);
 }
 
 bool ReceiveChannel::read_envelope(const Header& header) {
@@ -210,13 +243,13 @@ bool ReceiveChannel::read_envelope(const Header& header) {
   Envelope envelope;
   std::memcpy(&envelope, frame, sizeof envelope);
   const uint64_t inlined = header.bytes - sizeof envelope;
-  if (is_eager) {
-    kept_credit_ += credit_for(envelope);
-    require(inlined <= envelope.bytes && envelope.bytes <= kLargestEagerBytes &&
-            kept_credit_ <= kCreditBytes);
-  }
+  const uint64_t credit = is_eager ? credit_for(envelope) : 0;
+  kept_credit_ += credit;
+  require(!is_eager || (inlined <= envelope.bytes && envelope.bytes <= kLargestEagerBytes &&
+                        kept_credit_ <= kCreditBytes));
 
-  messages_.push_back({header.call, envelope, is_eager, envelope.bytes});
+  remember(envelope.tag);
+  messages_.push_back({header.call, envelope, is_eager, envelope.bytes, credit});
   Message& message = messages_.back();
   const auto recv = std::ranges::find_if(
       posted_, [&](const TransferPtr& each) { return each->envelope.tag == envelope.tag; });
@@ -238,11 +271,19 @@ bool ReceiveChannel::read_envelope(const Header& header) {
 
 bool ReceiveChannel::read_data(const Header& header) {
   const Position message = find(header.call);
-  require(header.bytes <= message->remaining && (message->kept || message->transfer));
-  if (frame_.empty()) take_spans(message->cursor, header.bytes, frame_);
+  require(header.bytes > 0 && header.bytes <= std::min(message->remaining, kFrameBytes) &&
+          (message->kept || message->is_matched));
+  if (!message->kept && !message->transfer) {  // Its recv has been cancelled.
+    frame_.assign(1, Span(staging_.take(kFrameBytes), header.bytes));
+  } else if (frame_.empty()) {
+    take_spans(message->cursor, header.bytes, frame_);
+  }
   if (!link_->receive(frame_)) return false;
   frame_.clear();
   message->remaining -= header.bytes;
+  if (message->remaining == 0 && message->awaits_intact) {
+    replies_.push_back(header_of(FrameKind::kReceipt, message->number));
+  }
   retire_if_complete(message);
   return true;
 }
@@ -264,6 +305,7 @@ void ReceiveChannel::match(Message& message, TransferPtr transfer) {
     if (!agrees) message.remaining = 0;
     const FrameKind reply = message.remaining ? FrameKind::kGrant : FrameKind::kDecline;
     replies_.push_back(header_of(reply, message.number));
+    message.awaits_intact = agrees && is_zero_copy(message.envelope);
   }
   if (!agrees) {
     transfer->received = message.envelope;
@@ -275,12 +317,16 @@ void ReceiveChannel::match(Message& message, TransferPtr transfer) {
 }
 
 void ReceiveChannel::retire_if_complete(Position message) {
-  if (message->remaining || !message->is_matched) return;
+  if (message->remaining || !message->is_matched || message->awaits_intact) return;
   if (const TransferPtr& recv = message->transfer) {
     if (message->kept) SpanCursor(recv->data).write(message->kept.get(), message->envelope.bytes);
     finish(recv, State::kDone);
   }
-  if (message->is_eager) owed_credit_ += credit_for(message->envelope);
+  retire(message);
+}
+
+void ReceiveChannel::retire(Position message) {
+  owed_credit_ += message->credit;
   if (owed_credit_ >= kCreditBytes / 4) {
     kept_credit_ -= owed_credit_;
     replies_.push_back(header_of(FrameKind::kCredit, std::exchange(owed_credit_, 0)));
@@ -312,7 +358,12 @@ void ReceiveChannel::lose_all() {
     return std::ranges::count(broken_tags, message.envelope.tag) > 0;
   });
   for (const TransferPtr& transfer : std::exchange(posted_, {})) finish(transfer, State::kLost);
+  // A new link starts with full credit.
+  for (Message& message : messages_) message.credit = 0;
+  kept_credit_ = owed_credit_ = 0;
   replies_.clear();
+  frame_.clear();
+  is_mute_ = false;
 }
 
 }  // namespace ringfold

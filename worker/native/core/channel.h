@@ -9,7 +9,13 @@
 //                                      <-  kCredit, now and then, for what recv has taken
 //     kRequest: envelope               ->
 //                                      <-  kGrant at the recv, or kDecline if it wants no bytes
-//     kData..., or else kWithdrawn     ->
+//     kData...                         ->
+//                                      <-  kReceipt, if the bytes were sent with zero copy
+//     kIntact                          ->
+//
+// With zero copy, Linux reads the array only when the receiver takes the bytes. So the sender
+// confirms afterwards that it had not given up, and so had not changed the array. A sender that
+// does give up sends kWithdrawn in place of its next frame of that message.
 //
 // A frame's `call` is its message's number, or for kCredit an amount. Messenger's mutex guards
 // every channel.
@@ -19,6 +25,7 @@
 #include <list>
 #include <map>
 #include <memory>
+#include <unordered_set>
 
 #include "core/link.h"
 
@@ -59,13 +66,18 @@ class Channel {
   explicit Channel(std::vector<TransferPtr>& finished) : finished_(finished) {}
   virtual ~Channel() = default;
 
+  // It must have no link.
   void connect(std::unique_ptr<Link> link);
   virtual void post(TransferPtr transfer) = 0;
-  // Cancelling a transfer whose bytes are on their way closes the channel.
+  // Ends a pending transfer at once, after which its arrays are not touched.
   virtual void cancel(const TransferPtr& transfer) = 0;
   // Moves at most a frame each way, and returns whether it moved any.
   bool progress();
-  // Pending transfers are lost, and so are later ones, except for messages that have arrived.
+  // Pending transfers are lost. Nobody knows which messages got through, so later transfers with
+  // a tag that the link has served are lost too, except for messages that have arrived. Other
+  // tags wait for a new link.
+  void lose_link();
+  // The same for all tags, and for good.
   void close();
 
   Link* link() const { return link_.get(); }
@@ -76,7 +88,15 @@ class Channel {
   // The most that travels with the envelope. It has to be copied out on arrival.
   static constexpr uint64_t kInlineBytes = 8 << 10;
 
+  // A channel that loses a link after serving more tags than this is closed.
+  static constexpr size_t kMostRememberedTags = 1024;
+
   static uint64_t credit_for(const Envelope& envelope) { return sizeof envelope + envelope.bytes; }
+  bool is_zero_copy(const Envelope& envelope) const {
+    return envelope.bytes > kLargestEagerBytes && link_->takes_loans();
+  }
+  void remember(int64_t tag);
+  bool is_lost(int64_t tag) const { return is_closed_ || lost_tags_.contains(tag); }
 
   virtual bool read() = 0;
   virtual bool write() = 0;
@@ -86,9 +106,11 @@ class Channel {
   void require(bool condition) const;
 
   std::unique_ptr<Link> link_;
+  std::unordered_set<int64_t> lost_tags_;
 
  private:
   std::vector<TransferPtr>& finished_;
+  std::unordered_set<int64_t> tags_of_link_;
   bool is_closed_ = false;
 };
 
@@ -105,7 +127,7 @@ class SendChannel final : public Channel {
     TransferPtr transfer;
     int64_t number;
     SpanCursor cursor;
-    uint64_t remaining;
+    uint64_t remaining;  // Zero when only kIntact is left to send.
   };
 
   bool read() override;
@@ -116,10 +138,11 @@ class SendChannel final : public Channel {
   bool flush();
 
   std::deque<TransferPtr> unannounced_;
-  std::map<int64_t, TransferPtr> requested_;
+  std::map<int64_t, TransferPtr> unanswered_;  // They wait for a grant, or for a receipt.
   std::deque<Stream> streams_;
   std::deque<int64_t> withdrawn_;
-  TransferPtr unflushed_;  // Its last frame is in the link.
+  TransferPtr unflushed_;             // Its last frame is in the link.
+  const Transfer* lender_ = nullptr;  // The frame in the link points into its arrays.
   int64_t next_number_ = 0;
   uint64_t credit_ = kCreditBytes;
   Spans frame_;
@@ -140,8 +163,10 @@ class ReceiveChannel final : public Channel {
     Envelope envelope;
     bool is_eager;
     uint64_t remaining;
+    uint64_t credit;  // What the sender gets back for it.
     bool is_matched = false;
-    TransferPtr transfer = nullptr;  // Its recv, unless that has already ended in a mismatch.
+    bool awaits_intact = false;
+    TransferPtr transfer = nullptr;               // Its recv, unless that has already ended.
     std::unique_ptr<std::byte[]> kept = nullptr;  // Its bytes, if they have no recv to go to.
     Spans kept_spans = {};
     SpanCursor cursor = {};
@@ -153,9 +178,11 @@ class ReceiveChannel final : public Channel {
   void lose_all() override;
   bool read_envelope(const Header& header);
   bool read_data(const Header& header);
+  void read_last_word(const Header& header);
   Position find(int64_t number);
   void match(Message& message, TransferPtr transfer);
   void retire_if_complete(Position message);
+  void retire(Position message);
 
   std::list<TransferPtr> posted_;
   std::list<Message> messages_;  // In the order sent.

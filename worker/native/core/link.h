@@ -21,6 +21,8 @@ enum class FrameKind : uint32_t {
   kGrant,
   kDecline,
   kWithdrawn,
+  kReceipt,
+  kIntact,
   kCredit,
 };
 
@@ -95,6 +97,8 @@ class Link {
   virtual void lend(const Header& header, const Spans& data, bool /*zero_copy*/) {
     send_copy(header, data);
   }
+  // Copies whatever was lent and is still queued, so that its owner may free it.
+  virtual void return_loans() {}
   // Pushes queued frames towards the peer. True once none is left on this side.
   virtual bool flush() = 0;
 

@@ -31,7 +31,7 @@ Messenger::Messenger(Clock::duration spin) : spin_(spin) {
 void Messenger::connect(ChannelKey key, const LinkMaker& make_link) {
   const Lock held = lock();
   Channel& target = channel(key);
-  if (target.link()) throw std::logic_error("the channel already has its link");
+  if (target.link()) update(key, target, [&] { target.lose_link(); });
   target.connect(make_link(traffic_));
   if (target.is_closed()) news_.closed.push_back(key);
   has_news_.notify_all();

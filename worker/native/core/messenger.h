@@ -22,13 +22,13 @@ class Messenger {
 
   struct News {
     std::vector<TransferPtr> finished;  // Of those that no thread awaits.
-    std::vector<ChannelKey> closed;     // Their sockets are no longer in use.
+    std::vector<ChannelKey> closed;     // Each one's oldest socket is no longer in use.
   };
 
   explicit Messenger(Clock::duration spin);
   ~Messenger() { stop(); }
 
-  // Transfers may be posted before their channel has its link.
+  // Transfers may be posted before their channel has its link. An earlier link counts as lost.
   void connect(ChannelKey key, const LinkMaker& make_link);
   void post(const TransferPtr& transfer);
   // Returns whether the transfer has ended.

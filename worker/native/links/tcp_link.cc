@@ -111,6 +111,15 @@ class TcpLink final : public Link {
     queue_.push_back({header, data, {}, zero_copy && is_worth_it});
   }
 
+  void return_loans() override {
+    for (Frame& frame : queue_) {
+      if (!frame.storage.empty() || frame.data.empty()) continue;
+      frame.storage.resize(frame.header.bytes);
+      SpanCursor(frame.data).read(frame.storage.data(), frame.storage.size());
+      frame.data = {frame.storage};
+    }
+  }
+
   bool flush() override {
     while (!queue_.empty()) {
       const bool splices = is_spliced(queue_.front()) && sent_ >= sizeof(Header);

@@ -2,7 +2,7 @@
 
 A message is never sent again, so it cannot share a link with collectives, whose links are thrown
 away at every fault. Each pair of workers has one more link for each direction, of the same kinds,
-which outlives epochs and carries all tags.
+which outlives epochs and carries all tags. If it is lost, the next message opens another.
 
 Any thread may send or receive, and `_lock` guards what they share. One thread finishes the
 asynchronous calls, and a short-lived one dials each new peer.
@@ -116,7 +116,8 @@ class PointToPoint:
         self._messenger: _native.Messenger | None = None
         self._threads: list[threading.Thread] = []
         self._dialled: set[int] = set()
-        self._sockets: dict[_Channel, socket.socket] = {}
+        self._sockets: dict[_Channel, list[socket.socket]] = {}
+        """The last is the channel's link. Any before it are lost, and native code will say so."""
         self._unawaited: dict[_native.Transfer, _Pending] = {}
         self._failures: dict[Any, Failure] = {}
         """Why a channel, or one stream of it, was closed by this end."""
@@ -174,7 +175,7 @@ class PointToPoint:
                 thread.join()
         with self._lock:
             while self._sockets:
-                self._sockets.popitem()[1].close()
+                self._close_oldest_socket(next(iter(self._sockets)))
             self._messenger = None
 
     # Transfers.
@@ -226,17 +227,20 @@ class PointToPoint:
         is_evicted = snapshot.ending is not None and snapshot.ending.kind is FailureKind.EVICTED
         if is_evicted or route.peer.id not in snapshot.plan.ranks:
             pending.peer_gone_since = pending.peer_gone_since or now
-        link = self._sockets.get(route.channel)
+        links = self._sockets.get(route.channel, [])[-1:]
 
         if pending.peer_gone_since and now - pending.peer_gone_since >= _IN_FLIGHT_SECONDS:
             self._close_channel(route, snapshot.ending or route.lost("is no longer a member"))
-        elif link and health.is_cut(link, snapshot.credentials.cut_after_seconds):
-            self._close_channel(route, route.lost("has been cut off"))
+        elif links and health.is_cut(links[0], snapshot.credentials.cut_after_seconds):
+            self._close_stream(route, route.lost("has been cut off"), pending.transfer)
         elif now - pending.watched_since >= self._timeout:
             late = f"{printable(route.peer.name)} did not take its part within {self._timeout:g} s"
             failure = Failure(FailureKind.TIMEOUT, f"{late}. Check its rank and the tag")
             self._close_stream(route, failure, pending.transfer)
-        elif link is None and not route.sends:
+        elif not links and route.sends:
+            with contextlib.suppress(RingfoldError):  # Closing ends the transfer too.
+                self._open(route)
+        elif not links:
             pending.prober = pending.prober or dialing.Prober(route.peer.address)
             if pending.prober.finds_port_closed() and route.channel not in self._sockets:
                 self._close_channel(route, route.lost("has died, left or been cut off"))
@@ -302,15 +306,22 @@ class PointToPoint:
                 tune(link, within_host=within_host)
                 messenger = self._started_messenger()
                 messenger.connect(*channel, link.fileno(), connection.segment, _SEGMENT)
-                self._sockets[channel] = link
+                self._sockets.setdefault(channel, []).append(link)
             except (OSError, RuntimeError, ValueError, RingfoldError):
                 link.close()  # The peer then sees a lost link, and so does this end.
                 if self._messenger is not None:
                     self._messenger.close(*channel)
 
+    def _close_oldest_socket(self, channel: _Channel) -> None:
+        self._sockets[channel].pop(0).close()
+        if not self._sockets[channel]:
+            del self._sockets[channel]
+            if channel[1]:
+                self._dialled.discard(channel[0])
+
     def _has_undelivered_bytes(self) -> bool:
         with self._lock:
-            links = [link for (_, sends), link in self._sockets.items() if sends]
+            links = [links[-1] for (_, sends), links in self._sockets.items() if sends]
             return any(map(health.has_undelivered_bytes, links))
 
     # The thread that finishes asynchronous calls.
@@ -322,8 +333,8 @@ class PointToPoint:
             with self._lock:
                 finished = collections.deque(map(self._unawaited.pop, transfers))
                 for channel in closed_channels:
-                    with contextlib.suppress(KeyError):
-                        self._sockets.pop(channel).close()
+                    if channel in self._sockets:
+                        self._close_oldest_socket(channel)
             del transfers
             while finished:
                 self._finish(finished.popleft())
