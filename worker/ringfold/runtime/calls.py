@@ -58,7 +58,7 @@ class Call:
     @property
     def is_one_program(self) -> bool:
         """Only such a call can run in native code alone. Any other has `rounds`."""
-        return self.prepared.collective.rounds is None and not self.is_sync
+        return self.prepared.collective.rounds is None
 
     @property
     def description(self) -> tuple[str, ...]:
@@ -100,6 +100,10 @@ class SyncCall(Call):
         super().__init__(prepared, ANY_MEMBERSHIP, name=name)
         self._state = state
         self._has_state = has_state
+
+    @property
+    def is_one_program(self) -> bool:
+        return False
 
     def rounds(self, site: Site, *, sync_needs_verdict: bool) -> Iterator[Round]:
         self.outputs = yield from sync_rounds(

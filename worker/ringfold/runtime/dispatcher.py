@@ -98,6 +98,7 @@ class Dispatcher(_native.Dispatcher):
 
     def prepare(self, fields: RequestFields, x: Any, out: Any, name: str | None) -> Call:
         """Raises at once if the call cannot be made. It then still takes its number."""
+        # This spells out `refusing`, since a context manager would add a microsecond to each call.
         if self.fence is not None:
             self.fence()
         kind, membership = fields[0], self.acknowledged_plan.membership
@@ -142,11 +143,7 @@ class Dispatcher(_native.Dispatcher):
             raise
 
     def run_call(self, call: Call, status: int | None = None) -> Finished:
-        try:
-            finished = self.queue.run(call, status)
-        except (KeyboardInterrupt, SystemExit) as interruption:
-            self.queue.abandon(interruption, call.label)  # The progress thread may have the call.
-            raise
+        finished = self.queue.run(call, status)
         self.deliver(call.label, finished[1])
         return finished
 

@@ -40,28 +40,20 @@ class CallQueue:
 
     def run(self, call: Call, status: int | None = None) -> Finished:
         """`status` is given if native code has already made its attempt, on this thread."""
+        future = None
         try:
             if status is None:
                 status = self.native.run(call.prepared, call.signature, call.label, call.arrays)
-            outcome = None if status == _native.QUEUED else self._conclude(call, status)
-            if outcome is not None:
-                self.native.release_turn()
-        except BaseException as error:
-            self.abandon(error, call.label)
-            raise
-        if outcome is not None:
+            if status == _native.QUEUED:
+                future = self.submit(call)
+                while threading.current_thread() is self._thread and not future.done():
+                    self._serve_one()  # A future's callback is making this call.
+                return future.result()
+            outcome = self._conclude(call, status)
+            self.native.release_turn()
             return (None if outcome.failure else call.value()), outcome
-        future = self.submit(call)
-        try:
-            while threading.current_thread() is self._thread and not future.done():
-                self._serve_one()  # A future's callback is making this call.
-            return future.result()
         except BaseException as error:
-            if not future.done():
-                # The caller may free the call's buffers, as XLA does, so the call must end first.
-                self._engine.post(Abort(f"{type(error).__name__} in {call.label}"))
-                if threading.current_thread() is not self._thread:
-                    wait([future])
+            self.abandon(error, call.label, future)
             raise
 
     def submit(self, call: Call) -> Future[Finished]:
@@ -81,11 +73,17 @@ class CallQueue:
             self.native.submit(task, call.prepared, call.signature, call.label, call.arrays)
         return future
 
-    def abandon(self, error: BaseException, label: str) -> None:
+    def abandon(
+        self, error: BaseException, label: str, future: Future[Finished] | None = None
+    ) -> None:
         """After an exception in a blocking call. A worker that is interrupted in one leaves."""
-        if self.native.has_turn or isinstance(error, KeyboardInterrupt | SystemExit):
+        is_queued = future is not None and not future.done()
+        if is_queued or self.native.has_turn or isinstance(error, KeyboardInterrupt | SystemExit):
             self._engine.post(Abort(f"{type(error).__name__} in {label}"))
             self.native.release_turn()
+        if future is not None and threading.current_thread() is not self._thread:
+            # The caller may free the call's buffers, as XLA does, so the pump must stop first.
+            wait([future], _STOP_SECONDS)
 
     def check_open(self) -> None:
         if self._refusal is not None:
