@@ -14,7 +14,8 @@ execute_process(
 file(GLOB SOURCES CONFIGURE_DEPENDS core/*.cc links/*.cc xla/*.cc python/*.cc)
 nanobind_add_module(extension NOMINSIZE NB_DOMAIN ringfold ${SOURCES})
 target_compile_features(extension PRIVATE cxx_std_20)
-target_compile_options(extension PRIVATE -Wall -Wextra)
+# The arithmetic is XLA's, so vectorising only merges scalar fields, which stalls their next load.
+target_compile_options(extension PRIVATE -Wall -Wextra -fno-tree-slp-vectorize)
 target_include_directories(extension PRIVATE .)
 target_include_directories(extension SYSTEM PRIVATE "${JAXLIB_DIR}/include" ${Python_NumPy_INCLUDE_DIRS})
 target_link_libraries(extension PRIVATE ${CMAKE_DL_LIBS})
@@ -23,6 +24,11 @@ if(RINGFOLD_SANITIZE)
   set(SANITIZERS -fsanitize=address,undefined -fno-sanitize-recover=all)
   target_compile_options(extension PRIVATE ${SANITIZERS} -g -fno-omit-frame-pointer)
   target_link_options(extension PRIVATE ${SANITIZERS})
+else()
+  # Inlining across files takes about a tenth off a small call.
+  include(CheckIPOSupported)
+  check_ipo_supported(RESULT HAS_IPO)
+  set_property(TARGET extension PROPERTY INTERPROCEDURAL_OPTIMIZATION ${HAS_IPO})
 endif()
 
 install(TARGETS extension LIBRARY DESTINATION ringfold/_native)

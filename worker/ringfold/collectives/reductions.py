@@ -76,7 +76,12 @@ class AllReduce(Request):
             return choice.NAMED[self.algorithm]
         if self.compress:
             return choice.compressed_all_reduce(workers, bucket.nbytes)
-        return choice.all_reduce(workers, bucket.nbytes, shares_memory=site.tuning.shares_memory)
+        return choice.all_reduce(
+            workers,
+            bucket.nbytes,
+            shares_memory=site.tuning.shares_memory,
+            whole_inputs_bytes=site.tuning.whole_inputs_bytes,
+        )
 
     def _needs_identical_code(self, bucket: _Bucket) -> bool:
         """Whether the fold may be replicated, but only where all run the same machine code."""

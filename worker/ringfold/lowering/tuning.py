@@ -24,6 +24,8 @@ class Tuning:
     """Between two neighbours, over all rings. One alone is held back by TCP's congestion window."""
     zero_copy_from_bytes: float = 2 << 20
     """The size of a call from which saving TCP's copy is worth two more barriers."""
+    whole_inputs_bytes: int = 48 << 10
+    """The most that one worker takes in when others send it their whole inputs, to save frames."""
     shares_memory: bool = False
 
     @property
@@ -42,7 +44,7 @@ class Tuning:
 
 
 SHARED_MEMORY = Tuning(128 << 10, window=2, zero_copy_from_bytes=math.inf, shares_memory=True)
-LOOPBACK = Tuning(512 << 10, window=2, zero_copy_from_bytes=1 << 20)
+LOOPBACK = Tuning(512 << 10, window=2, zero_copy_from_bytes=4 << 20, whole_inputs_bytes=256 << 10)
 NETWORK = Tuning(256 << 10, window=4, connections=4)
 
 

@@ -30,18 +30,20 @@ _SMALL_GROUP = 8
 _SMALL_BYTES = 32 << 10
 # Up to here a small group folds in rank order, which takes two hops where the ring takes 2(N-1).
 _RANK_ORDER_BYTES = 128 << 10
-# The most that a worker takes in when whole inputs are exchanged, or that a star's centre does.
-_WHOLE_INPUTS_BYTES = 48 << 10
+# The most that a star's centre takes in, before compression.
+_COMPRESSED_STAR_BYTES = 48 << 10
 
 
-def all_reduce(workers: int, nbytes: int, *, shares_memory: bool) -> Algorithm:
+def all_reduce(
+    workers: int, nbytes: int, *, shares_memory: bool, whole_inputs_bytes: int
+) -> Algorithm:
     if workers > _SMALL_GROUP:
         return butterfly.doubling if nbytes <= _SMALL_BYTES else ring.all_reduce
     if nbytes > _RANK_ORDER_BYTES:
         return ring.all_reduce
     if workers == 2 and not shares_memory:
         return direct.exchange  # A pair sends as many bytes either way, and this saves a hop.
-    if nbytes * (workers - 1) > _WHOLE_INPUTS_BYTES:
+    if nbytes * (workers - 1) > whole_inputs_bytes:
         return direct.shuffle
     return direct.exchange if shares_memory else direct.star
 
@@ -50,7 +52,7 @@ def compressed_all_reduce(workers: int, nbytes: int) -> Algorithm:
     """Where a value is coded changes its bits, so here the links have no say."""
     if nbytes > _SMALL_BYTES:
         return ring.all_reduce
-    is_star = 2 < workers <= _SMALL_GROUP and nbytes * (workers - 1) <= _WHOLE_INPUTS_BYTES
+    is_star = 2 < workers <= _SMALL_GROUP and nbytes * (workers - 1) <= _COMPRESSED_STAR_BYTES
     return direct.star if is_star else butterfly.halving_doubling
 
 
