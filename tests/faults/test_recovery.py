@@ -15,6 +15,7 @@ from ringfold import (
     Network,
     WorkerLostError,
 )
+from ringfold.lowering import tuning
 from tests.faults.calls import assert_all, await_state, break_links, own_bit, roll_call
 from tests.support.cluster import wait_until
 
@@ -142,6 +143,9 @@ def test_pages_that_a_leaver_had_lent_and_then_changed_reach_no_result(cluster):
     def broadcast(group, x=None):
         return set(group.broadcast(np.ones(2**18) if x is None else x).tolist())
 
+    def lend_what_fits_the_sockets(_):
+        object.__setattr__(tuning.LOOPBACK, "zero_copy_from_bytes", 2 << 20)
+
     def give_up_and_overwrite(group):
         threading.Timer(0.5, os.kill, [os.getpid(), signal.SIGINT]).start()
         with pytest.raises(KeyboardInterrupt):
@@ -150,6 +154,7 @@ def test_pages_that_a_leaver_had_lent_and_then_changed_reach_no_result(cluster):
 
     coordinator = cluster.own_coordinator("--dead-after", 1)
     root, receiver = team = cluster.team(2, min_workers=1, network=Network("tcp"))
+    team.run(lend_what_fits_the_sockets)
     team.run(lambda group: [broadcast(group) for _ in range(20)])  # The sockets' buffers grow.
     receiver.start(broadcast)
     await_state(cluster, team, "stuck")
