@@ -19,6 +19,7 @@ from ringfold import MismatchError, Network, _native
 from ringfold.api.group import attachment_of
 from ringfold.runtime.prepared import MOST_CACHED
 from tests.faults.calls import own_bit
+from tests.support.cluster import wait_until
 from tests.support.internals import engine_of, statuses_taken_over
 
 
@@ -129,13 +130,17 @@ def test_native_code_runs_a_new_call_only_if_that_is_one_program(cluster):
 
 def test_a_queued_call_that_is_interrupted_has_ended_before_its_caller_goes_on(cluster):
     def interrupted(group):
-        earlier = group.barrier_async()
-        threading.Timer(0.2, os.kill, [os.getpid(), signal.SIGINT]).start()
+        def interrupt_once_queued():
+            wait_until(lambda: len(pending) == 2)
+            os.kill(os.getpid(), signal.SIGINT)
+
+        earlier, pending = group.barrier_async(), attachment_of(group).dispatcher.queue._pending
+        threading.Thread(target=interrupt_once_queued).start()
         with pytest.raises(KeyboardInterrupt):
             group.all_reduce(np.ones(3))
-        return earlier.done(), attachment_of(group).dispatcher.queue._pending
+        return earlier.done(), len(pending)
 
-    assert cluster.team(2)[0].run(interrupted) == (True, set())
+    assert cluster.team(2)[0].run(interrupted) == (True, 0)
 
 
 def test_signatures_that_were_sent_and_never_needed_pile_up_nowhere(cluster):
