@@ -111,7 +111,7 @@ def hello(number: int, settings: messages.JobSettings) -> messages.Hello:
 
 
 async def simulated_workers(address: str) -> None:
-    """Each has its own connection, and answers a notice with a report, as a real one does."""
+    """Each has its own connection, and answers probes and notices as a real one does."""
 
     async def next_plan(stream: Any) -> int:
         while True:
@@ -119,6 +119,10 @@ async def simulated_workers(address: str) -> None:
             message = coordinator_pb2.CoordinatorMessage.FromString(await stream.read())
             if message.HasField("verdict"):
                 return len(message.verdict.plan.members)
+            for target in message.probe.targets:
+                answer = messages.Answer.REFUSED if target.id in dead else messages.Answer.RUNNING
+                probed = messages.Probed(message.probe.asked_at, target.id, answer)
+                await stream.write(wire.encode_from_worker(probed))
             if message.HasField("notice"):
                 await stream.write(wire.encode_from_worker(report))
 
@@ -130,6 +134,7 @@ async def simulated_workers(address: str) -> None:
         return channel, stream
 
     settings = messages.JobSettings(SIMULATED, min_workers=1)
+    dead: set[int] = set()
     report = messages.Report(1, messages.Cause.NOTICE, held=0, entered=0)
     start = time.perf_counter()
     (victim, _), *others = await asyncio.gather(*map(attach, range(SIMULATED)))
@@ -138,6 +143,7 @@ async def simulated_workers(address: str) -> None:
     )
 
     start = time.perf_counter()
+    dead.add(1)
     await victim.close()
     broken = replace(report, cause=messages.Cause.LINK, unreachable=(1,))
     await others[0][1].write(wire.encode_from_worker(broken))

@@ -10,8 +10,17 @@ from google.protobuf.message import DecodeError
 
 from ringfold_protos import limits
 from ringfold_protos.protocol import wire
-from ringfold_protos.protocol.messages import SIGNATURE_BYTES, Join, Progress, Report, WorkerMessage
+from ringfold_protos.protocol.messages import (
+    SIGNATURE_BYTES,
+    Awaiting,
+    Join,
+    Progress,
+    Report,
+    WorkerMessage,
+)
 from ringfold_protos.text import clipped
+
+_LONGEST_PROBLEM = 500
 
 
 class Malformed(Exception):
@@ -32,4 +41,8 @@ def read_message(data: bytes) -> WorkerMessage:
         raise Malformed(f"a signature is longer than {SIGNATURE_BYTES} bytes")
     if isinstance(message, Report) and len(message.unreachable) > limits.MAX_WORKERS:
         raise Malformed(f"a Report names more than the limit of {limits.MAX_WORKERS} workers")
+    if isinstance(message, Awaiting) and len(message.peers) > limits.MAX_WORKERS:
+        raise Malformed(f"an Awaiting names more than the limit of {limits.MAX_WORKERS} workers")
+    if isinstance(message, Report):
+        return replace(message, problem=clipped(message.problem, _LONGEST_PROBLEM))
     return message

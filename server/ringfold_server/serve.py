@@ -75,7 +75,7 @@ async def _start_grpc(
     server = grpc.aio.server(
         handlers=[CoordinatorService(shell).handler()],
         interceptors=[TokenInterceptor(gate)],
-        options=rpc.server_options(shell.silence_seconds),
+        options=rpc.server_options(settings.policy.timing),
     )
     health_service = health.aio.HealthServicer()
     await health_service.set(rpc.SERVICE, health_pb2.HealthCheckResponse.SERVING)

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import logging
 import secrets
-import time
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -13,6 +12,7 @@ from ringfold_protos.protocol import wire
 from ringfold_protos.protocol.messages import Dismissal, Hello, Leave, WorkerMessage
 from ringfold_protos.protocol.plan import Plan
 from ringfold_protos.protocol.rpc import RECONNECT_SECONDS
+from ringfold_protos.protocol.timing import RunningClock
 from ringfold_server.runs.actions import Action, Forget, Log, Publish, Save, Send
 from ringfold_server.runs.coordinator import Coordinator, Policy
 from ringfold_server.store import Store, StoreError
@@ -29,15 +29,13 @@ class Stream:
     """One worker's connection. `None` in the outbox ends it."""
 
     worker: int
-    heard_at: float
     outbox: asyncio.Queue[bytes | None] = field(default_factory=asyncio.Queue)
 
 
 class Shell:
     def __init__(self, policy: Policy, store: Store) -> None:
-        self.coordinator = Coordinator(policy, store.load(), secrets.token_bytes, time.monotonic())
-        self.silence_seconds = policy.dead_after * 0.8
-        """How long gRPC's pings may take to close the stream of a silent worker."""
+        self._now = RunningClock().now
+        self.coordinator = Coordinator(policy, store.load(), secrets.token_bytes, self._now())
         self._store = store
         self._streams: dict[int, Stream] = {}
         self._watchers: dict[str, set[asyncio.Queue[Plan | None]]] = defaultdict(set)
@@ -48,37 +46,35 @@ class Shell:
     async def keep_time(self) -> None:
         """Runs until it is cancelled, or raises once the store has failed."""
         while self._store_error is None:
-            self._perform(self.coordinator.tick(time.monotonic()))
+            self._perform(self.coordinator.tick(self._now()))
             await asyncio.sleep(_TICK_SECONDS)
         raise self._store_error
 
     async def await_visit(self, wait_seconds: float) -> None:
         """Returns once workers have come and gone, or none has come in time."""
-        start = time.monotonic()
-        while self._streams or time.monotonic() < (self._return_due or start + wait_seconds):
+        start = self._now()
+        while self._streams or self._now() < (self._return_due or start + wait_seconds):
             await asyncio.sleep(_TICK_SECONDS)
 
     def open(self, hello: Hello) -> Stream:
         if replaced := self._streams.get(hello.id):
             replaced.outbox.put_nowait(None)
-        stream = self._streams[hello.id] = Stream(hello.id, time.monotonic())
-        self._perform(self.coordinator.connect(hello, stream.heard_at))
+        stream = self._streams[hello.id] = Stream(hello.id)
+        self._perform(self.coordinator.connect(hello, self._now()))
         return stream
 
     def deliver(self, stream: Stream, message: WorkerMessage) -> None:
         if self._streams.get(stream.worker) is stream:
-            stream.heard_at = time.monotonic()
-            self._perform(self.coordinator.receive(stream.worker, message, stream.heard_at))
+            self._perform(self.coordinator.receive(stream.worker, message, self._now()))
         if isinstance(message, Leave):
             stream.outbox.put_nowait(None)
 
     def close(self, stream: Stream) -> None:
         if self._streams.get(stream.worker) is stream:
             del self._streams[stream.worker]
-            now = time.monotonic()
+            now = self._now()
             self._return_due = now + (2 * RECONNECT_SECONDS if self.coordinator.runs else 0)
-            silent_since = max(stream.heard_at, now - self.silence_seconds)
-            self._perform(self.coordinator.disconnect(stream.worker, silent_since, now))
+            self._perform(self.coordinator.disconnect(stream.worker, now))
 
     def stop(self) -> None:
         """Ends every stream. The workers are not gone, so the state machine hears nothing of it."""

@@ -17,6 +17,7 @@ from ringfold_server.runs.actions import RunRecord
 
 SCHEMA_VERSION = 1
 FILE_NAME = "coordinator.sqlite"
+LOCK_NAME = "coordinator.lock"
 
 _SCHEMA = f"""
 BEGIN;
@@ -71,14 +72,17 @@ class Store:
 
     @staticmethod
     def _lock(directory: Path, opened: contextlib.ExitStack) -> None:
-        descriptor = os.open(directory, os.O_RDONLY)
-        opened.callback(os.close, descriptor)
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise StoreError(
-                f"another coordinator is using {directory}: give each its own --state-dir"
-            ) from None
+        """Earlier releases lock only the folder, and NFS shows other hosts only a file's lock."""
+        locks = (directory, os.O_RDONLY), (directory / LOCK_NAME, os.O_RDWR | os.O_CREAT)
+        for path, flags in locks:
+            descriptor = os.open(path, flags, 0o600)
+            opened.callback(os.close, descriptor)
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise StoreError(
+                    f"another coordinator is using {directory}: give each its own --state-dir"
+                ) from None
 
     def _prepare(self) -> None:
         (version,) = self._database.execute("PRAGMA user_version").fetchone()

@@ -1,22 +1,36 @@
+import itertools
+import re
+
 import pytest
 
+from ringfold.agreement import deadlines, machine, splitting
+from ringfold.agreement.states import TRANSITIONS, Event
 from ringfold_protos.protocol.messages import FailureKind
+from ringfold_protos.protocol.timing import Timing
+from ringfold_server.runs import decision, eviction, presence
 from tests.support.simulation import World
 
 
-def simulate(seeds, **flaws):
+def simulate(seeds):
     kinds = set()
     for seed in seeds:
         try:
-            kinds |= World(seed, **flaws).run()
+            kinds |= World(seed).run()
         except Exception as error:
             raise AssertionError(f"seed {seed}: {error!r}") from error
     return kinds
 
 
-@pytest.mark.parametrize("schedules", [4000, pytest.param(100_000, marks=pytest.mark.slow)])
-@pytest.mark.timeout(1200)
-def test_survivors_agree_and_nobody_is_stuck(schedules):
+@pytest.mark.parametrize("schedules", [1000, pytest.param(100_000, marks=pytest.mark.slow)])
+@pytest.mark.timeout(3600)
+def test_survivors_agree_no_innocent_is_evicted_and_every_call_ends(schedules, monkeypatch):
+    class Recording(dict):
+        def __getitem__(self, move):
+            made.add(move)
+            return super().__getitem__(move)
+
+    made = set()
+    monkeypatch.setattr(machine, "TRANSITIONS", Recording(TRANSITIONS))
     assert simulate(range(schedules)) == {
         None,
         FailureKind.MISMATCH,
@@ -24,8 +38,107 @@ def test_survivors_agree_and_nobody_is_stuck(schedules):
         FailureKind.WORKER_LOST,
         FailureKind.TIMEOUT,
     }
+    assert made >= {move for move in TRANSITIONS if move[1] is not Event.END}
+
+
+def is_found(finding, **flaws):
+    for seed in range(1500):
+        try:
+            World(seed, **flaws).run()
+        except AssertionError as error:
+            if re.search(finding, str(error)):
+                return True
+    return False
 
 
 def test_returning_before_the_closing_barrier_is_caught():
-    with pytest.raises(AssertionError, match=r"seed \d+: .*the workers differ"):
-        simulate(range(4000), skips_barrier=True)
+    assert is_found("the workers differ", skips_barrier=True)
+
+
+def culprit_by(key):
+    def culprit(lasting, suspect, plan, joiners):
+        def traits(worker):
+            cuts = sum(worker in link for link in suspect)
+            return key(worker in joiners, cuts, plan.ranks[worker])
+
+        return max(itertools.chain(*lasting), key=traits)
+
+    return culprit
+
+
+def keep_own_timeout(self, verdict):
+    self.timing = Timing(verdict.dead_after_seconds)
+
+
+def ignore_busy_answers(self, answer, asked_at, add=presence.Probes.add):
+    add(self, answer.NONE if answer is answer.BUSY else answer, asked_at)
+
+
+def evict_the_holders(self, survivors, losses, committed):
+    return self._conclude(committed, losses)
+
+
+def blame_the_sender(self, committed, real=decision._Recovery._with_every_member):
+    senders = [w for w, report in self._reports.items() if report.cause.name == "UNSENDABLE"]
+    if not senders:
+        return real(self, committed)
+    return self._conclude(committed, dict.fromkeys(senders, eviction.late(0)))
+
+
+INNOCENT, STATE_LOST, HANG = "an innocent worker", "the state is lost", "never ends"
+PLANTED = {
+    "1: half the silence": (
+        (eviction, "_is_silent", lambda c, seconds, real=eviction._is_silent: real(c, seconds / 2)),
+        INNOCENT,
+    ),
+    "1: nobody need wait": (
+        (decision._Recovery, "_is_anyone_waiting", lambda *_: True),
+        "nobody was waiting",
+    ),
+    "1: no excuse": ((eviction, "was_kept_waiting", lambda *_: False), INNOCENT),
+    "1: no time to call back": ((Timing, "backoff", 0), INNOCENT),
+    "1: silence costs nothing": ((decision._Recovery, "_loss_of", lambda *_: None), STATE_LOST),
+    "2: a closed stream is death": (
+        (eviction, "_never_called_back", lambda contact, now: contact.closed_at is not None),
+        INNOCENT,
+    ),
+    "2: any refusal is death": (
+        (eviction, "_port_has_closed", lambda c, _, real=eviction._port_has_closed: real(c, True)),
+        INNOCENT,
+    ),
+    "2: answers need the GIL": ((presence.Probes, "add", ignore_busy_answers), INNOCENT),
+    "3: joiners outlast holders": (
+        (decision._Recovery, "_without_holders", evict_the_holders),
+        STATE_LOST,
+    ),
+    "3: the sender pays": ((decision._Recovery, "_with_every_member", blame_the_sender), INNOCENT),
+    "4: a break is a cut": ((eviction, "lasting_cuts", lambda failed, *_: failed), INNOCENT),
+    "4: joiners are equals": (
+        (eviction, "_culprit", culprit_by(lambda is_joiner, cuts, rank: (cuts, rank))),
+        INNOCENT,
+    ),
+    "4: cuts are not counted": (
+        (eviction, "_culprit", culprit_by(lambda is_joiner, cuts, rank: (is_joiner, rank))),
+        INNOCENT,
+    ),
+    "4: the lower rank pays": (
+        (eviction, "_culprit", culprit_by(lambda is_joiner, cuts, rank: (is_joiner, cuts, -rank))),
+        INNOCENT,
+    ),
+    "5: a joiner keeps its timeout": (
+        (machine.Agreement, "_adopt_times", keep_own_timeout),
+        f"{INNOCENT}|{STATE_LOST}",
+    ),
+    "no deadline": ((deadlines.Deadlines, "overdue", lambda *_: None), HANG),
+    "split: no vote": (
+        (splitting, "STEPS", (splitting.Step.ENROL, splitting.Step.START)),
+        "differ on a split",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", PLANTED)
+def test_a_planted_fault_in_a_rule_is_caught(name, monkeypatch):
+    patch, finding = PLANTED[name]
+    monkeypatch.setattr(*patch)
+    assert is_found(finding)

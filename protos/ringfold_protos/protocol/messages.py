@@ -1,12 +1,13 @@
 """What workers and the coordinator tell each other. docs/architecture.md gives the rules."""
 
+import math
 from dataclasses import dataclass
 from enum import IntEnum
 
 from ringfold_protos import errors
 from ringfold_protos.protocol.plan import Plan
 
-PROTOCOL = 2
+PROTOCOL = 3
 """Covers these messages, the link handshake, frames and schedules. Attaching checks it."""
 
 SIGNATURE_BYTES = 16
@@ -91,12 +92,14 @@ class Hello:
     parent: Parent | None = None
     run_id: str = ""
     epoch: int = 0
+    launch: str = ""
+    """Tells apart the jobs that one name covers, such as the steps of a Slurm job."""
     protocol: int = PROTOCOL
 
 
 @dataclass(frozen=True)
 class Progress:
-    """Sent about once a second, however many calls there were."""
+    """The heartbeat. It is sent about once a second, however many calls there were."""
 
     entered: int = -1
     label: str = ""
@@ -109,12 +112,43 @@ class Progress:
     waited_seconds: float = 0.0
 
 
+@dataclass(frozen=True)
+class Awaiting:
+    """The members that this worker's `send`s and `recv`s are waiting for, until the next one."""
+
+    peers: tuple[int, ...]
+
+
+class Answer(IntEnum):
+    """What a probe found at a member's data port."""
+
+    NONE = 0
+    REFUSED = 1
+    BUSY = 2
+    """The process is there, but its Python threads cannot run, since one holds the GIL."""
+    RUNNING = 3
+    UNTRIED = 4
+    """The prober could not ask, which says nothing of the member."""
+
+    @property
+    def shows_life(self) -> bool:
+        return self in (Answer.BUSY, Answer.RUNNING)
+
+
+@dataclass(frozen=True)
+class Probed:
+    asked_at: float
+    target: int
+    answer: Answer
+
+
 class Cause(IntEnum):
     NOTICE = 0
     LINK = 1
     MISMATCH = 2
     TIMEOUT = 3
     JOIN = 4
+    UNSENDABLE = 5
 
 
 @dataclass(frozen=True)
@@ -130,6 +164,14 @@ class Report:
     """The call, and then a line for each leaf when those were asked for."""
     in_sync: bool = False
     unreachable: tuple[int, ...] = ()
+    away_seconds: float = math.inf
+    """How long ago its process last waited for another worker, in any group or message."""
+    problem: str = ""
+    """Why the state could not be sent, for `Cause.UNSENDABLE`."""
+
+    @property
+    def is_in_call(self) -> bool:
+        return bool(self.signature)
 
 
 @dataclass(frozen=True)
@@ -173,6 +215,9 @@ class Verdict:
     """Why the members changed, if they did."""
     secret: bytes = b""
     dead_after_seconds: float = 0.0
+    timeout_seconds: float = 0.0
+    lost: tuple[int, ...] = ()
+    """The members that it goes without."""
 
 
 @dataclass(frozen=True)
@@ -185,11 +230,19 @@ class Notice:
 
 
 @dataclass(frozen=True)
-class Probe:
-    """Try to connect to these members, and report those that cannot be reached."""
+class Target:
+    id: int
+    address: str
 
-    epoch: int
-    suspects: tuple[int, ...]
+
+@dataclass(frozen=True)
+class Probe:
+    """Ask for each target at its data port, and send a `Probed` for each."""
+
+    asked_at: float
+    """On the coordinator's clock, which is the only one that reads it."""
+    targets: tuple[Target, ...]
+    timeout_seconds: float
 
 
 @dataclass(frozen=True)
@@ -211,5 +264,5 @@ class Dismissal:
     failure: Failure
 
 
-WorkerMessage = Hello | Progress | Report | Join | Leave
+WorkerMessage = Hello | Progress | Awaiting | Probed | Report | Join | Leave
 CoordinatorMessage = Welcome | Verdict | Notice | Probe | Hint | Stall | Dismissal

@@ -1,6 +1,7 @@
 """The gRPC names, credentials and options that both sides share."""
 
 from ringfold_protos.limits import MAX_MESSAGE_BYTES, MAX_REPLY_BYTES
+from ringfold_protos.protocol.timing import Timing
 
 SERVICE = "ringfold.v1.Coordinator"
 RECONNECT_SECONDS = 1.0
@@ -31,10 +32,9 @@ def client_options() -> Options:
     ]
 
 
-def server_options(silence_seconds: float) -> Options:
-    """Options under which a silent worker's stream closes within `silence_seconds`."""
+def server_options(timing: Timing) -> Options:
     return [
-        *_keepalive(interval_seconds=silence_seconds / 4, timeout_seconds=silence_seconds * 3 / 4),
+        *_keepalive(timing.ping_interval, timing.ping_timeout),
         ("grpc.http2.min_ping_interval_without_data_ms", 1000),
         ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
         # A second coordinator on the same port must fail, not take half of the workers.

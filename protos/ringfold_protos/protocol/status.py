@@ -71,6 +71,8 @@ class EndedRun:
     run_id: str
     lost_ranks: tuple[int, ...] = ()
     """The members whose loss ended it, if one did."""
+    finishers: tuple[str, ...] = ()
+    """Those that made its last call and then left in good order. With none, the run failed."""
 
 
 @dataclass(frozen=True)

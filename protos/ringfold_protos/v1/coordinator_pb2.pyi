@@ -14,6 +14,8 @@ from ringfold_protos.v1.session_pb2 import JobSettings as JobSettings
 from ringfold_protos.v1.session_pb2 import Parent as Parent
 from ringfold_protos.v1.session_pb2 import Hello as Hello
 from ringfold_protos.v1.session_pb2 import Progress as Progress
+from ringfold_protos.v1.session_pb2 import Awaiting as Awaiting
+from ringfold_protos.v1.session_pb2 import Probed as Probed
 from ringfold_protos.v1.session_pb2 import Report as Report
 from ringfold_protos.v1.session_pb2 import Join as Join
 from ringfold_protos.v1.session_pb2 import Leave as Leave
@@ -21,19 +23,27 @@ from ringfold_protos.v1.session_pb2 import Welcome as Welcome
 from ringfold_protos.v1.session_pb2 import Failure as Failure
 from ringfold_protos.v1.session_pb2 import Verdict as Verdict
 from ringfold_protos.v1.session_pb2 import Notice as Notice
+from ringfold_protos.v1.session_pb2 import Target as Target
 from ringfold_protos.v1.session_pb2 import Probe as Probe
 from ringfold_protos.v1.session_pb2 import Hint as Hint
 from ringfold_protos.v1.session_pb2 import Stall as Stall
 from ringfold_protos.v1.session_pb2 import Dismissal as Dismissal
+from ringfold_protos.v1.session_pb2 import Answer as Answer
 from ringfold_protos.v1.session_pb2 import Cause as Cause
 from ringfold_protos.v1.session_pb2 import FailureKind as FailureKind
 
 DESCRIPTOR: _descriptor.FileDescriptor
+ANSWER_NONE: _session_pb2.Answer
+ANSWER_REFUSED: _session_pb2.Answer
+ANSWER_BUSY: _session_pb2.Answer
+ANSWER_RUNNING: _session_pb2.Answer
+ANSWER_UNTRIED: _session_pb2.Answer
 CAUSE_NOTICE: _session_pb2.Cause
 CAUSE_LINK: _session_pb2.Cause
 CAUSE_MISMATCH: _session_pb2.Cause
 CAUSE_TIMEOUT: _session_pb2.Cause
 CAUSE_JOIN: _session_pb2.Cause
+CAUSE_UNSENDABLE: _session_pb2.Cause
 FAILURE_KIND_CLOSED: _session_pb2.FailureKind
 FAILURE_KIND_REFUSED: _session_pb2.FailureKind
 FAILURE_KIND_MISMATCH: _session_pb2.FailureKind
@@ -60,14 +70,16 @@ class Status(_message.Message):
     def __init__(self, jobs: _Optional[_Iterable[_Union[JobStatus, _Mapping]]] = ..., protocol: _Optional[int] = ..., ended: _Optional[_Iterable[_Union[EndedRun, _Mapping]]] = ...) -> None: ...
 
 class EndedRun(_message.Message):
-    __slots__ = ("job", "run_id", "lost_ranks")
+    __slots__ = ("job", "run_id", "lost_ranks", "finishers")
     JOB_FIELD_NUMBER: _ClassVar[int]
     RUN_ID_FIELD_NUMBER: _ClassVar[int]
     LOST_RANKS_FIELD_NUMBER: _ClassVar[int]
+    FINISHERS_FIELD_NUMBER: _ClassVar[int]
     job: str
     run_id: str
     lost_ranks: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, job: _Optional[str] = ..., run_id: _Optional[str] = ..., lost_ranks: _Optional[_Iterable[int]] = ...) -> None: ...
+    finishers: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, job: _Optional[str] = ..., run_id: _Optional[str] = ..., lost_ranks: _Optional[_Iterable[int]] = ..., finishers: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class JobStatus(_message.Message):
     __slots__ = ("job", "state", "summary", "workers", "run_id", "epoch", "changes", "evictions")

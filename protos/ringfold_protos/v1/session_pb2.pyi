@@ -8,6 +8,14 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class Answer(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    ANSWER_NONE: _ClassVar[Answer]
+    ANSWER_REFUSED: _ClassVar[Answer]
+    ANSWER_BUSY: _ClassVar[Answer]
+    ANSWER_RUNNING: _ClassVar[Answer]
+    ANSWER_UNTRIED: _ClassVar[Answer]
+
 class Cause(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
     CAUSE_NOTICE: _ClassVar[Cause]
@@ -15,6 +23,7 @@ class Cause(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     CAUSE_MISMATCH: _ClassVar[Cause]
     CAUSE_TIMEOUT: _ClassVar[Cause]
     CAUSE_JOIN: _ClassVar[Cause]
+    CAUSE_UNSENDABLE: _ClassVar[Cause]
 
 class FailureKind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
@@ -26,11 +35,17 @@ class FailureKind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     FAILURE_KIND_TIMEOUT: _ClassVar[FailureKind]
     FAILURE_KIND_EVICTED: _ClassVar[FailureKind]
     FAILURE_KIND_COORDINATOR_LOST: _ClassVar[FailureKind]
+ANSWER_NONE: Answer
+ANSWER_REFUSED: Answer
+ANSWER_BUSY: Answer
+ANSWER_RUNNING: Answer
+ANSWER_UNTRIED: Answer
 CAUSE_NOTICE: Cause
 CAUSE_LINK: Cause
 CAUSE_MISMATCH: Cause
 CAUSE_TIMEOUT: Cause
 CAUSE_JOIN: Cause
+CAUSE_UNSENDABLE: Cause
 FAILURE_KIND_CLOSED: FailureKind
 FAILURE_KIND_REFUSED: FailureKind
 FAILURE_KIND_MISMATCH: FailureKind
@@ -41,18 +56,22 @@ FAILURE_KIND_EVICTED: FailureKind
 FAILURE_KIND_COORDINATOR_LOST: FailureKind
 
 class WorkerMessage(_message.Message):
-    __slots__ = ("hello", "progress", "report", "join", "leave")
+    __slots__ = ("hello", "progress", "report", "join", "leave", "awaiting", "probed")
     HELLO_FIELD_NUMBER: _ClassVar[int]
     PROGRESS_FIELD_NUMBER: _ClassVar[int]
     REPORT_FIELD_NUMBER: _ClassVar[int]
     JOIN_FIELD_NUMBER: _ClassVar[int]
     LEAVE_FIELD_NUMBER: _ClassVar[int]
+    AWAITING_FIELD_NUMBER: _ClassVar[int]
+    PROBED_FIELD_NUMBER: _ClassVar[int]
     hello: Hello
     progress: Progress
     report: Report
     join: Join
     leave: Leave
-    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., join: _Optional[_Union[Join, _Mapping]] = ..., leave: _Optional[_Union[Leave, _Mapping]] = ...) -> None: ...
+    awaiting: Awaiting
+    probed: Probed
+    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., join: _Optional[_Union[Join, _Mapping]] = ..., leave: _Optional[_Union[Leave, _Mapping]] = ..., awaiting: _Optional[_Union[Awaiting, _Mapping]] = ..., probed: _Optional[_Union[Probed, _Mapping]] = ...) -> None: ...
 
 class CoordinatorMessage(_message.Message):
     __slots__ = ("welcome", "verdict", "notice", "probe", "hint", "stall", "dismissal")
@@ -97,7 +116,7 @@ class Parent(_message.Message):
     def __init__(self, run_id: _Optional[str] = ..., siblings: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Hello(_message.Message):
-    __slots__ = ("protocol", "job", "id", "name", "host", "address", "shares_memory", "settings", "timeout_seconds", "rank", "task", "devices", "parent", "run_id", "epoch")
+    __slots__ = ("protocol", "job", "id", "name", "host", "address", "shares_memory", "settings", "timeout_seconds", "rank", "task", "devices", "parent", "run_id", "epoch", "launch")
     PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     JOB_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
@@ -113,6 +132,7 @@ class Hello(_message.Message):
     PARENT_FIELD_NUMBER: _ClassVar[int]
     RUN_ID_FIELD_NUMBER: _ClassVar[int]
     EPOCH_FIELD_NUMBER: _ClassVar[int]
+    LAUNCH_FIELD_NUMBER: _ClassVar[int]
     protocol: int
     job: str
     id: int
@@ -128,7 +148,8 @@ class Hello(_message.Message):
     parent: Parent
     run_id: str
     epoch: int
-    def __init__(self, protocol: _Optional[int] = ..., job: _Optional[str] = ..., id: _Optional[int] = ..., name: _Optional[str] = ..., host: _Optional[str] = ..., address: _Optional[str] = ..., shares_memory: bool = ..., settings: _Optional[_Union[JobSettings, _Mapping]] = ..., timeout_seconds: _Optional[float] = ..., rank: _Optional[int] = ..., task: _Optional[int] = ..., devices: _Optional[_Iterable[int]] = ..., parent: _Optional[_Union[Parent, _Mapping]] = ..., run_id: _Optional[str] = ..., epoch: _Optional[int] = ...) -> None: ...
+    launch: str
+    def __init__(self, protocol: _Optional[int] = ..., job: _Optional[str] = ..., id: _Optional[int] = ..., name: _Optional[str] = ..., host: _Optional[str] = ..., address: _Optional[str] = ..., shares_memory: bool = ..., settings: _Optional[_Union[JobSettings, _Mapping]] = ..., timeout_seconds: _Optional[float] = ..., rank: _Optional[int] = ..., task: _Optional[int] = ..., devices: _Optional[_Iterable[int]] = ..., parent: _Optional[_Union[Parent, _Mapping]] = ..., run_id: _Optional[str] = ..., epoch: _Optional[int] = ..., launch: _Optional[str] = ...) -> None: ...
 
 class Progress(_message.Message):
     __slots__ = ("entered", "label", "in_call", "call_seconds", "stalled_seconds", "calls", "bytes_sent", "waited_seconds")
@@ -150,8 +171,24 @@ class Progress(_message.Message):
     waited_seconds: float
     def __init__(self, entered: _Optional[int] = ..., label: _Optional[str] = ..., in_call: bool = ..., call_seconds: _Optional[float] = ..., stalled_seconds: _Optional[float] = ..., calls: _Optional[int] = ..., bytes_sent: _Optional[int] = ..., waited_seconds: _Optional[float] = ...) -> None: ...
 
+class Awaiting(_message.Message):
+    __slots__ = ("peers",)
+    PEERS_FIELD_NUMBER: _ClassVar[int]
+    peers: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, peers: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Probed(_message.Message):
+    __slots__ = ("asked_at", "target", "answer")
+    ASKED_AT_FIELD_NUMBER: _ClassVar[int]
+    TARGET_FIELD_NUMBER: _ClassVar[int]
+    ANSWER_FIELD_NUMBER: _ClassVar[int]
+    asked_at: float
+    target: int
+    answer: Answer
+    def __init__(self, asked_at: _Optional[float] = ..., target: _Optional[int] = ..., answer: _Optional[_Union[Answer, str]] = ...) -> None: ...
+
 class Report(_message.Message):
-    __slots__ = ("epoch", "cause", "held", "entered", "signature", "description", "in_sync", "unreachable")
+    __slots__ = ("epoch", "cause", "held", "entered", "signature", "description", "in_sync", "unreachable", "away_seconds", "problem")
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     CAUSE_FIELD_NUMBER: _ClassVar[int]
     HELD_FIELD_NUMBER: _ClassVar[int]
@@ -160,6 +197,8 @@ class Report(_message.Message):
     DESCRIPTION_FIELD_NUMBER: _ClassVar[int]
     IN_SYNC_FIELD_NUMBER: _ClassVar[int]
     UNREACHABLE_FIELD_NUMBER: _ClassVar[int]
+    AWAY_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    PROBLEM_FIELD_NUMBER: _ClassVar[int]
     epoch: int
     cause: Cause
     held: int
@@ -168,7 +207,9 @@ class Report(_message.Message):
     description: _containers.RepeatedScalarFieldContainer[str]
     in_sync: bool
     unreachable: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, epoch: _Optional[int] = ..., cause: _Optional[_Union[Cause, str]] = ..., held: _Optional[int] = ..., entered: _Optional[int] = ..., signature: _Optional[bytes] = ..., description: _Optional[_Iterable[str]] = ..., in_sync: bool = ..., unreachable: _Optional[_Iterable[int]] = ...) -> None: ...
+    away_seconds: float
+    problem: str
+    def __init__(self, epoch: _Optional[int] = ..., cause: _Optional[_Union[Cause, str]] = ..., held: _Optional[int] = ..., entered: _Optional[int] = ..., signature: _Optional[bytes] = ..., description: _Optional[_Iterable[str]] = ..., in_sync: bool = ..., unreachable: _Optional[_Iterable[int]] = ..., away_seconds: _Optional[float] = ..., problem: _Optional[str] = ...) -> None: ...
 
 class Join(_message.Message):
     __slots__ = ("signature", "description")
@@ -203,7 +244,7 @@ class Failure(_message.Message):
     def __init__(self, kind: _Optional[_Union[FailureKind, str]] = ..., message: _Optional[str] = ...) -> None: ...
 
 class Verdict(_message.Message):
-    __slots__ = ("closes", "committed", "failure", "plan", "reason", "secret", "dead_after_seconds")
+    __slots__ = ("closes", "committed", "failure", "plan", "reason", "secret", "dead_after_seconds", "timeout_seconds", "lost")
     CLOSES_FIELD_NUMBER: _ClassVar[int]
     COMMITTED_FIELD_NUMBER: _ClassVar[int]
     FAILURE_FIELD_NUMBER: _ClassVar[int]
@@ -211,6 +252,8 @@ class Verdict(_message.Message):
     REASON_FIELD_NUMBER: _ClassVar[int]
     SECRET_FIELD_NUMBER: _ClassVar[int]
     DEAD_AFTER_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    LOST_FIELD_NUMBER: _ClassVar[int]
     closes: int
     committed: int
     failure: Failure
@@ -218,7 +261,9 @@ class Verdict(_message.Message):
     reason: str
     secret: bytes
     dead_after_seconds: float
-    def __init__(self, closes: _Optional[int] = ..., committed: _Optional[int] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., plan: _Optional[_Union[_plan_pb2.Plan, _Mapping]] = ..., reason: _Optional[str] = ..., secret: _Optional[bytes] = ..., dead_after_seconds: _Optional[float] = ...) -> None: ...
+    timeout_seconds: float
+    lost: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, closes: _Optional[int] = ..., committed: _Optional[int] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., plan: _Optional[_Union[_plan_pb2.Plan, _Mapping]] = ..., reason: _Optional[str] = ..., secret: _Optional[bytes] = ..., dead_after_seconds: _Optional[float] = ..., timeout_seconds: _Optional[float] = ..., lost: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Notice(_message.Message):
     __slots__ = ("epoch", "after_call", "describe")
@@ -230,13 +275,23 @@ class Notice(_message.Message):
     describe: bool
     def __init__(self, epoch: _Optional[int] = ..., after_call: _Optional[int] = ..., describe: bool = ...) -> None: ...
 
+class Target(_message.Message):
+    __slots__ = ("id", "address")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    address: str
+    def __init__(self, id: _Optional[int] = ..., address: _Optional[str] = ...) -> None: ...
+
 class Probe(_message.Message):
-    __slots__ = ("epoch", "suspects")
-    EPOCH_FIELD_NUMBER: _ClassVar[int]
-    SUSPECTS_FIELD_NUMBER: _ClassVar[int]
-    epoch: int
-    suspects: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, epoch: _Optional[int] = ..., suspects: _Optional[_Iterable[int]] = ...) -> None: ...
+    __slots__ = ("asked_at", "targets", "timeout_seconds")
+    ASKED_AT_FIELD_NUMBER: _ClassVar[int]
+    TARGETS_FIELD_NUMBER: _ClassVar[int]
+    TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    asked_at: float
+    targets: _containers.RepeatedCompositeFieldContainer[Target]
+    timeout_seconds: float
+    def __init__(self, asked_at: _Optional[float] = ..., targets: _Optional[_Iterable[_Union[Target, _Mapping]]] = ..., timeout_seconds: _Optional[float] = ...) -> None: ...
 
 class Hint(_message.Message):
     __slots__ = ("epoch",)

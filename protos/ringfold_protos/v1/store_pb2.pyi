@@ -10,7 +10,7 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class RunRecord(_message.Message):
-    __slots__ = ("settings", "plan", "verdict", "timeout_seconds", "is_subgroup", "owns_name", "leavers", "evicted", "changes", "evictions")
+    __slots__ = ("settings", "plan", "verdict", "timeout_seconds", "is_subgroup", "owns_name", "leavers", "evicted", "changes", "evictions", "accepting", "launch", "is_over")
     SETTINGS_FIELD_NUMBER: _ClassVar[int]
     PLAN_FIELD_NUMBER: _ClassVar[int]
     VERDICT_FIELD_NUMBER: _ClassVar[int]
@@ -21,6 +21,9 @@ class RunRecord(_message.Message):
     EVICTED_FIELD_NUMBER: _ClassVar[int]
     CHANGES_FIELD_NUMBER: _ClassVar[int]
     EVICTIONS_FIELD_NUMBER: _ClassVar[int]
+    ACCEPTING_FIELD_NUMBER: _ClassVar[int]
+    LAUNCH_FIELD_NUMBER: _ClassVar[int]
+    IS_OVER_FIELD_NUMBER: _ClassVar[int]
     settings: _session_pb2.JobSettings
     plan: _plan_pb2.Plan
     verdict: _session_pb2.Verdict
@@ -31,16 +34,21 @@ class RunRecord(_message.Message):
     evicted: _containers.RepeatedCompositeFieldContainer[Departure]
     changes: _containers.RepeatedCompositeFieldContainer[_coordinator_pb2.Change]
     evictions: int
-    def __init__(self, settings: _Optional[_Union[_session_pb2.JobSettings, _Mapping]] = ..., plan: _Optional[_Union[_plan_pb2.Plan, _Mapping]] = ..., verdict: _Optional[_Union[_session_pb2.Verdict, _Mapping]] = ..., timeout_seconds: _Optional[float] = ..., is_subgroup: bool = ..., owns_name: bool = ..., leavers: _Optional[_Iterable[_Union[Departure, _Mapping]]] = ..., evicted: _Optional[_Iterable[_Union[Departure, _Mapping]]] = ..., changes: _Optional[_Iterable[_Union[_coordinator_pb2.Change, _Mapping]]] = ..., evictions: _Optional[int] = ...) -> None: ...
+    accepting: _containers.RepeatedScalarFieldContainer[int]
+    launch: str
+    is_over: bool
+    def __init__(self, settings: _Optional[_Union[_session_pb2.JobSettings, _Mapping]] = ..., plan: _Optional[_Union[_plan_pb2.Plan, _Mapping]] = ..., verdict: _Optional[_Union[_session_pb2.Verdict, _Mapping]] = ..., timeout_seconds: _Optional[float] = ..., is_subgroup: bool = ..., owns_name: bool = ..., leavers: _Optional[_Iterable[_Union[Departure, _Mapping]]] = ..., evicted: _Optional[_Iterable[_Union[Departure, _Mapping]]] = ..., changes: _Optional[_Iterable[_Union[_coordinator_pb2.Change, _Mapping]]] = ..., evictions: _Optional[int] = ..., accepting: _Optional[_Iterable[int]] = ..., launch: _Optional[str] = ..., is_over: bool = ...) -> None: ...
 
 class Departure(_message.Message):
-    __slots__ = ("id", "name", "reason", "last_call")
+    __slots__ = ("id", "name", "reason", "last_call", "is_orderly")
     ID_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     REASON_FIELD_NUMBER: _ClassVar[int]
     LAST_CALL_FIELD_NUMBER: _ClassVar[int]
+    IS_ORDERLY_FIELD_NUMBER: _ClassVar[int]
     id: int
     name: str
     reason: str
     last_call: int
-    def __init__(self, id: _Optional[int] = ..., name: _Optional[str] = ..., reason: _Optional[str] = ..., last_call: _Optional[int] = ...) -> None: ...
+    is_orderly: bool
+    def __init__(self, id: _Optional[int] = ..., name: _Optional[str] = ..., reason: _Optional[str] = ..., last_call: _Optional[int] = ..., is_orderly: bool = ...) -> None: ...

@@ -1,6 +1,7 @@
 """What the state machines ask of their shell, which performs the actions in order."""
 
 import logging
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from ringfold_protos.protocol.messages import (
@@ -21,6 +22,8 @@ class Departure:
     name: str
     reason: str
     last_call: int = -1
+    is_orderly: bool = False
+    """Whether it left of its own accord, and not after an exception."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,11 @@ class RunRecord:
     """The most recent members that earlier plans lost."""
     changes: tuple[Change, ...] = ()
     evictions: int = 0
+    accepting: tuple[int, ...] = ()
+    """The members whose data ports have answered a probe."""
+    launch: str = ""
+    is_over: bool = False
+    """The record is then kept only for `evicted`, and its plan lists only silent members."""
 
 
 @dataclass(frozen=True)
@@ -74,6 +82,13 @@ class Log:
 
 
 Action = Send | Save | Forget | Publish | Log
+
+
+def evict(worker: int, evicted: Iterable[Departure]) -> Send:
+    """The answer to a former member."""
+    reason = next((each.reason for each in evicted if each.id == worker), "could not be heard")
+    message = f"this worker was evicted, since it {reason}. It may attach again"
+    return dismiss(worker, FailureKind.EVICTED, message)
 
 
 def dismiss(worker: int, kind: FailureKind, message: str) -> Send:

@@ -23,6 +23,8 @@ def check_hello(hello: Hello) -> None:
     _check_count("the length of the worker's name", len(hello.name), limits.MAX_NAME_LENGTH)
     _check_count("the length of the host's name", len(hello.host), limits.MAX_NAME_LENGTH)
     _check_count("the length of the address", len(hello.address), 2 * limits.MAX_NAME_LENGTH)
+    if len(hello.launch) > limits.MAX_NAME_LENGTH:
+        raise Refusal(f"the launch's id is over the limit of {limits.MAX_NAME_LENGTH} characters")
     if not 0 < hello.timeout_seconds < math.inf:
         raise Refusal(f"timeout must be a positive number of seconds, not {hello.timeout_seconds}")
     if hello.parent and len(hello.parent.siblings) != hello.settings.workers:

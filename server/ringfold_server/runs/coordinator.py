@@ -1,6 +1,5 @@
 """All the jobs of one coordinator: it seats each worker, and hands events to the worker's run."""
 
-import collections
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
@@ -9,6 +8,7 @@ from ringfold_protos.protocol.messages import (
     FailureKind,
     Hello,
     Leave,
+    Probed,
     Progress,
     Report,
     Verdict,
@@ -17,18 +17,22 @@ from ringfold_protos.protocol.messages import (
 )
 from ringfold_protos.protocol.plan import Plan
 from ringfold_protos.protocol.rpc import RECONNECT_SECONDS
-from ringfold_protos.protocol.status import EndedRun
+from ringfold_protos.protocol.timing import Timing
 from ringfold_protos.text import printable
 from ringfold_server.planning.placement import Refusal
 from ringfold_server.planning.planner import first_plan
 from ringfold_server.runs import admission
-from ringfold_server.runs.actions import Action, Forget, Log, RunRecord, Send, dismiss
+from ringfold_server.runs.actions import Action, Log, RunRecord, Send, dismiss, evict
+from ringfold_server.runs.former_runs import FormerRuns
 from ringfold_server.runs.lobby import Lobby
 from ringfold_server.runs.run import Run
 
 # One pause between attempts to reconnect is not enough on a busy host.
 _ORPHANS_SECONDS = 5 * RECONNECT_SECONDS
 _FORGOTTEN = "the coordinator has lost its record of the run"
+
+Job = tuple[str, str]
+"""A job's name, and the launch that it belongs to if that name covers several."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,10 @@ class Policy:
     default_topology: bytes = b""
     has_predecessor: bool = True
     """Whether runs may exist that an earlier coordinator at this address started."""
+
+    @property
+    def timing(self) -> Timing:
+        return Timing(self.dead_after)
 
 
 class Coordinator:
@@ -52,33 +60,43 @@ class Coordinator:
         self._policy = policy
         self._random_bytes = random_bytes
         self._actions: list[Action] = []
-        self.runs = {r.plan.run_id: Run(r, policy.dead_after, self._actions, now) for r in records}
-        self.forgotten: collections.deque[EndedRun] = collections.deque(maxlen=MAX_JOBS)
-        """The latest runs that have left `runs`. They are kept in memory only."""
-        self.lobbies: dict[str, Lobby] = {}
+        records = list(records)
+        self.runs = {
+            record.plan.run_id: Run(record, policy.timing, self._actions, now)
+            for record in records
+            if not record.is_over
+        }
+        self.former = FormerRuns((record for record in records if record.is_over), self._actions)
+        self.lobbies: dict[Job, Lobby] = {}
         self.workers: dict[int, Hello] = {}
-        """The connected ones. Each is in a lobby, in a run, held, or an orphan."""
-        self._named = {run.plan.job: run for run in self.runs.values() if run.record.owns_name}
+        """The connected ones. Each is in a lobby, in a run, held, benched, or an orphan."""
+        self._named = {_job_of(run): run for run in self.runs.values() if run.record.owns_name}
         self._run_of: dict[int, Run] = {}
-        self._held: dict[int, Hello] = {}
-        """Newcomers to a job whose run may or may not be alive."""
+        self._held: dict[int, float] = {}
+        """When each newcomer came whose place depends on whether others are alive."""
+        self._benched: set[int] = set()
+        """Those that missed a roll call. They are seated anew when they are next heard."""
         self.orphans: dict[int, Hello] = {}
         """Members of runs that the store does not hold."""
         # Until orphans have had time to call back, new elastic workers could split their run.
         self._orphans_due = now + (_ORPHANS_SECONDS if policy.has_predecessor else 0)
+        self.now = now
+        """The time of the latest tick."""
 
-    def plan_of(self, job: str) -> Plan | None:
-        run = self._named.get(job)
-        return run.plan if run else None
+    def plan_of(self, name: str) -> Plan | None:
+        """If several launches have that name, the latest's."""
+        return next(
+            (run.plan for job, run in reversed(self._named.items()) if job[0] == name), None
+        )
 
     def connect(self, hello: Hello, now: float) -> list[Action]:
         """A worker that is still seated, on a stream that it has given up, is seated anew."""
-        self._unseat(hello.id, now, now)
+        self._unseat(hello.id, now)
         if not hello.settings.topology:
             settings = replace(hello.settings, topology=self._policy.default_topology)
             hello = replace(hello, settings=settings)
         self.workers[hello.id] = hello
-        self._seat(hello, now)
+        self._seat(hello, now, now)
         return self._drain()
 
     def receive(self, worker: int, message: WorkerMessage, now: float) -> list[Action]:
@@ -87,88 +105,119 @@ class Coordinator:
             self._review(run, now)
         elif worker in self.orphans and isinstance(message, Report):
             self._end_orphaned_run(self.orphans[worker].run_id)
-        elif isinstance(message, Progress) and (lobby := self._lobby_of(worker)):
-            self._actions.append(Send((worker,), Welcome(present=len(lobby.waiting))))
+        elif worker in self._benched and not isinstance(message, Leave):
+            self._benched.remove(worker)
+            self._seat(self.workers[worker], now, now)
+        elif worker in self._held and isinstance(message, Probed):
+            if run := self._named.get(_job_of(self.workers[worker])):
+                run.note_probe(worker, message, now)
+        elif lobby := self._lobby_of(worker):
+            if isinstance(message, Progress):
+                self._actions.append(Send((worker,), Welcome(present=len(lobby.waiting))))
+            elif isinstance(message, Probed):
+                lobby.note_answer(worker, message)
+                self._start_if_ready(_job_of(self.workers[worker]), now)
         if isinstance(message, Leave):
-            self._unseat(worker, now, now)
+            self._unseat(worker, now)
         return self._drain()
 
-    def disconnect(self, worker: int, silent_since: float, now: float) -> list[Action]:
-        self._unseat(worker, silent_since, now)
+    def disconnect(self, worker: int, now: float) -> list[Action]:
+        self._unseat(worker, now)
         return self._drain()
 
     def tick(self, now: float) -> list[Action]:
+        self.now = now
         for run in list(self.runs.values()):
             run.tick(now)
             self._review(run, now)
         held, self._held = self._held, {}
-        for hello in held.values():
-            self._seat(hello, now)
+        for worker, arrived_at in held.items():
+            self._seat(self.workers[worker], arrived_at, now)
         for job, lobby in list(self.lobbies.items()):
             self._start_subgroup_without_the_lost(job, lobby, now)
         return self._drain()
 
     # Seating.
 
-    def _seat(self, hello: Hello, now: float) -> None:
+    def _seat(self, hello: Hello, arrived_at: float, now: float) -> None:
         try:
             admission.check_hello(hello)
             run = self.runs.get(hello.run_id) if hello.run_id else self._run_that_started(hello)
             if hello.run_id or run:
                 self._seat_again(hello, run, now)
-            else:
-                self._seat_newcomer(hello, now)
+            elif not self._seat_newcomer(hello, arrived_at, now):
+                self._held[hello.id] = arrived_at
         except Refusal as refusal:
             self._actions.append(dismiss(hello.id, FailureKind.REFUSED, str(refusal)))
 
     def _run_that_started(self, hello: Hello) -> Run | None:
         """Finds the run of a founder that lost its stream before the first plan reached it."""
         runs = (run for run in self.runs.values() if run.plan.job == hello.job)
-        return next((run for run in runs if run.has_member(hello.id)), None)
+        return next((run for run in runs if hello.id in run.presence), None)
 
     def _seat_again(self, hello: Hello, run: Run | None, now: float) -> None:
         if run is None or hello.epoch > run.plan.epoch:
             if hello.epoch == 0:
                 raise Refusal("the run ended before this worker could join it")
-            self._adopt(hello, stale=run)
-        elif run.has_member(hello.id):
+            if eviction := self.former.eviction_of(hello):
+                self._actions.append(eviction)
+            else:
+                self._adopt(hello, stale=run)
+        elif hello.id in run.presence:
             self._run_of[hello.id] = run
             run.reconnect(hello, now)
-        elif hello.epoch == 0 and all(gone.id != hello.id for gone in run.record.evicted):
+            self._reclaim_name(run, now)
+        elif hello.epoch == 0 and not run.has_had(hello.id):
             self._seat_joiner(hello, run)
         else:
-            run.turn_away(hello.id)
+            self._actions.append(evict(hello.id, (*run.record.evicted, *run.leavers.values())))
 
-    def _seat_newcomer(self, hello: Hello, now: float) -> None:
-        if any(orphan.job == hello.job for orphan in self.orphans.values()):
+    def _seat_newcomer(self, hello: Hello, arrived_at: float, now: float) -> bool:
+        """Returns False if it cannot be seated yet."""
+        job = _job_of(hello)
+        if any(_job_of(orphan) == job for orphan in self.orphans.values()):
             raise Refusal(f"the job is running, but {_FORGOTTEN} and can admit nobody")
-        if run := self._named.get(hello.job):
-            run.end_if_abandoned(now)
+        if run := self._named.get(job):
             self._review(run, now, name_wanted=True)
-        run = self._named.get(hello.job)
+        run = self._named.get(job)
         if run is None:
-            if hello.settings.elastic and not hello.parent and now < self._orphans_due:
-                self._held[hello.id] = hello
-            else:
-                self._seat_founder(hello, now)
-        elif not run.presence.connected:
-            self._held[hello.id] = hello
-        else:
-            self._seat_joiner(hello, run)
+            may_split_a_run = (
+                hello.settings.elastic and not hello.parent and now < self._orphans_due
+            )
+            return not may_split_a_run and self._seat_founder(hello, arrived_at, now)
+        if not run.presence.connected:
+            run.probe_from_outside(hello.id, now)
+            return False
+        self._seat_joiner(hello, run)
+        return True
 
-    def _seat_founder(self, hello: Hello, now: float) -> None:
-        lobby = self.lobbies.get(hello.job)
-        if lobby is None and len(self.lobbies) + len(self.runs) >= MAX_JOBS:
-            raise Refusal(f"the coordinator is at its limit of {MAX_JOBS} jobs")
-        lobby = lobby or Lobby(hello)
-        lobby.add(hello)
-        self.lobbies[hello.job] = lobby
+    def _seat_founder(self, hello: Hello, arrived_at: float, now: float) -> bool:
+        job = _job_of(hello)
+        if job not in self.lobbies:
+            self._make_room(now)
+        lobby = self.lobbies.get(job) or Lobby(hello)
+        try:
+            lobby.add(hello)
+        except Refusal:
+            if lobby.parent or not lobby.waiting:
+                raise
+            if lobby.roll_called_at < arrived_at and not lobby.is_full:
+                self._actions.extend(lobby.call_roll(now))
+            if not lobby.unanswered:
+                raise
+            for worker in lobby.absentees(now):
+                self._leave_lobby(worker)
+                self._benched.add(worker)
+            return False
+        self.lobbies[job] = lobby
         self._actions.append(Send((hello.id,), Welcome(present=len(lobby.waiting))))
-        if lobby.is_full:
-            self._start(hello.job, now)
+        if lobby.is_full and not lobby.parent and len(lobby.waiting) > 1:
+            self._actions.extend(lobby.call_roll(now))
+        self._start_if_ready(job, now)
+        return True
 
     def _seat_joiner(self, hello: Hello, run: Run) -> None:
-        if run.has_ended:
+        if not run.record.owns_name:
             raise Refusal("the run ended before this worker could join it")
         if run.record.is_subgroup or not run.record.settings.elastic:
             raise Refusal(
@@ -177,30 +226,48 @@ class Coordinator:
             )
         admission.check_same_job(hello, run.record.settings, founding=False)
         admission.check_reachable(hello, run.plan.members)
-        if len(run.joiners.attached) >= MAX_WORKERS:
+        if len(run.joiners) >= MAX_WORKERS:
             raise Refusal(f"the job is at its limit of {MAX_WORKERS} waiting workers")
-        run.joiners.attached[hello.id] = hello
+        run.joiners[hello.id] = hello
         self._run_of[hello.id] = run
         self._actions.append(Send((hello.id,), Welcome(joins_run=run.plan.run_id)))
 
-    def _unseat(self, worker: int, silent_since: float, now: float) -> None:
-        if lobby := self._lobby_of(worker):
-            lobby.remove(worker)
-            if not lobby.waiting:
-                del self.lobbies[self.workers[worker].job]
+    def _unseat(self, worker: int, now: float) -> None:
+        self._leave_lobby(worker)
         if run := self._run_of.pop(worker, None):
-            run.disconnect(worker, silent_since, now)
+            run.disconnect(worker, now)
             self._review(run, now)
+        self._benched.discard(worker)
         for seats in (self.workers, self._held, self.orphans):
             seats.pop(worker, None)
 
     def _lobby_of(self, worker: int) -> Lobby | None:
-        lobby = self.lobbies.get(self.workers[worker].job) if worker in self.workers else None
+        lobby = self.lobbies.get(_job_of(self.workers[worker])) if worker in self.workers else None
         return lobby if lobby and worker in lobby.waiting else None
+
+    def _leave_lobby(self, worker: int) -> None:
+        if lobby := self._lobby_of(worker):
+            lobby.remove(worker)
+            if not lobby.waiting:
+                del self.lobbies[_job_of(self.workers[worker])]
 
     # The life of a run.
 
-    def _start(self, job: str, now: float) -> None:
+    def _make_room(self, now: float) -> None:
+        """A run with no member connected takes no job's place, but those have a limit too."""
+        if len(self.lobbies) + len(self.runs) < MAX_JOBS:
+            return
+        empty = [run for run in self.runs.values() if not run.presence.connected]
+        if len(self.lobbies) + len(self.runs) - len(empty) >= MAX_JOBS:
+            raise Refusal(f"the coordinator is at its limit of {MAX_JOBS} jobs")
+        if len(empty) > MAX_JOBS:
+            self._forget(max(empty, key=lambda run: run.presence.empty_for(now)))
+
+    def _start_if_ready(self, job: Job, now: float) -> None:
+        if self.lobbies[job].is_full and not self.lobbies[job].unanswered:
+            self._start(job, now)
+
+    def _start(self, job: Job, now: float) -> None:
         lobby = self.lobbies[job]
         founders = list(lobby.waiting.values())
         try:
@@ -215,13 +282,23 @@ class Coordinator:
             Verdict(closes=0, committed=-1, plan=None, secret=self._random_bytes(32)),
             timeout_seconds=min(hello.timeout_seconds for hello in founders),
             is_subgroup=lobby.parent is not None,
+            accepting=self._accepting(lobby),
+            launch=job[1],
         )
-        run = Run(record, self._policy.dead_after, self._actions, now)
+        run = Run(record, self._policy.timing, self._actions, now)
         self.runs[plan.run_id] = self._named[job] = run
         self._run_of.update(dict.fromkeys(lobby.waiting, run))
         run.start(now)
 
-    def _start_subgroup_without_the_lost(self, job: str, lobby: Lobby, now: float) -> None:
+    def _accepting(self, lobby: Lobby) -> tuple[int, ...]:
+        """A subgroup's members have the data ports that they have in its parent."""
+        parent = self.runs.get(lobby.parent.run_id) if lobby.parent else None
+        if parent is None:
+            return tuple(lobby.accepting)
+        ports = {m.address for m in parent.plan.members if m.id in parent.presence.accepting}
+        return tuple(hello.id for hello in lobby.waiting.values() if hello.address in ports)
+
+    def _start_subgroup_without_the_lost(self, job: Job, lobby: Lobby, now: float) -> None:
         if lobby.parent is None or (parent := self.runs.get(lobby.parent.run_id)) is None:
             return
         missing = [w for rank, w in enumerate(lobby.parent.siblings) if not lobby.has_rank(rank)]
@@ -232,34 +309,40 @@ class Coordinator:
         elif lost == missing:
             self._start(job, now)
 
-    def _close_lobby(self, job: str, kind: FailureKind, message: str) -> None:
+    def _close_lobby(self, job: Job, kind: FailureKind, message: str) -> None:
         waiting = self.lobbies.pop(job).waiting
         self._actions.extend(dismiss(worker, kind, message) for worker in waiting)
 
     def _review(self, run: Run, now: float, *, name_wanted: bool = False) -> None:
         """Frees a run's name, and then forgets the run, as soon as each is right."""
-        is_over = run.is_over(now)
-        if run.record.owns_name and (is_over or run.yields_name(now, wanted=name_wanted)):
-            self._release_name(run)
-        if is_over:
+        if run.is_over(now):
             self._forget(run)
+        elif run.record.owns_name and run.yields_name(now, wanted=name_wanted):
+            self._release_name(run)
 
     def _release_name(self, run: Run) -> None:
-        run.release_name()
-        if self._named.get(run.plan.job) is run:
-            del self._named[run.plan.job]
+        run.set_owns_name(False)
+        if self._named.get(_job_of(run)) is run:
+            del self._named[_job_of(run)]
+
+    def _reclaim_name(self, run: Run, now: float) -> None:
+        """An elastic run that seemed lost admits workers again, unless it was replaced."""
+        job = _job_of(run)
+        if run.record.settings.elastic and not run.has_ended and job not in self._named:
+            run.set_owns_name(True)
+            self._named[job] = run
+            if lobby := self.lobbies.pop(job, None):
+                self._held.update(dict.fromkeys(lobby.waiting, now))
 
     def _forget(self, run: Run) -> None:
+        self._release_name(run)
         if self.runs.pop(run.plan.run_id, None):
-            self._actions.append(Forget(run.plan.run_id))
-            if not run.record.is_subgroup:
-                self.forgotten.append(run.as_ended())
+            self.former.add(run)
 
     # Runs that the store does not hold.
 
     def _adopt(self, hello: Hello, stale: Run | None) -> None:
         if stale:  # The store is an old copy, whose next verdict would reuse an epoch.
-            self._release_name(stale)
             self._forget(stale)
             for worker in [w for w, run in self._run_of.items() if run is stale]:
                 self.orphans[worker] = self.workers[worker]
@@ -269,10 +352,8 @@ class Coordinator:
             self._actions.append(Log(text))
         self.orphans[hello.id] = hello
         self._actions.append(Send((hello.id,), Welcome()))
-        if hello.job in self.lobbies:
-            self._close_lobby(
-                hello.job, FailureKind.REFUSED, f"the job is running, but {_FORGOTTEN}"
-            )
+        if (job := _job_of(hello)) in self.lobbies:
+            self._close_lobby(job, FailureKind.REFUSED, f"the job is running, but {_FORGOTTEN}")
 
     def _end_orphaned_run(self, run_id: str) -> None:
         message = (
@@ -287,3 +368,9 @@ class Coordinator:
         actions = self._actions.copy()
         self._actions.clear()
         return actions
+
+
+def _job_of(party: Hello | Run) -> Job:
+    if isinstance(party, Run):
+        return party.plan.job, party.record.launch
+    return party.job, party.launch

@@ -1,10 +1,20 @@
-"""The workers that wait for a run of their job to start."""
+"""The workers that wait for a run of their job to start.
 
-from ringfold_protos.protocol.messages import Hello
+One of them may be a frozen leftover of an earlier launch, whose stream is still open. So a roll
+call comes before the start, and before a newcomer is refused for the sake of those who wait. Each
+answers it by probing another, which also shows whose data ports accept connections.
+"""
+
+from ringfold_protos.protocol.messages import Hello, Probe, Probed, Target
 from ringfold_protos.text import printable
 from ringfold_server.planning.placement import Placement, Refusal
 from ringfold_server.planning.planner import place_founders
 from ringfold_server.runs import admission
+from ringfold_server.runs.actions import Send
+from ringfold_server.runs.presence import NEVER
+
+_PROBE_SECONDS = 0.5
+_ROLL_CALL_SECONDS = 1.5
 
 
 class Lobby:
@@ -12,6 +22,10 @@ class Lobby:
         self.settings = first.settings
         self.parent = first.parent
         self.waiting: dict[int, Hello] = {}
+        self.accepting: set[int] = set()
+        self.roll_called_at = NEVER
+        self.unanswered: dict[int, float] = {}
+        """When each worker that has yet to answer the roll call was asked."""
         self._ranks: dict[int, Hello] = {}
         self._trial: Placement | None = None
         """Proves that those waiting fit. It is rebuilt after one of them goes."""
@@ -25,6 +39,8 @@ class Lobby:
 
     def add(self, hello: Hello) -> None:
         """Raises `Refusal`, and changes nothing, if the newcomer does not fit."""
+        if self.is_full:
+            raise Refusal(f"the job already has its {self.settings.workers} workers")
         admission.check_same_job(hello, self.settings, founding=True)
         if hello.parent != self.parent:
             raise Refusal("the workers disagree on who is in this subgroup")
@@ -43,7 +59,30 @@ class Lobby:
         rank = self.waiting.pop(worker).rank
         if rank is not None:
             del self._ranks[rank]
+        self.unanswered.pop(worker, None)
+        self.accepting.discard(worker)
         self._trial = None
+
+    def call_roll(self, now: float) -> list[Send]:
+        self.roll_called_at = now
+        hellos = list(self.waiting.values())
+        probes = []
+        for target, hello in zip((hellos[-1], *hellos), hellos, strict=False):
+            if hello.id not in self.unanswered:
+                self.unanswered[hello.id] = now
+                probe = Probe(now, (Target(target.id, target.address),), _PROBE_SECONDS)
+                probes.append(Send((hello.id,), probe))
+        return probes
+
+    def note_answer(self, worker: int, probed: Probed) -> None:
+        self.unanswered.pop(worker, None)
+        if probed.answer.shows_life and probed.target in self.waiting and probed.target != worker:
+            self.accepting.add(probed.target)
+
+    def absentees(self, now: float) -> list[int]:
+        return [
+            w for w, asked_at in self.unanswered.items() if now - asked_at >= _ROLL_CALL_SECONDS
+        ]
 
     def _fits_trial(self, hello: Hello) -> bool:
         try:

@@ -1,13 +1,17 @@
-"""One run, from its first plan to its last member's going."""
+"""One run, from its first plan to its last member's going.
 
+It records what the members say, asks `decide` what follows, and carries that out.
+"""
+
+import heapq
 import logging
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from ringfold_protos.protocol.messages import (
+    Answer,
     Cause,
     CoordinatorMessage,
-    Failure,
     FailureKind,
     Hello,
     Hint,
@@ -15,18 +19,21 @@ from ringfold_protos.protocol.messages import (
     Leave,
     Notice,
     Probe,
+    Probed,
     Progress,
     Report,
     Stall,
+    Target,
     Verdict,
     Welcome,
     WorkerMessage,
 )
 from ringfold_protos.protocol.plan import Member, Plan
 from ringfold_protos.protocol.status import Change, EndedRun
+from ringfold_protos.protocol.timing import Timing
 from ringfold_protos.text import listed, printable
 from ringfold_server.planning.planner import next_plan
-from ringfold_server.runs import judgement
+from ringfold_server.runs import decision, eviction
 from ringfold_server.runs.actions import (
     Action,
     Departure,
@@ -36,34 +43,37 @@ from ringfold_server.runs.actions import (
     Save,
     Send,
     dismiss,
+    evict,
 )
-from ringfold_server.runs.freeze import Freeze, Loss
-from ringfold_server.runs.joiners import Joiners
-from ringfold_server.runs.link_faults import LinkFaults
+from ringfold_server.runs.freeze import Freeze, Link
 from ringfold_server.runs.presence import Presence
+from ringfold_server.runs.retries import Retries
 
 STALL_WARNING_SECONDS = 30.0
-# How long a verdict waits for the members to try each end of a link that has failed again.
-_PROBING_SECONDS = 1.5
-_PROBERS_OF_THE_ABSENT = 3
+_PROBERS = 3
+# A decision looks at every member, so when more than this many go at once it waits for the tick.
+_MOST_ABSENT_FOR_A_PROMPT_DECISION = 16
 _EVICTIONS_KEPT = 64
 _CHANGES_KEPT = 16
 
 
 class Run:
     def __init__(
-        self, record: RunRecord, dead_after: float, actions: list[Action], now: float
+        self, record: RunRecord, timing: Timing, actions: list[Action], now: float
     ) -> None:
         self.record = record
         self.leavers = {leaver.id: leaver for leaver in record.leavers}
         gone = {departure.id for departure in (*record.leavers, *record.evicted)}
-        self.presence = Presence((m.id for m in record.plan.members if m.id not in gone), now)
-        self.joiners = Joiners(actions)
+        members = (member.id for member in record.plan.members if member.id not in gone)
+        self.presence = Presence(members, record.accepting, timing, now)
+        self.joiners: dict[int, Hello] = {}
         self.freeze: Freeze | None = None
-        self._dead_after = dead_after
+        self.reason = ""
+        """That of the latest decision."""
+        self._timing = timing
         self._actions = actions
-        self._link_faults: LinkFaults | None = None
-        self._retried_call: int | None = None
+        self._applications: dict[int, Join] = {}
+        self._retries = Retries()
         self._warned_call: int | None = None
         self._unsaved = False
 
@@ -77,33 +87,51 @@ class Run:
 
     def is_over(self, now: float) -> bool:
         """Whether nobody is left who could still ask for its verdict."""
-        return self.presence.all_silent(self.record.timeout_seconds + self._dead_after, now)
+        return self.presence.empty_for(now) >= self.record.timeout_seconds + self._timing.dead_after
+
+    def is_deserted(self, now: float) -> bool:
+        """Whether its members all seem to have exited. Its record stays, in case they have not."""
+
+        def has_exited(worker: int) -> bool:
+            loss = self._absence_of(worker, now)
+            return self.presence[worker].closed_cleanly or bool(loss and loss.is_gone)
+
+        is_empty = self.presence.empty_for(now) >= eviction.CALLBACK_SECONDS
+        return is_empty and all(map(has_exited, self.presence.absent))
 
     def as_ended(self) -> EndedRun:
         lost = (self.plan.ranks.get(departure.id) for departure in self.record.evicted)
-        return EndedRun(self.plan.job, self.plan.run_id, tuple(r for r in lost if r is not None))
+        last_call = max((leaver.last_call for leaver in self.leavers.values()), default=-1)
+        finishers = (x for x in self.leavers.values() if x.is_orderly and x.last_call == last_call)
+        return EndedRun(
+            self.plan.job,
+            self.plan.run_id,
+            tuple(rank for rank in lost if rank is not None),
+            () if self.has_ended else tuple(leaver.name for leaver in finishers),
+        )
 
-    def has_member(self, worker: int) -> bool:
-        return worker in self.presence.connected or worker in self.presence.absent
+    def has_had(self, worker: int) -> bool:
+        return worker in self.plan.ranks or any(each.id == worker for each in self.record.evicted)
 
     def has_lost(self, worker: int, now: float) -> bool:
-        return not self.has_member(worker) or worker in self.presence.silent(self._dead_after, now)
+        return worker not in self.presence or self._absence_of(worker, now) is not None
 
     def yields_name(self, now: float, *, wanted: bool) -> bool:
         """A fixed run frees its job's name when any member goes, an elastic one with its last."""
+        absent = self.presence.absent
         if self.has_ended:
             return True
         if self.record.settings.elastic:
-            return False
-        hung_up = any(absence.hung_up for absence in self.presence.absent.values())
-        gone = hung_up or self.presence.silent(self._dead_after, now)
-        return bool(self.leavers or (wanted and gone))
+            is_wanted = (wanted or bool(self.joiners)) and not self.presence.connected
+            return is_wanted and all(self.has_lost(worker, now) for worker in absent)
+        gone = (w for w in absent if absent[w].closed_at is not None or self.has_lost(w, now))
+        return bool(self.leavers) or (wanted and any(True for _ in gone))
 
-    def release_name(self) -> None:
-        self.record = replace(self.record, owns_name=False)
+    def set_owns_name(self, owns_name: bool) -> None:
+        self.record = replace(self.record, owns_name=owns_name)
         self._unsaved = True
-        for worker in list(self.joiners.attached):
-            self.joiners.refuse(worker, "the run ended before this worker could join it")
+        for worker in [] if owns_name else list(self.joiners):
+            self._refuse(worker, "the run ended before this worker could join it")
 
     def name_of(self, worker: int) -> str:
         known: list[Departure | Member] = [*self.record.evicted, *self.plan.members]
@@ -114,7 +142,7 @@ class Run:
     def start(self, now: float) -> None:
         for member in self.plan.members:
             self.presence.connect(member.id, now)
-        self._announce()
+        self._announce(now)
         self._log(f"started with {listed(self.plan.names)}")
 
     def reconnect(self, hello: Hello, now: float) -> None:
@@ -129,284 +157,216 @@ class Run:
             self._send([hello.id], Notice(self.plan.epoch, describe=self.freeze.describing))
         elif self.leavers:
             self._send([hello.id], Notice(self.plan.epoch, after_call=self._last_whole_call()))
-        if self.joiners.ready:
+        if self._applications:
             self._send([hello.id], Hint(self.plan.epoch))
 
-    def turn_away(self, worker: int) -> None:
-        """Answers a former member."""
-        reasons = {departure.id: departure.reason for departure in self.record.evicted}
-        reason = reasons.get(worker, "could not be heard")
-        message = f"this worker was evicted, since it {reason}. It may attach again"
-        self._actions.append(dismiss(worker, FailureKind.EVICTED, message))
-
     def receive(self, worker: int, message: WorkerMessage, now: float) -> None:
-        if worker in self.joiners.attached:
-            self._receive_from_joiner(worker, message, now)
-        elif worker not in self.presence.connected:
+        if worker in self.presence.connected:
+            self.presence.hear(worker, message, now)
+        elif worker not in self.joiners:
             return
-        elif isinstance(message, Progress):
-            self.presence.connected[worker] = message
+        if isinstance(message, Probed):
+            self.note_probe(worker, message, now)
+        elif worker in self.joiners:
+            if isinstance(message, Join):
+                self._applications[worker] = message
+                self._send(self.presence.connected, Hint(self.plan.epoch))
+                self._decide_if_ready(now)
         elif isinstance(message, Leave):
             self._leave(worker, message, now)
         elif isinstance(message, Report) and message.epoch == self.plan.epoch:
             self._report(worker, message, now)
 
-    def disconnect(self, worker: int, silent_since: float, now: float) -> None:
-        self.joiners.remove(worker)
-        self.presence.disconnect(worker, silent_since)
-        if self.freeze and worker in self.presence.absent:
-            self._probe_absent(self.freeze, [worker])
-            self._settle(now)
+    def note_probe(self, prober: int, probed: Probed, now: float) -> None:
+        if probed.answer is Answer.UNTRIED:
+            return
+        freeze, is_new = self.freeze, probed.target not in self.presence.accepting
+        self.presence.note_probe(probed, now)
+        self._unsaved |= is_new and probed.target in self.presence.accepting
+        if freeze is None or probed.answer.shows_life or probed.target not in self.presence:
+            return
+        is_telling = prober in self.presence and probed.target in self.presence.accepting
+        if is_telling and probed.asked_at == freeze.probed_links_at:
+            freeze.failed_probes.add(Link((prober, probed.target)))
+        if probed.target in self.presence.absent:
+            self._decide_if_ready(now)
+
+    def disconnect(self, worker: int, now: float) -> None:
+        self._drop_joiner(worker)
+        self.presence.disconnect(worker, now)
+        absent = self.presence.absent
+        if worker in absent and len(absent) <= _MOST_ABSENT_FOR_A_PROMPT_DECISION:
+            self._decide(now)
 
     def tick(self, now: float) -> None:
         if self._unsaved:
             self._save()
         if self.has_ended:
             return
-        if self.joiners.attached:
-            self.end_if_abandoned(now)
-        if self.presence.silent(self._dead_after, now) and self.presence.anyone_waiting():
-            self._freeze(now)
+        if self.joiners:
+            self.probe_from_outside(next(iter(self.joiners)), now)
         self._warn_of_stall()
-        self._settle(now, on_tick=True)
+        self._decide(now)
 
-    def end_if_abandoned(self, now: float) -> None:
-        """For when a newcomer is waiting, which is what makes silence count."""
-        if not self.has_ended and self.presence.all_silent(self._dead_after, now):
-            silence = Loss(f"was silent for {self._dead_after:g} s")
-            self._conclude(-1, None, dict.fromkeys(self.presence.absent, silence), [])
-
-    def _receive_from_joiner(self, worker: int, message: WorkerMessage, now: float) -> None:
-        if isinstance(message, Leave):
-            self.joiners.remove(worker)
-        elif isinstance(message, Join):
-            self.joiners.ready[worker] = message
-            self._send(self.presence.connected, Hint(self.plan.epoch))
-            self._settle(now)
+    def probe_from_outside(self, newcomer: int, now: float) -> None:
+        """When no member can be heard, a newcomer finds out whether any is alive."""
+        if not self.presence.connected:
+            due = decision.due_for_probe(list(self.presence.absent), self.presence, now)
+            self._probe_members([newcomer], due, now)
 
     def _leave(self, worker: int, leave: Leave, now: float) -> None:
         is_news = not self.leavers or leave.last_call < self._last_whole_call()
         reason = f"left after {printable(leave.reason[:500])}" if leave.reason else "left"
-        name = self._member(worker).name
-        self.leavers[worker] = Departure(worker, name, reason, leave.last_call)
-        self.presence.forget(worker)
-        self._unsaved = True
+        self._depart(worker, reason, leave.last_call, is_orderly=not leave.reason)
         if is_news and not self.has_ended:
             self._send(self.presence.connected, Notice(self.plan.epoch, leave.last_call))
-        self._settle(now)
+        self._decide_if_ready(now)
 
     def _report(self, worker: int, report: Report, now: float) -> None:
-        if self.has_ended:
-            return
-        self._freeze(now, report).add(worker, report)
-        self._settle(now)
+        if not self.has_ended:
+            self._freeze(now, describe=report.cause is Cause.MISMATCH).add(worker, report, now)
+            self._decide_if_ready(now)
 
-    # Recovery.
+    # Decisions.
 
-    def _freeze(self, now: float, report: Report | None = None) -> Freeze:
-        describe = report is not None and report.cause is Cause.MISMATCH
+    def _decide_if_ready(self, now: float) -> None:
+        """Spares a large run a full look for each report."""
+        presence, freeze = self.presence, self.freeze
+        has_all = freeze is not None and len(freeze.reports) >= len(presence.connected)
+        if has_all and len(presence.absent) <= _MOST_ABSENT_FOR_A_PROMPT_DECISION:
+            self._decide(now)
+
+    def _decide(self, now: float) -> None:
+        while not self.has_ended:
+            applicants = [(self.joiners[w], join) for w, join in self._applications.items()]
+            state = decision.RunState(self.record, self.leavers, applicants, self._retries)
+            step = decision.decide(state, self.freeze, self.presence, now)
+            self.reason = step.reason
+            match step:
+                case decision.Wait():
+                    return
+                case decision.ProbeMembers(_, suspects):
+                    self._probe_members(self._probers(now), suspects, now)
+                    return
+                case decision.ProbeLinks(_, ends):
+                    assert self.freeze is not None
+                    self.freeze.probed_links_at = now
+                    self._probe(self.presence.connected, ends, now)
+                case decision.FreezeEpoch():
+                    self._freeze(now)
+                case decision.RefuseJoiners(_, refusals):
+                    for worker, reason in refusals.items():
+                        self._refuse(worker, reason)
+                case decision.Conclude():
+                    self._conclude(step, now)
+                    return
+
+    def _freeze(self, now: float, *, describe: bool = False) -> Freeze:
         is_first = self.freeze is None
         freeze = self.freeze = self.freeze or Freeze(now)
+        if is_first:
+            self.reason = "the verdict waits for the members' reports"
         if is_first or (describe and not freeze.describing):
             freeze.describing = describe
             self._send(self.presence.connected, Notice(self.plan.epoch, describe=describe))
-        if is_first:
-            self._probe_absent(freeze, self.presence.absent.keys())
         return freeze
 
-    def _probe_absent(self, freeze: Freeze, absent: Iterable[int]) -> None:
-        """A dead member may have no live neighbour to report it, so a few members are asked."""
-        if suspects := tuple(worker for worker in absent if worker not in freeze.unreachable):
-            probers = list(self.presence.connected)[:_PROBERS_OF_THE_ABSENT]
-            self._send(probers, Probe(self.plan.epoch, suspects))
-
-    def _settle(self, now: float, *, on_tick: bool = False) -> None:
-        """Gives the verdict once every member has reported or is lost."""
-        freeze = self.freeze
-        if freeze is None or not self.presence.connected:
-            return
-        if not on_tick and len(freeze.reports) < len(self.presence.connected):
-            return  # Spares a large run a full look for each report.
-        losses = freeze.losses(
-            self.presence,
-            self.leavers,
-            dead_after=self._dead_after,
-            timeout=self.record.timeout_seconds,
-            now=now,
-        )
-        survivors = [member for member in self.plan.members if member.id not in losses]
-        if any(member.id not in freeze.reports for member in survivors):
-            return
-        if not survivors:
-            self._conclude(-1, None, losses, [])
-            return
-        reports = {member: freeze.reports[member.id] for member in survivors}
-        committed, failure = judgement.judge_calls(reports)
-        if not losses and failure is None:
-            if self._await_probes(freeze, committed, now):
-                return
-            losses = self._judge_links(freeze, committed, now)
-            survivors = [member for member in survivors if member.id not in losses]
-        self._decide(freeze, survivors, losses, committed, failure, now)
-
-    def _await_probes(self, freeze: Freeze, committed: int, now: float) -> bool:
-        """The first report freezes everyone, which hides other cut links until they are tried."""
-        faults = self._link_faults
-        if not freeze.unreachable or faults is None or faults.committed != committed:
-            return False
-        if freeze.probing_since is None:
-            freeze.probing_since = now
-            self._send(self.presence.connected, Probe(self.plan.epoch, faults.ends))
-        return now - freeze.probing_since < _PROBING_SECONDS
-
-    def _judge_links(self, freeze: Freeze, committed: int, now: float) -> dict[int, Loss]:
-        pairs = frozenset(
-            frozenset((worker, peer))
-            for worker, report in freeze.reports.items()
-            for peer in report.unreachable
-            if peer in self.plan.ranks
-        )
-        if not pairs or self._is_sync_round(freeze, self.plan.members, committed):
-            return {}
-        faults = self._link_faults
-        if faults is None or faults.committed != committed:
-            faults = LinkFaults(committed, now)
-        self._link_faults = faults = faults.again(pairs)
-        culprit = faults.culprit(self.plan.ranks, self._dead_after / 2, now)
-        if culprit is None:
-            return {}
-        peers = {peer for pair in faults.pairs if culprit in pair for peer in pair} - {culprit}
-        ends = listed(f"{m.name} at {m.address}" for m in map(self._member, sorted(peers)))
-        reason = f"at {self._member(culprit).address} kept losing its link to {ends}"
-        return {culprit: Loss(f"{reason} (check firewalls and RINGFOLD_ADVERTISE)")}
-
-    def _decide(
-        self,
-        freeze: Freeze,
-        survivors: list[Member],
-        losses: dict[int, Loss],
-        committed: int,
-        failure: Failure | None,
-        now: float,
-    ) -> None:
-        settings, timeout = self.record.settings, self.record.timeout_seconds
-        if losses and not settings.elastic:
-            all_late = all(loss.is_late for loss in losses.values())
-            kind = FailureKind.TIMEOUT if all_late else FailureKind.WORKER_LOST
-            advice = "Restart the job, or set min_workers to let it go on without a worker"
-            ending = Failure(kind, f"{self._explain(losses)}, so the run has ended. {advice}")
-            # The late ones that did report are told why the run ended, like everyone else.
-            evictions = {
-                w: x for w, x in losses.items() if not x.is_late or w not in freeze.reports
-            }
-            self._conclude(committed, ending, evictions, [])
-        elif all(member.joined_at > committed for member in survivors):
-            ending = Failure(FailureKind.REFUSED, "the run ended before its state could be sent")
-            self._conclude(committed, ending, losses, [])
-        elif freeze.timed_out_call == committed + 1 and not losses and failure is None:
-            self._retry_once(committed, survivors)
-        elif failure is None and self._is_sync_round(freeze, survivors, committed):
-            sync = max((freeze.reports[m.id] for m in survivors), key=lambda r: len(r.description))
-            members = survivors + self.joiners.place(settings, survivors, sync)
-            if len(members) >= (settings.min_workers or 0):
-                self._conclude(committed, None, losses, members)
-            elif now - freeze.since >= timeout:
-                message = (
-                    f"{listed(m.name for m in survivors)} stayed below min_workers="
-                    f"{settings.min_workers} for {timeout:g} s, so the run has ended. "
-                    "Start more workers, or raise the timeout"
-                )
-                self._conclude(committed, Failure(FailureKind.TIMEOUT, message), losses, [])
-        else:
-            self._conclude(committed, failure, losses, survivors)
-
-    def _is_sync_round(self, freeze: Freeze, members: Sequence[Member], committed: int) -> bool:
-        reports = [freeze.reports[member.id] for member in members]
-        in_sync = all(report.in_sync and report.entered == committed + 1 for report in reports)
-        return in_sync and any(report.cause is Cause.JOIN for report in reports)
-
-    def _retry_once(self, committed: int, survivors: list[Member]) -> None:
-        """Everyone was in the call that timed out, so nobody is to blame."""
-        if self._retried_call != committed + 1:
-            self._retried_call = committed + 1
-            self._conclude(committed, None, {}, survivors)
-            return
-        message = (
-            f"{listed(self.plan.names)} all made the call, but twice it did not finish within "
-            f"{self.record.timeout_seconds:g} s, so the run has ended. Raise the timeout"
-        )
-        self._conclude(committed, Failure(FailureKind.TIMEOUT, message), {}, [])
-
-    def _conclude(
-        self,
-        committed: int,
-        failure: Failure | None,
-        losses: Mapping[int, Loss],
-        members: Sequence[Member],
-    ) -> None:
-        """Stores and sends a verdict. Without `members` it ends the run."""
-        old = self.plan
-        joined = [member for member in members if member.id not in old.ranks]
-        arrivals = f"{listed(member.name for member in joined)} joined" if joined else ""
-        reason = "; ".join(filter(None, [self._explain(losses), arrivals]))
+    def _conclude(self, step: decision.Conclude, now: float) -> None:
+        """Stores the verdict, and then sends it."""
+        old, members, losses, reason = self.plan, step.members, step.losses, step.reason
         evicted = [Departure(w, self._member(w).name, x.reason) for w, x in losses.items()]
         change = [Change(old.epoch + bool(members), reason)] if reason else []
         verdict = replace(
             self.record.verdict,
             closes=old.epoch,
-            committed=committed,
-            failure=failure,
+            committed=step.committed,
+            failure=step.failure,
             reason=reason,
+            lost=tuple(losses),
         )
         self.record = replace(
             self.record,
             plan=next_plan(old, self.record.settings, members) if members else old,
             verdict=verdict,
-            evicted=(*self.record.evicted, *evicted)[-_EVICTIONS_KEPT:],
+            evicted=(*self.record.evicted, *evicted)[-max(_EVICTIONS_KEPT, len(evicted)) :],
             changes=(*self.record.changes, *change)[-_CHANGES_KEPT:],
             evictions=self.record.evictions + len(losses.keys() - self.leavers.keys()),
         )
-        self.freeze = None
-        self.leavers = {}
-        if reason:
-            self._link_faults = None
+        self.freeze, self.leavers, self._retries = None, {}, step.retries
         for worker in losses:
             self.presence.forget(worker)
-        for member in joined:
-            self.joiners.remove(member.id)
-            self.presence.connected[member.id] = Progress(entered=committed)
+        for member in members:
+            if member.id not in old.ranks:
+                self._drop_joiner(member.id)
+                self.presence.connect(member.id, now)
+                self.presence[member.id].progress = Progress(entered=step.committed)
 
-        self._announce()
-        for worker in losses:
-            self.turn_away(worker)
+        self._announce(now)
+        for departure in evicted:
+            if losses[departure.id].fault is eviction.Fault.MISFIT:
+                self._refuse(departure.id, f"this worker {departure.reason}")
+            else:
+                self._actions.append(evict(departure.id, [departure]))
         if self.has_ended:
-            self._log(f"ended: {failure.message if failure else reason}", logging.WARNING)
+            self._log(f"ended: {step.failure.message if step.failure else reason}", logging.WARNING)
         elif reason:
-            self._log(
-                f"epoch {self.plan.epoch} has {len(members)} workers: {reason}", logging.WARNING
-            )
+            text = f"epoch {self.plan.epoch} has {len(members)} workers: {reason}"
+            self._log(text, logging.WARNING)
 
-    def _announce(self) -> None:
+    def _announce(self, now: float) -> None:
         self._save()
         self._send(self.presence.connected, self._verdict())
-        if not self.has_ended:
-            self._actions.append(Publish(self.plan))
-            if self.joiners.ready:
-                self._send(self.presence.connected, Hint(self.plan.epoch))
+        if self.has_ended:
+            return
+        self._actions.append(Publish(self.plan))
+        if self._applications:
+            self._send(self.presence.connected, Hint(self.plan.epoch))
+        # Once a member's port has answered, its refusal will show at once that the member died.
+        members = self.plan.members
+        for neighbour, member in zip((members[-1], *members), members, strict=False):
+            if member is not neighbour and member.id not in self.presence.accepting:
+                self._probe([neighbour.id], [member.id], now)
+
+    # Probes.
+
+    def _probers(self, now: float) -> list[int]:
+        """A few of the members that can answer. The newest joiners serve only if no other can."""
+        committed, ranks = self.record.verdict.committed, self.plan.ranks
+
+        def unfitness(worker: int) -> tuple[bool, bool]:
+            is_new = not eviction.holds_state(self._member(worker), committed)
+            return self.presence.is_quiet(worker, now), is_new
+
+        best = heapq.nsmallest(
+            _PROBERS, self.presence.connected, lambda w: (unfitness(w), ranks[w])
+        )
+        return [worker for worker in best if unfitness(worker) == unfitness(best[0])]
+
+    def _probe_members(self, probers: Iterable[int], suspects: Sequence[int], now: float) -> None:
+        for worker in suspects:
+            self.presence[worker].probes.asked_at = now
+        if suspects:
+            self._probe(probers, suspects, now)
+
+    def _probe(self, probers: Iterable[int], workers: Iterable[int], now: float) -> None:
+        targets = tuple(Target(worker, self._member(worker).address) for worker in workers)
+        self._send(probers, Probe(now, targets, self._timing.probe))
+
+    def _absence_of(self, worker: int, now: float) -> eviction.Loss | None:
+        return eviction.absence_of(worker, self.presence, link_broke=False, now=now)
 
     # Stalls.
 
     def late_members(self, call: int) -> list[Member]:
         """The members that are not known to have entered `call`."""
         heard = self.presence.connected
-        return [m for m in self.plan.members if m.id not in heard or heard[m.id].entered < call]
+        members = self.plan.members
+        return [m for m in members if m.id not in heard or heard[m.id].progress.entered < call]
 
     def _warn_of_stall(self) -> None:
         warn_after_seconds = min(STALL_WARNING_SECONDS, self.record.timeout_seconds / 2)
-        stalled = (
-            p for p in self.presence.connected.values() if p.stalled_seconds >= warn_after_seconds
-        )
-        call = next(stalled, None)
+        stalled = self.presence.stalled_calls()
+        call = next((each for each in stalled if each.stalled_seconds >= warn_after_seconds), None)
         if call is None or call.entered == self._warned_call:
             return
         if late := self.late_members(call.entered):
@@ -420,9 +380,29 @@ class Run:
 
     # Helpers.
 
+    def _depart(self, worker: int, reason: str, last_call: int, *, is_orderly: bool) -> None:
+        name = self._member(worker).name
+        self.leavers[worker] = Departure(worker, name, reason, last_call, is_orderly)
+        self.presence.forget(worker)
+        self._unsaved = True
+
+    def _refuse(self, joiner: int, reason: str) -> None:
+        if joiner in self.presence:
+            self._depart(joiner, "was turned away", self.record.verdict.committed, is_orderly=False)
+        self._drop_joiner(joiner)
+        self._actions.append(dismiss(joiner, FailureKind.REFUSED, reason))
+
+    def _drop_joiner(self, worker: int) -> None:
+        self.joiners.pop(worker, None)
+        self._applications.pop(worker, None)
+
     def _verdict(self) -> Verdict:
-        plan = None if self.has_ended else self.plan
-        return replace(self.record.verdict, plan=plan, dead_after_seconds=self._dead_after)
+        return replace(
+            self.record.verdict,
+            plan=None if self.has_ended else self.plan,
+            dead_after_seconds=self._timing.dead_after,
+            timeout_seconds=self.record.timeout_seconds,
+        )
 
     def _last_whole_call(self) -> int:
         return min(leaver.last_call for leaver in self.leavers.values())
@@ -430,12 +410,9 @@ class Run:
     def _member(self, worker: int) -> Member:
         return self.plan.members[self.plan.ranks[worker]]
 
-    def _explain(self, losses: Mapping[int, Loss]) -> str:
-        phrases = (f"{self._member(worker).name} {loss.reason}" for worker, loss in losses.items())
-        return listed(phrases, separator="; ")
-
     def _save(self) -> None:
-        self.record = replace(self.record, leavers=tuple(self.leavers.values()))
+        leavers, accepting = tuple(self.leavers.values()), tuple(self.presence.accepting)
+        self.record = replace(self.record, leavers=leavers, accepting=accepting)
         self._unsaved = False
         self._actions.append(Save(self.record))
 

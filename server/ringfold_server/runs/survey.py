@@ -5,10 +5,10 @@ from collections import defaultdict
 from ringfold_protos.protocol.messages import Hello, Progress
 from ringfold_protos.protocol.plan import Member
 from ringfold_protos.protocol.status import JobStatus, Status, WorkerStatus
+from ringfold_protos.protocol.timing import WAITING_SECONDS
 from ringfold_protos.text import listed, printable
 from ringfold_server.runs.coordinator import Coordinator
 from ringfold_server.runs.lobby import Lobby
-from ringfold_server.runs.presence import WAITING_SECONDS
 from ringfold_server.runs.run import Run
 
 
@@ -21,13 +21,16 @@ def survey(coordinator: Coordinator, job: str = "") -> Status:
     orphans: dict[str, list[Hello]] = defaultdict(list)
     for hello in coordinator.orphans.values():
         orphans[hello.job].append(hello)
+    runs = [run for run in coordinator.runs.values() if wanted(run.plan.job)]
+    deserted = {run for run in runs if run.is_deserted(coordinator.now)}
+    lobbies = coordinator.lobbies.items()
     jobs = [
-        *(_of_run(run) for run in coordinator.runs.values() if wanted(run.plan.job)),
-        *(_of_lobby(name, lobby) for name, lobby in coordinator.lobbies.items() if wanted(name)),
+        *(_of_run(run) for run in runs if run not in deserted),
+        *(_of_lobby(name, lobby) for (name, _), lobby in lobbies if wanted(name)),
         *(_of_orphans(hellos) for name, hellos in orphans.items() if wanted(name)),
     ]
-    ending = (r for r in coordinator.runs.values() if r.has_ended and not r.record.is_subgroup)
-    ended = [*coordinator.forgotten, *(run.as_ended() for run in ending)]
+    ending = (r for r in runs if (r.has_ended or r in deserted) and not r.record.is_subgroup)
+    ended = [*coordinator.former.ended, *(run.as_ended() for run in ending)]
     return Status(
         tuple(sorted(jobs, key=lambda status: status.job)),
         ended=tuple(run for run in ended if wanted(run.job)),
@@ -35,27 +38,30 @@ def survey(coordinator: Coordinator, job: str = "") -> Status:
 
 
 def _of_run(run: Run) -> JobStatus:
-    stalled = [p for p in run.presence.connected.values() if p.stalled_seconds >= WAITING_SECONDS]
-    call = min(stalled, key=lambda progress: progress.entered, default=None)
+    heard = {worker: contact.progress for worker, contact in run.presence.connected.items()}
+    call = min(run.presence.stalled_calls(), key=lambda progress: progress.entered, default=None)
     late = run.late_members(call.entered) if call else []
     late_ids = {member.id for member in late}
 
     def state_of(member: Member) -> str:
-        progress = run.presence.connected.get(member.id)
-        if progress is None:
-            return "silent" if run.has_member(member.id) else "gone"
+        if member.id not in run.presence:
+            return "gone"
+        probes, progress = run.presence[member.id].probes, heard.get(member.id)
+        if progress is None and probes.busy_at <= probes.failed_at:
+            return "silent"
         if member.id in late_ids:
             return "late"
+        if progress is None:
+            return "running"  # It holds the GIL, and so cannot call back.
         return "waiting" if progress.stalled_seconds >= WAITING_SECONDS else "running"
 
-    heard = run.presence.connected
     workers = [
         WorkerStatus(
             m.name, state_of(m), rank, m.host, m.address, m.task, m.devices, heard.get(m.id)
         )
         for rank, m in enumerate(run.plan.members)
     ]
-    workers += [_of_hello(hello, "joining") for hello in run.joiners.attached.values()]
+    workers += [_of_hello(hello, "joining") for hello in run.joiners.values()]
     record = run.record
     workers += [WorkerStatus(d.name, "gone") for d in record.evicted if d.id not in run.plan.ranks]
     return JobStatus(
@@ -74,9 +80,7 @@ def _state_and_summary(run: Run, call: Progress | None, late: list[Member]) -> t
         failure = run.record.verdict.failure
         return "ended", failure.message if failure else run.record.verdict.reason
     if run.freeze is not None:
-        members = (m for m in run.plan.members if run.has_member(m.id))
-        awaited = listed(m.name for m in members if m.id not in run.freeze.reports)
-        return "recovering", f"the verdict waits for {awaited or 'a link, or for more workers'}"
+        return "recovering", run.reason
     if call is None:
         return "running", f"{len(run.presence.connected)} of {len(run.plan.members)} workers heard"
     awaited = listed(member.name for member in late) or "its links, as every worker has made it"

@@ -55,7 +55,7 @@ struct Transfer : std::enable_shared_from_this<Transfer> {
 
 using TransferPtr = std::shared_ptr<Transfer>;
 
-class Channel {
+class Channel : public std::enable_shared_from_this<Channel> {
  public:
   static constexpr uint64_t kFrameBytes = 256 << 10;
   static constexpr uint64_t kLargestEagerBytes = 4 << 20;

@@ -1,8 +1,8 @@
 #include "core/messenger.h"
 
-#include <signal.h>
-
 #include <utility>
+
+#include "core/threads.h"
 
 namespace ringfold {
 namespace {
@@ -16,14 +16,7 @@ bool is_pending(const Transfer& transfer) { return transfer.state == Transfer::S
 }  // namespace
 
 Messenger::Messenger(Clock::duration spin) : spin_(spin) {
-  // Signals are for Python's threads, so the new thread starts with all of them blocked.
-  sigset_t all, before;
-  sigfillset(&all);
-  pthread_sigmask(SIG_SETMASK, &all, &before);
-  const auto restore = [](sigset_t* mask) { pthread_sigmask(SIG_SETMASK, mask, nullptr); };
-  const std::unique_ptr<sigset_t, decltype(restore)> restorer(&before);
-  thread_ = std::thread(&Messenger::serve, this);
-  pthread_setname_np(thread_.native_handle(), "ringfold-p2p");
+  thread_ = start_thread("ringfold-p2p", [this] { serve(); });
 }
 
 // Callers.
@@ -54,6 +47,7 @@ bool Messenger::wait(const Transfer& transfer, Clock::duration timeout) {
   Lock held = lock();
   const ChannelKey key{transfer.peer, transfer.sends};
   Channel& own = channel(key);
+  const auto keep_alive = own.shared_from_this();  // forget() may run while the lock is free.
   const auto deadline = Clock::now() + timeout;
   Spinner spinner(spin_);
   while (true) {
@@ -88,6 +82,17 @@ void Messenger::close(ChannelKey key) {
   wakeup_.signal();
 }
 
+void Messenger::forget(uint64_t peer) {
+  const Lock held = lock();
+  for (const bool sends : {false, true}) {
+    const auto found = channels_.find({peer, sends});
+    if (found == channels_.end()) continue;
+    update(found->first, *found->second, [&] { found->second->close(); });
+    channels_.erase(found);
+  }
+  wakeup_.signal();
+}
+
 Messenger::News Messenger::collect(Clock::duration tick) {
   Lock held = lock();
   auto has_news = [&] { return is_stopped_ || !news_.finished.empty() || !news_.closed.empty(); };
@@ -110,9 +115,9 @@ void Messenger::stop() {
 // Channels.
 
 Channel& Messenger::channel(ChannelKey key) {
-  std::unique_ptr<Channel>& found = channels_[key];
-  if (!found && key.second) found = std::make_unique<SendChannel>(just_finished_);
-  if (!found) found = std::make_unique<ReceiveChannel>(just_finished_);
+  std::shared_ptr<Channel>& found = channels_[key];
+  if (!found && key.second) found = std::make_shared<SendChannel>(just_finished_);
+  if (!found) found = std::make_shared<ReceiveChannel>(just_finished_);
   if (is_stopped_) found->close();
   return *found;
 }
@@ -190,12 +195,12 @@ void Messenger::serve() {
 
 void Messenger::sleep(Lock& held, bool naps) {
   std::vector<pollfd> watched{wakeup_.watch()};
-  std::vector<Channel*> armed;
+  std::vector<std::shared_ptr<Channel>> armed;
   for (auto& [key, each] : channels_) {
     if (naps || !each->link()) continue;
     const short events = each->link()->prepare_to_sleep({true, each->has_frames_to_write()});
     watched.push_back({each->link()->socket, events, 0});
-    armed.push_back(each.get());
+    armed.push_back(each);
   }
   if (naps || !progress_all()) {
     held.unlock();

@@ -35,6 +35,8 @@ class Messenger {
   bool wait(const Transfer& transfer, Clock::duration timeout);
   void cancel(const TransferPtr& transfer);
   void close(ChannelKey key);
+  // Closes both channels of a peer, and frees them with whatever messages they have kept.
+  void forget(uint64_t peer);
 
   // Waits for news, or for stop(). While a transfer is pending that no thread awaits, it waits for
   // at most `tick`, so that Python can watch that transfer's deadline.
@@ -63,7 +65,7 @@ class Messenger {
   Wakeup wakeup_;
   Traffic traffic_;
 
-  std::map<ChannelKey, std::unique_ptr<Channel>> channels_;
+  std::map<ChannelKey, std::shared_ptr<Channel>> channels_;
   std::vector<TransferPtr> just_finished_;
   News news_;
   size_t unawaited_ = 0;  // Pending transfers that are the progress thread's to drive.

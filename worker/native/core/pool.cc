@@ -57,6 +57,12 @@ Pool::Block::~Block() {
   if (pool_) pool_->give_back(memory_);
 }
 
+void Pool::set_limits(size_t limit, size_t limit_on_miss) {
+  limit_ = limit;
+  limit_on_miss_ = limit_on_miss;
+  shrink(limit, Clock::now());
+}
+
 Pool::Block Pool::take(size_t bytes) {
   std::byte* memory;
   if (auto found = idle_.find(size_class(bytes)); found != idle_.end() && !found->second.empty()) {

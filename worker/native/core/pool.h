@@ -32,10 +32,12 @@ class Pool : public std::enable_shared_from_this<Pool> {
     Span memory_;
   };
 
+  Pool(size_t limit, size_t limit_on_miss) { set_limits(limit, limit_on_miss); }
+  ~Pool() { shrink(0, Clock::now()); }
+
   // Idle bytes never pass `limit`. When no idle block fits a request, the sizes in use have
   // changed, and they are cut to `limit_on_miss`.
-  Pool(size_t limit, size_t limit_on_miss) : limit_(limit), limit_on_miss_(limit_on_miss) {}
-  ~Pool() { shrink(0, Clock::now()); }
+  void set_limits(size_t limit, size_t limit_on_miss);
 
   // `bytes` is at least kSmallestBlockBytes.
   Block take(size_t bytes);
@@ -53,8 +55,8 @@ class Pool : public std::enable_shared_from_this<Pool> {
   void give_back(Span memory);
   void shrink(size_t limit, Clock::time_point idle_since);
 
-  const size_t limit_;
-  const size_t limit_on_miss_;
+  size_t limit_;
+  size_t limit_on_miss_;
   std::unordered_map<size_t, std::deque<Idle>> idle_;  // By size class, oldest first.
   size_t live_bytes_ = 0;
   size_t idle_bytes_ = 0;

@@ -71,9 +71,12 @@ class Wakeup {
 
   void signal() const { eventfd_write(event_, 1); }
   pollfd watch() const { return {event_, POLLIN, 0}; }
-  void clear(const pollfd& watched) const {
+  void clear() const {
     eventfd_t signals;
-    if (watched.revents) eventfd_read(event_, &signals);
+    eventfd_read(event_, &signals);
+  }
+  void clear(const pollfd& watched) const {
+    if (watched.revents) clear();
   }
 
  private:

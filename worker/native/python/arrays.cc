@@ -91,6 +91,7 @@ void bind_arrays(nb::module_& m) {
            [](Pool& pool, size_t bytes) {
              return pool.take(std::max(bytes, Pool::kSmallestBlockBytes));
            })
+      .def("set_limits", &Pool::set_limits)
       .def("release_idle",
            [](Pool& pool, double seconds) { pool.release_idle(from_seconds(seconds)); })
       .def("serve_results", [](Pool& pool) { result_pool = pool.shared_from_this(); })

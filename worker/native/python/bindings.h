@@ -18,6 +18,7 @@ void bind_kernels(nb::module_& m);
 void bind_calls(nb::module_& m);
 void bind_jit_calls(nb::module_& m);
 void bind_messenger(nb::module_& m);
+void bind_acceptor(nb::module_& m);
 
 // arrays.cc. Arrays are NumPy's, and whoever uses their memory keeps a reference to them.
 
@@ -60,6 +61,15 @@ inline Signature signature_from(const nb::bytes& bytes) {
 
 inline Clock::duration from_seconds(double seconds) {
   return std::chrono::duration_cast<Clock::duration>(std::chrono::duration<double>(seconds));
+}
+
+// For an object with a thread. A forked child has no such thread, so destroying its copy would wait
+// for ever.
+template <typename T, typename... Arguments>
+std::shared_ptr<T> make_for_this_process(Arguments... arguments) {
+  return {new T(arguments...), [owner = getpid()](T* object) {
+            if (getpid() == owner) delete object;
+          }};
 }
 
 // A link over `socket`, or through `segment` if that is a descriptor.

@@ -10,13 +10,6 @@
 namespace ringfold {
 namespace {
 
-// A forked child has none of the threads, so destroying its copy would wait for ever.
-std::shared_ptr<Messenger> make_messenger(double spin_seconds) {
-  return {new Messenger(from_seconds(spin_seconds)), [owner = getpid()](Messenger* messenger) {
-            if (getpid() == owner) delete messenger;
-          }};
-}
-
 // The caller keeps the arrays alive until the transfer has ended.
 TransferPtr make_transfer(uint64_t peer, bool sends, bool is_awaited, int64_t tag,
                           const nb::bytes& signature, const nb::bytes& summary,
@@ -55,7 +48,8 @@ void bind_messenger(nb::module_& m) {
       .def_prop_ro("received", [](const Transfer& self) { return summary_of(self.received); });
 
   nb::class_<Messenger>(m, "Messenger")
-      .def(nb::new_(&make_messenger))
+      .def(nb::new_(
+          [](double spin) { return make_for_this_process<Messenger>(from_seconds(spin)); }))
       .def(
           "connect",
           [](Messenger& self, uint64_t peer, bool sends, int socket, std::optional<int> segment,
@@ -95,6 +89,7 @@ void bind_messenger(nb::module_& m) {
             return std::pair(std::move(news.finished), std::move(news.closed));
           },
           Released())
+      .def("forget", &Messenger::forget, Released())
       .def("stop", &Messenger::stop, Released());
 }
 

@@ -9,4 +9,5 @@ NB_MODULE(extension, m) {
   ringfold::bind_calls(m);
   ringfold::bind_jit_calls(m);
   ringfold::bind_messenger(m);
+  ringfold::bind_acceptor(m);
 }

@@ -1,1 +1,1 @@
-"""The worker's side of the agreement on each call's outcome. It is pure, and simulated."""
+"""A worker's side of the agreement on calls. It does no I/O, so the simulation drives all of it."""

@@ -1,20 +1,20 @@
-"""The worker's state machine. It does no I/O: events are calls, and messages leave by `send`.
+"""The worker's state machine. Events are calls of its methods, and messages leave by its stream.
 
-Healthy calls do not come here. Native code runs and counts them, up to `last_unwatched_call`, and
-`catch_up` tells the machine of them before its next event. Any other call goes through it:
-
-    healthy:  enter -> begin -> (the data moves) -> hold -> (the closing barrier) -> complete
-    a fault:  freeze -> (a verdict) -> take_outcome, or else begin again under the new plan
-
-docs/architecture.md gives the rules, and why they are enough.
+`states` has the states, their table and the theory of operation. Healthy calls do not come here:
+native code runs and counts them, up to `last_unwatched_call`, and `catch_up` tells the machine of
+them before its next event.
 """
 
 import sys
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import replace
-from typing import NamedTuple, Protocol
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 
-from ringfold_protos.errors import RingfoldError
+from ringfold.agreement import membership
+from ringfold.agreement.deadlines import Deadlines, Stream
+from ringfold.agreement.membership import Outcome, Signed
+from ringfold.agreement.states import TRANSITIONS, Event, State
+from ringfold.agreement.watch import Alarm, Waits
+from ringfold.process.settings import Settings
 from ringfold_protos.limits import MAX_DESCRIPTION_BYTES
 from ringfold_protos.protocol.messages import (
     STALE_SIGNATURE,
@@ -23,89 +23,79 @@ from ringfold_protos.protocol.messages import (
     Failure,
     FailureKind,
     Hint,
-    JobSettings,
     Join,
     Notice,
     Report,
     Verdict,
-    WorkerMessage,
+    Welcome,
 )
 from ringfold_protos.protocol.plan import Plan
-from ringfold_protos.text import listed
+from ringfold_protos.protocol.timing import Timing
 
-ANY_MEMBERSHIP = 0
-"""For the calls that do not care who is in them: `sync`, and the barrier that ends `attach`."""
 _LONGEST_LINE = 500
 
-
-class Signed(Protocol):
-    """What the machine needs to know of a call."""
-
-    signature: bytes
-    membership: int
-    """The membership that its caller had acknowledged when making it."""
-
-    @property
-    def by_rank(self) -> bool: ...
-
-    @property
-    def is_sync(self) -> bool: ...
-
-    @property
-    def description(self) -> tuple[str, ...]: ...
+Input = Welcome | Verdict | Notice | Hint | Dismissal | Alarm
 
 
-class Outcome(NamedTuple):
-    call: int
-    plan: Plan | None
-    """Its members took part in the call. Only a worker that never entered the run has none."""
-    failure: Failure | None = None
+@dataclass
+class _Epoch:
+    """What a verdict clears."""
 
-    def error(self, label: str) -> RingfoldError:
-        assert self.failure is not None
-        return self.failure.error(f"call {self.call} ({label})" if self.plan else label)
+    report: Report | None = None
+    describes: bool = False
+    """Whether the report gives the call's details, which can be long."""
+    last_whole_call: int = sys.maxsize
+    """The last that every member makes, once one has left."""
+    joiner_waits: bool = False
 
 
 class Agreement:
     """One worker's view of which calls have which outcome. It is not thread-safe."""
 
-    def __init__(self, settings: JobSettings, send: Callable[[WorkerMessage], None]) -> None:
-        self._settings = settings
-        self._send = send
+    def __init__(
+        self, settings: Settings, stream: Stream, waits: Waits, attach_seconds: float
+    ) -> None:
+        self.state = State.ATTACHING
+        self.is_enrolled = False
+        """Whether the coordinator has given this worker a place."""
         self.plan: Plan | None = None
+        self.timeout = settings.timeout
+        """The run's, from its first verdict on."""
+        self.timing = Timing()
         self.entered = -1
         self.finished = -1
         self.call: Signed | None = None
         """Call `entered`, while its outcome is open."""
-        self.is_running = False
-        """Whether the current attempt may go on sending, and may return."""
         self.ending: Failure | None = None
         """What every call raises, once those that were settled before it are through."""
+        self._settings = settings
+        self._stream = stream
+        self._waits = waits
+        self._deadlines = Deadlines(settings, stream, attach_seconds)
+        self._epoch = _Epoch()
         self._held = -1
         self._runs_without_data = False
         self._settled: dict[int, Outcome] = {}
         self._change = ""
-        # These last one epoch.
-        self._report: Report | None = None
-        self._describes = False
-        self._last_whole_call = sys.maxsize
-        self._joiner_waits = False
-        self._is_short = False
 
     @property
-    def is_frozen(self) -> bool:
-        return self._report is not None
+    def is_attempting(self) -> bool:
+        """Whether the current attempt may go on sending, and may return."""
+        return self.state is State.RUNNING or self.state is State.HOLDING
 
     @property
     def sync_needs_verdict(self) -> bool:
-        return self._joiner_waits or self._is_short
+        assert self.plan is not None
+        return self._epoch.joiner_waits or membership.is_short(self.plan, self._settings.shared)
 
     @property
     def last_unwatched_call(self) -> int:
         """Up to this number, calls that are not stale may run without the machine."""
-        if self.plan is None or self.ending or self._report or self._settled:
-            return -1
-        return self._last_whole_call
+        return self._epoch.last_whole_call if self.state is State.IDLE and not self._settled else -1
+
+    def is_stale(self, call: Signed) -> bool:
+        assert self.plan is not None
+        return membership.is_stale(call, self.plan, self._settings.shared)
 
     # The caller's events.
 
@@ -114,133 +104,154 @@ class Agreement:
         if finished > self.finished:
             self.entered = self.finished = self._held = finished
 
-    def ask_to_join(self, sync: Signed) -> None:
-        self._send(Join(sync.signature, _within_limit(sync.description)))
+    def apply(self, sync: Signed) -> None:
+        """A late joiner has reached its `sync`."""
+        self._move(Event.APPLY)
+        self._stream.send(Join(sync.signature, _within_limit(sync.description)))
 
     def enter(self, call: Signed) -> None:
         self.entered += 1
-        if self.entered not in self._settled and self.ending is None:
+        if self.entered not in self._settled and self.state is not State.ENDED:
             self.call = call
-            if self._report is not None:
+            self._move(Event.ENTER)
+            if self.state is State.AWAITING_VERDICT or self.entered > self._epoch.last_whole_call:
                 self.freeze(Cause.NOTICE)
 
-    def begin(self) -> bytes | None:
-        """Starts an attempt if one may start, and returns the signature that it carries."""
-        if self.call is None or self._report is not None:
-            return None
-        if self.entered > self._last_whole_call:
-            self.freeze(Cause.NOTICE)
-            return None
-        self.is_running = True
+    def begin(self) -> bytes:
+        """Starts an attempt, and returns the signature that it carries."""
+        assert self.call is not None
+        self._move(Event.BEGIN)
         self._runs_without_data = self.is_stale(self.call)
         return STALE_SIGNATURE if self._runs_without_data else self.call.signature
 
     def hold(self) -> None:
         """The signatures have matched and the output is complete."""
-        if self.is_running:
+        if self.state is State.RUNNING:
+            self._move(Event.HOLD)
             self._held = self.entered
 
     def complete(self) -> Outcome:
         """The closing barrier has shown that every member holds the call."""
-        self.is_running, self.call = False, None
-        self.finished = self._held = self.entered
-        return Outcome(self.entered, self.plan, self._stale() if self._runs_without_data else None)
+        self.hold()
+        self._move(Event.COMPLETE)
+        self.call, self.finished = None, self.entered
+        return self._committed()
 
-    def take_outcome(self) -> Outcome | None:
-        """The outcome of call `entered`, if a verdict or the run's end has given it one."""
+    def take_outcome(self) -> Outcome:
+        """The outcome of call `entered`, once a verdict or the run's end has closed it."""
         if outcome := self._settled.pop(self.entered, None):
             self.finished = self.entered
             return outcome
-        return Outcome(self.entered, self.plan, self.ending) if self.ending else None
+        assert self.ending is not None
+        return Outcome(self.entered, self.plan, self.ending)
 
-    def freeze(self, cause: Cause, unreachable: Collection[int] = ()) -> None:
-        """Sends and returns nothing more in this epoch. Calling it again adds to the report."""
-        if self.plan is None or self.ending is not None:
-            return
-        self.is_running = False
-        earlier = self._report
-        if earlier is not None:
-            cause, unreachable = earlier.cause, {*earlier.unreachable, *unreachable}
-        self._describes |= cause in (Cause.MISMATCH, Cause.JOIN)
-        report = Report(self.plan.epoch, cause, self._held, self.entered)
+    def freeze(self, cause: Cause, unreachable: Collection[int] = (), problem: str = "") -> None:
+        """Reports, or brings the epoch's report up to date."""
+        assert self.plan is not None
+        epoch = self._epoch
+        report = earlier = epoch.report
+        if report is None:
+            self._move(Event.FREEZE)
+            report = Report(
+                self.plan.epoch,
+                cause,
+                self._held,
+                self.entered,
+                unreachable=tuple(sorted(unreachable)),
+                away_seconds=self._waits.away_seconds,
+                problem="".join(_within_limit([problem])),
+            )
+        epoch.describes |= report.cause in (Cause.MISMATCH, Cause.JOIN)
         if call := self.call:
             report = replace(
                 report,
+                entered=self.entered,
                 signature=STALE_SIGNATURE if self.is_stale(call) else call.signature,
-                description=_within_limit(call.description[: None if self._describes else 1]),
+                description=_within_limit(call.description[: None if epoch.describes else 1]),
                 in_sync=call.is_sync,
             )
-        self._report = replace(report, unreachable=tuple(sorted(unreachable)))
-        if self._report != earlier:
-            self._send(self._report)
+        if report != earlier:
+            epoch.report = report
+            self._stream.send(report)
 
     def end(self, failure: Failure) -> None:
-        self.ending = self.ending or failure
-        self.is_running, self.call = False, None
+        if self.state is not State.ENDED:
+            self._move(Event.END)
+            self.ending, self.call = failure, None
 
-    # The coordinator's events.
+    def tick(self, now: float) -> None:
+        """For whoever waits for the coordinator. Giving up harms only this worker, so its own
+        timeout counts if that is longer than the run's."""
+        timeout = max(self._settings.timeout, self.timeout)
+        if failure := self._deadlines.overdue(self.state, timeout, self.timing, now):
+            self.end(failure)
 
-    def receive(self, message: Verdict | Notice | Hint | Dismissal) -> None:
+    # Events from the coordinator and the watch.
+
+    def receive(self, message: Input) -> None:
         epoch = self.plan.epoch if self.plan else None
-        if isinstance(message, Dismissal):
-            self.end(message.failure)
-        elif self.ending is not None:
+        if self.state is State.ENDED:
             return
-        elif isinstance(message, Verdict):
-            if epoch in (None, message.closes):  # Otherwise it is a repeat, after a reconnect.
-                self._apply(message)
-        elif message.epoch != epoch:
-            return
-        elif isinstance(message, Hint):
-            self._joiner_waits = True
-        elif message.after_call is None:
-            self._describes |= message.describe
-            self.freeze(Cause.NOTICE)
-        else:
-            self._last_whole_call = min(self._last_whole_call, message.after_call)
-            if self.call is not None and self.entered > self._last_whole_call:
+        match message:
+            case Dismissal(failure):
+                self.end(failure)
+            case Welcome(joins_run, present):
+                self.is_enrolled, self._deadlines.present = True, present
+                if joins_run and self.state is State.ATTACHING:
+                    self._move(Event.WELCOME_JOINER)
+            case Verdict():
+                if epoch in (None, message.closes):  # Otherwise it is a repeat, after a reconnect.
+                    self._follow(message)
+            case _ if message.epoch != epoch:
+                pass
+            case Alarm(_, call, cause, unreachable):
+                if self.is_attempting and call == self.entered:
+                    self.freeze(cause, unreachable)
+            case Hint():
+                self._epoch.joiner_waits = True
+            case Notice(_, None, describe):
+                self._epoch.describes |= describe
                 self.freeze(Cause.NOTICE)
+            case Notice(_, int(after_call)):
+                self._epoch.last_whole_call = min(self._epoch.last_whole_call, after_call)
+                if self.call is not None and self.entered > after_call:
+                    self.freeze(Cause.NOTICE)
 
-    def _apply(self, verdict: Verdict) -> None:
+    def _follow(self, verdict: Verdict) -> None:
         if self.plan is None:
             self.entered = self.finished = verdict.committed
         if self.call is not None and self.entered <= verdict.committed:
-            failure = self._stale() if self._runs_without_data else None
-            self._settled[self.entered] = Outcome(self.entered, self.plan, failure)
+            self._settled[self.entered] = self._committed()
         self._held = verdict.committed
         self._change = verdict.reason or self._change
-        self.plan = verdict.plan or self.plan
         if verdict.plan is None:
             self.end(verdict.failure or Failure(FailureKind.CLOSED, "the run has ended"))
             return
+        self.plan, self._epoch, self.is_enrolled = verdict.plan, _Epoch(), True
+        self._adopt_times(verdict)
         if verdict.failure is not None:
             self._held += 1
             self._settled[self._held] = Outcome(self._held, self.plan, verdict.failure)
-        if self.entered in self._settled:
+        if self.call is not None and self.entered in self._settled:
             self.call = None
+            self._move(Event.SETTLING_VERDICT)
+        else:
+            self._move(Event.VERDICT)
 
-        self._report = None
-        self._describes = self._joiner_waits = False
-        self._last_whole_call = sys.maxsize
-        self._is_short = len(verdict.plan.members) < (self._settings.min_workers or 0)
+    def _adopt_times(self, verdict: Verdict) -> None:
+        """A run has one timeout, or its most impatient worker could have all the others evicted."""
+        self.timeout, self.timing = verdict.timeout_seconds, Timing(verdict.dead_after_seconds)
 
-    # Calls whose caller's idea of the members is out of date.
-
-    def is_stale(self, call: Signed) -> bool:
-        """A stale call runs without data, so that it fails alike on every worker."""
+    def _committed(self) -> Outcome:
         assert self.plan is not None
-        if call.membership == ANY_MEMBERSHIP:
-            return False
-        needs_its_members = call.by_rank or self._settings.raise_on_loss
-        return self._is_short or (needs_its_members and call.membership != self.plan.membership)
+        if not self._runs_without_data:
+            return Outcome(self.entered, self.plan)
+        failure = membership.stale_failure(self.plan, self._settings.shared, self._change)
+        return Outcome(self.entered, self.plan, failure)
 
-    def _stale(self) -> Failure:
-        assert self.plan is not None
-        advice = "Read group.rank and group.size, and make the call again"
-        if self._is_short:
-            advice = f"That is below min_workers={self._settings.min_workers}: sync waits for more"
-        message = f"{self._change}, and the members are now {listed(self.plan.names)}. {advice}"
-        return Failure(FailureKind.MEMBERSHIP, message)
+    def _move(self, event: Event) -> None:
+        self.state = TRANSITIONS[self.state, event]
+        self._deadlines.restart()
 
 
 def _within_limit(description: Sequence[str]) -> tuple[str, ...]:

@@ -143,16 +143,16 @@ class Group:
     def split(self, color: int | None, key: int = 0, *, name: str | None = None) -> "Group | None":
         """A new group of the workers with this colour, ranked by `key` and then by their rank here.
 
-        A worker whose colour is None gets None. The new group closes with this one, at the latest.
+        A worker whose colour is None gets None. The new group closes with this one, or when
+        nothing refers to it any more.
         """
         with self._dispatcher.refusing("split"):
             choice = Split.choice(color, key)
         call = self._dispatcher.prepare((Split,), choice, None, name)
         choices, outcome = self._dispatcher.run_call(call)
-        if color is None:
-            return None
-        ranks = Split.ranks_with(color, choices)
-        return Group(self._attachment.subgroup(f"{outcome.call}-{color}", ranks))
+        ranks = [] if color is None else Split.ranks_with(color, choices)
+        child = self._attachment.split(f"{outcome.call}-{color}", ranks)
+        return None if child is None else Group(child)
 
     def sync(self, state: Any, *, out: Any = None, name: str | None = None) -> Any:
         """Admits late joiners, and returns the group's state.
@@ -257,7 +257,7 @@ class Group:
         return f"<ringfold.Group job={settings.job!r} name={settings.name!r}>"
 
     def _start(self, call: Call) -> Handle:
-        return Handle(Started(*self._dispatcher.start_call(call)))
+        return Handle(Started(*self._dispatcher.start_call(call), self._dispatcher.queue))
 
 
 def attachment_of(group: Group) -> Attachment:

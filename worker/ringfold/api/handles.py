@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ringfold.runtime.dispatcher import Deliver
-from ringfold.runtime.queue import Finished
+from ringfold.runtime.queue import CallQueue, Finished
 
 
 @dataclass(frozen=True)
@@ -22,10 +22,16 @@ class Started:
 
     future: Future[Finished]
     deliver: Deliver
+    queue: CallQueue | None = None
+    """The one that a collective waits in."""
 
     @property
     def futures(self) -> list[Future[Finished]]:
         return [self.future]
+
+    def check_can_finish(self) -> None:
+        if self.queue is not None and not self.future.done():
+            self.queue.check_not_interrupting()
 
     def value(self) -> Any:
         value, outcome = self.future.result()
@@ -33,6 +39,7 @@ class Started:
         return value
 
     def elements(self) -> list["Source"]:
+        self.check_can_finish()
         value, outcome = self.value(), self.future.result()[1]
         if not isinstance(value, tuple | list):
             raise TypeError(f"the result, of type {type(value).__name__}, is not a tuple")
@@ -49,6 +56,10 @@ class _Packed:
     @property
     def futures(self) -> list[Future[Finished]]:
         return [future for part in self.parts for future in part.futures]
+
+    def check_can_finish(self) -> None:
+        for part in self.parts:
+            part.check_can_finish()
 
     def value(self) -> Any:
         return tuple(part.value() for part in self.parts)
@@ -72,6 +83,7 @@ class Handle:
         After `timeout` seconds it raises `TimeoutError`, and the call goes on.
         """
         source = self._live()
+        source.check_can_finish()
         deadline = None if timeout is None else time.monotonic() + timeout
         for future in source.futures:
             try:
@@ -86,6 +98,7 @@ class Handle:
     @property
     def members(self) -> tuple[str, ...]:
         """The names of the workers that took part in the call, by rank. It waits for the call."""
+        self._live().check_can_finish()
         plans = [future.result()[1].plan for future in self._live().futures]
         return max(filter(None, plans), key=lambda plan: plan.epoch).names if any(plans) else ()
 

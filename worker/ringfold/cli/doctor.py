@@ -157,7 +157,7 @@ def _data_port(coordinator: Address, network: Network) -> _Finding:
     local_ip, _ = routes.await_route(coordinator, _CONNECT_SECONDS)
     listener, address = routes.open_data_port(network, local_ip)
     try:
-        obstacle = dialing.probe(str(address), _CONNECT_SECONDS)
+        obstacle = dialing.obstacle_to(str(address), _CONNECT_SECONDS)
     finally:
         listener.close()
     if obstacle:
@@ -185,7 +185,9 @@ def _links(status: Status) -> _Finding:
     if not addresses:
         return _Finding("note", "links", "no worker to dial: check again while a job is attached")
     with ThreadPoolExecutor(len(addresses)) as pool:
-        obstacles = list(pool.map(lambda each: dialing.probe(each, _CONNECT_SECONDS), addresses))
+        obstacles = list(
+            pool.map(lambda each: dialing.obstacle_to(each, _CONNECT_SECONDS), addresses)
+        )
     failures = [
         f"{names[address]} at {address} ({obstacle.strerror})"
         for address, obstacle in zip(addresses, obstacles, strict=True)

@@ -50,9 +50,10 @@ Allocate = Callable[[Sequence[Spec] | None], list[Any]]
 class AttemptAborted(Exception):
     """This attempt at the call cannot go on. `suspects` are the ranks that could not be reached."""
 
-    def __init__(self, cause: Cause, suspects: Sequence[int] = ()) -> None:
+    def __init__(self, cause: Cause, suspects: Sequence[int] = (), problem: str = "") -> None:
         self.cause = cause
         self.suspects = suspects
+        self.problem = problem
 
 
 @dataclass(frozen=True)
@@ -98,6 +99,13 @@ class Attach(Barrier):
     """A run's first call, which proves its links."""
 
     word = "attach"
+
+
+@dataclass(frozen=True)
+class SplitVote(Barrier):
+    """Says that this worker's part of a `split` has succeeded so far."""
+
+    word = "split"
 
 
 @dataclass(frozen=True)

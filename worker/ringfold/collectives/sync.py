@@ -94,8 +94,12 @@ def _roll_call(place: RankAndSize) -> Collective:
 
 
 def _send(state: State, parties: Layout) -> Iterator[Round]:
-    manifest, arrays = state.export()
-    heading = np.frombuffer(_digest(manifest, arrays) + manifest, np.uint8)
+    try:
+        manifest, arrays = state.export()
+        heading = np.frombuffer(_digest(manifest, arrays) + manifest, np.uint8)
+    except Exception as error:
+        # This worker's own sync would have returned, had nobody asked for the state.
+        raise AttemptAborted(Cause.UNSENDABLE, problem=f"{type(error).__name__}: {error}") from None
     for stage in ([np.array([heading.size], np.int64)], [heading], arrays):
         yield _pass_along(parties, stage)
 

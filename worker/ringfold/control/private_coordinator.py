@@ -35,6 +35,7 @@ class PrivateCoordinator:
         gone, or if none comes within those seconds. `log` is its stderr, as `Popen` takes it."""
         token = secrets.token_urlsafe(32)
         mine, theirs = socket.socketpair()
+        mine.settimeout(None)  # Starting may take longer than the program's default timeout.
         with theirs:
             options = [f"--listen={Address(host, 0)}", f"--starter={theirs.fileno()}", "--quiet"]
             options += [f"--one-run-within={one_run_within}"] if one_run_within else []
@@ -73,6 +74,7 @@ class Starter:
 
     def __init__(self, descriptor: int, *, owns_coordinator: bool) -> None:
         self._socket = socket.socket(fileno=descriptor)
+        self._socket.settimeout(None)
         self._owns_coordinator = owns_coordinator
 
     def report_listening(self, address: Address, url: str | None) -> None:

@@ -4,14 +4,13 @@ That thread owns the stream and calls `deliver`. Any thread may `send`.
 """
 
 import logging
-import queue
 import threading
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import grpc
 
+from ringfold.agreement.outbox import Outbox
 from ringfold.process import forking
 from ringfold.process.settings import Network
 from ringfold_protos.address import Address
@@ -23,11 +22,7 @@ from ringfold_protos.protocol.messages import (
     Failure,
     FailureKind,
     Hello,
-    Join,
     Leave,
-    Report,
-    Verdict,
-    Welcome,
     WorkerMessage,
 )
 
@@ -88,14 +83,13 @@ class Session:
         self._coordinator = coordinator
         self._coordinator_ip = coordinator_ip
         self._metadata = rpc.authorization(network.token)
-        self._hello = hello
         self._deliver = deliver
         self._channel = open_channel(coordinator, network)
         self._closing = threading.Event()
-        self._lock = threading.Lock()
-        self._outbox: queue.SimpleQueue[bytes | None] | None = None
-        self._standing: dict[type, bytes] = {}
-        """The latest Report and Join, which a coordinator that was away must hear again."""
+        self._changed = threading.Condition()
+        self._outbox = Outbox(hello)
+        self._stream_number = 0
+        """Each stream's sender stops once this has moved on."""
         self._thread = threading.Thread(
             target=self._keep_open, name="ringfold-session", daemon=True
         )
@@ -105,12 +99,9 @@ class Session:
         self._thread.start()
 
     def send(self, message: WorkerMessage) -> None:
-        data = wire.encode_from_worker(message)
-        with self._lock:
-            if isinstance(message, Report | Join):
-                self._standing[type(message)] = data
-            if self._outbox is not None:
-                self._outbox.put(data)
+        with self._changed:
+            self._outbox.put(message)
+            self._changed.notify_all()
 
     def close(self, leave: Leave) -> None:
         """Waits briefly for the coordinator to take the leave, which frees a fixed job's name."""
@@ -128,40 +119,47 @@ class Session:
 
     def _keep_open(self) -> None:
         while not self._closing.is_set():
-            outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
-            with self._lock:
-                for data in (wire.encode_from_worker(self._hello), *self._standing.values()):
-                    outbox.put(data)
-                self._outbox = outbox
+            with self._changed:
+                self._outbox.reopen()
             try:
-                if self._converse(outbox):
+                if self._converse():
                     return
             finally:
-                with self._lock:
-                    self._outbox = None
-                outbox.put(None)
+                with self._changed:
+                    self._stream_number += 1
+                    self._changed.notify_all()
                 if self.is_connected and not self._closing.is_set():
                     logger.info("lost the coordinator at %s; calls carry on", self._coordinator)
                 self.is_connected = False
             self._closing.wait(_RETRY_SECONDS)
 
-    def _converse(self, outbox: queue.SimpleQueue[bytes | None]) -> bool:
+    def _outgoing(self, stream_number: int) -> Iterator[bytes]:
+        """gRPC reads it on a thread of its own."""
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._outbox or self._stream_number != stream_number)
+                if self._stream_number != stream_number:
+                    return
+                message = self._outbox.take()
+            yield wire.encode_from_worker(message)
+
+    def _converse(self) -> bool:
         """Returns whether the conversation is over for good."""
         try:
             attach: grpc.StreamStreamMultiCallable[bytes, bytes]
             attach = self._channel.stream_stream(rpc.method("Attach"))
             # Older gRPC drives a reconnect only every 5 s unless a call is waiting for it. The
             # first attempts do not wait, so that they can say what is wrong.
-            replies = attach(
-                iter(outbox.get, None), metadata=self._metadata, wait_for_ready=self.has_connected
-            )
+            outgoing = self._outgoing(self._stream_number)
+            replies = attach(outgoing, metadata=self._metadata, wait_for_ready=self.has_connected)
         except ValueError:
             return True  # The channel has been closed.
         try:
             for data in replies:
                 self.is_connected = self.has_connected = True
                 message = wire.decode_from_coordinator(data)
-                self._note_position(message)
+                with self._changed:
+                    self._outbox.note(message)
                 self._deliver(message)
                 if isinstance(message, Dismissal):
                     self._closing.set()
@@ -171,11 +169,3 @@ class Session:
                 self._deliver(Dismissal(Failure(FailureKind.REFUSED, obstacle)))
                 return True
         return False
-
-    def _note_position(self, message: CoordinatorMessage) -> None:
-        if isinstance(message, Welcome) and message.joins_run:
-            self._hello = replace(self._hello, run_id=message.joins_run)
-        elif isinstance(message, Verdict) and (plan := message.plan) is not None:
-            self._hello = replace(self._hello, run_id=plan.run_id, epoch=plan.epoch)
-            with self._lock:
-                self._standing.pop(Join, None)

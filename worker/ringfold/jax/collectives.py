@@ -87,6 +87,7 @@ def _call(x: Any, group: Group, name: str | None, request: Request) -> Any:
 
     dispatcher = attachment_of(group).dispatcher
     dispatcher.fence = compat.await_programs
+    compat.traced_queues.add(dispatcher.queue)
     # A joiner may compile an all_reduce before its sync, so that the others never wait for that.
     place, membership, rows = RankAndSize(0, 1), 0, None
     if request.by_rank:

@@ -1,13 +1,22 @@
 """Every unstable JAX import of the front end stands here."""
 
+import atexit
 import contextlib
 import contextvars
+import time
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 from jax._src import callback, core, dispatch, effects
 from jax.interpreters import mlir
+
+from ringfold.runtime import enrolment
+from ringfold.runtime.queue import CallQueue
+
+_POLL_SECONDS = 0.002
+_EXIT_SECONDS = 5.0
 
 
 class _Order(effects.Effect):
@@ -30,19 +39,34 @@ for _allowed in (
 
 
 _raises_failures = contextvars.ContextVar("ringfold_raises_failures", default=False)
+traced_queues: weakref.WeakSet[CallQueue] = weakref.WeakSet()
+"""Those of the groups that compiled programs call."""
 
 
-def await_programs() -> None:
+def await_programs(deadline: float | None = None) -> None:
     """Waits for this thread's jitted calls. A failed program's results keep its error."""
     tokens = dispatch.runtime_tokens
+    token: Any = tokens.current_tokens.get(ORDER)
+    if token is None:
+        return
     try:
-        if (token := tokens.current_tokens.get(ORDER)) is not None:
-            token.block_until_ready()
+        while deadline is not None and not token._buf.is_ready():
+            if time.monotonic() >= deadline:
+                return
+            time.sleep(_POLL_SECONDS)
+        token.block_until_ready()
     except jax.errors.JaxRuntimeError:
         del tokens.current_tokens[ORDER]
         tokens.output_runtime_tokens.clear()
-        if _raises_failures.get():
+        if _raises_failures.get() and deadline is None:
             raise
+
+
+@atexit.register
+def _close_before_jax_waits() -> None:
+    """JAX's own exit hook, which runs later, waits for every program and raises its failure."""
+    enrolment.close_all()
+    await_programs(time.monotonic() + _EXIT_SECONDS)
 
 
 @contextlib.contextmanager
@@ -64,6 +88,8 @@ def _unpoisoned_token(tokens: Any, effect: Any, *arguments: Any, **options: Any)
     skips, and so pair different calls. So a program is dispatched once the last has finished.
     """
     if effect is ORDER:
+        for queue in traced_queues:
+            queue.check_not_interrupting()  # The program may run on another thread.
         await_programs()
     return _token_input(tokens, effect, *arguments, **options)
 

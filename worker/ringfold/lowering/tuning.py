@@ -6,9 +6,6 @@ from dataclasses import dataclass
 from ringfold import _native
 from ringfold_protos.protocol.plan import Plan
 
-SPIN_SECONDS = 1e-3
-"""How long a wait polls before it sleeps."""
-
 # The bound on a call's scratch memory, whatever the size of its arrays.
 _SCRATCH_BYTES = 32 << 20
 # A chunk this long keeps several connections' windows full.

@@ -3,7 +3,6 @@
 import os
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import TypeVar
 
 from ringfold_protos.errors import AttachError
@@ -72,32 +71,3 @@ def _parsed(variable: str, parse: Callable[[str], T], expected: str) -> T | None
         return None if value is None else parse(value)
     except ValueError:
         raise SettingError(f"{variable} must be {expected}, not {value!r}") from None
-
-
-@dataclass(frozen=True)
-class Launch:
-    """What the launcher that started this process says of it."""
-
-    job: str | None
-    workers: int | None
-    rank: int | None
-
-
-# The variables for the job, the count and the rank. Inner launchers come before outer ones.
-_LAUNCHERS = [
-    ("TORCHELASTIC_RUN_ID", "WORLD_SIZE", "RANK"),
-    ("PMIX_NAMESPACE", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK"),
-    ("PMI_JOBID", "PMI_SIZE", "PMI_RANK"),
-    ("SLURM_JOB_ID", "SLURM_STEP_NUM_TASKS", "SLURM_PROCID"),
-    ("SLURM_JOB_ID", "SLURM_NTASKS", "SLURM_PROCID"),
-]
-
-
-def launch() -> Launch:
-    present = [launcher for launcher in _LAUNCHERS if text(launcher[1])]
-    jobs = [text(launcher[0]) for launcher in present] + [text("SLURM_JOB_ID")]
-    job = next((job for job in jobs if job not in (None, "none")), None)  # "none" is torchrun's.
-    if not present:
-        return Launch(job, None, integer("JOB_COMPLETION_INDEX"))
-    _, count, rank = present[0]
-    return Launch(job, integer(count), integer(rank))

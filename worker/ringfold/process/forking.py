@@ -38,6 +38,9 @@ def _after_fork_in_child() -> None:
 def cut_connections_to(peers: set[tuple[str, int]]) -> None:
     """For gRPC's sockets, which it does not expose. Their descriptors stay valid, on /dev/null."""
     null = os.open(os.devnull, os.O_RDWR)
+    # With a default timeout, wrapping a descriptor sets O_NONBLOCK, which the parent would share.
+    default_timeout = socket.getdefaulttimeout()
+    socket.setdefaulttimeout(None)
     for descriptor in map(int, os.listdir("/proc/self/fd")):
         try:
             borrowed = socket.socket(fileno=descriptor)
@@ -51,6 +54,7 @@ def cut_connections_to(peers: set[tuple[str, int]]) -> None:
             pass  # It is not connected.
         finally:
             borrowed.detach()
+    socket.setdefaulttimeout(default_timeout)
     os.close(null)
 
 

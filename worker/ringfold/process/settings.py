@@ -10,8 +10,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from ringfold.process import environment
+from ringfold.process import environment, launchers
 from ringfold.process.environment import SettingError
+from ringfold.process.launchers import Launch
 from ringfold_protos.address import Address
 from ringfold_protos.limits import MAX_NAME_LENGTH, MAX_SUBCHUNKS, MAX_WORKERS
 from ringfold_protos.permutations import checked_device_order
@@ -21,6 +22,8 @@ from ringfold_protos.topology import Topology
 T = TypeVar("T")
 
 DEFAULT_TIMEOUT_SECONDS = 600.0
+DEFAULT_SPIN_SECONDS = 1e-3
+_LONGEST_SPIN_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
@@ -87,6 +90,10 @@ class Settings:
     task: int | None
     devices: tuple[int, ...]
     trace_folder: str | None
+    spin_seconds: float = DEFAULT_SPIN_SECONDS
+    """How long a wait polls before it sleeps."""
+    launch: str = ""
+    """With `job`, it says which workers belong together."""
 
 
 def resolve_network(given: Network | None) -> Network:
@@ -115,7 +122,7 @@ def resolve(
     network: Network | None,
     timeout: float | None,
 ) -> Settings:
-    launch = environment.launch()
+    launch = launchers.launch()
     environment.allows_direct_kernels()  # A bad value is refused now, not at the first reduction.
     if coordinator is None and (coordinator := environment.text("RINGFOLD_COORDINATOR")) is None:
         raise SettingError(
@@ -136,9 +143,12 @@ def resolve(
     task = environment.integer("RINGFOLD_TASK") if task is None else task
     timeout = environment.number("RINGFOLD_TIMEOUT") if timeout is None else timeout
     default_name = f"{socket.gethostname()}:{os.getpid()}"
+    job = _name("job", _first(job, environment.text("RINGFOLD_JOB"), launch.job, "default"))
+    # A job that is elastic, or has a name or a size of its own, may span several launches.
+    is_launch = job == (launch.job or "default") and launch.workers == shared.workers
     return Settings(
         address,
-        _name("job", _first(job, environment.text("RINGFOLD_JOB"), launch.job, "default")),
+        job,
         _name("name", _first(name, environment.text("RINGFOLD_NAME"), default_name)),
         shared,
         resolve_network(network),
@@ -147,6 +157,8 @@ def resolve(
         None if task is None else _check_range("task", task, 0, 2**31 - 1),
         _devices(environment.integers("RINGFOLD_DEVICES") if devices is None else devices),
         environment.text("RINGFOLD_TRACE"),
+        _spin_seconds(),
+        launch.id[:MAX_NAME_LENGTH] if is_launch and not shared.elastic else "",
     )
 
 
@@ -169,7 +181,7 @@ def _job_settings(
     min_workers: int | None,
     on_loss: str,
     rings: Rings,
-    launch: environment.Launch,
+    launch: Launch,
 ) -> JobSettings:
     if min_workers is None:
         min_workers = environment.integer("RINGFOLD_MIN_WORKERS")
@@ -231,6 +243,15 @@ def _timeout(value: Any) -> float:
     ):
         raise SettingError(f"timeout must be a positive, finite number of seconds, not {value!r}")
     return float(value)
+
+
+def _spin_seconds() -> float:
+    seconds = environment.number("RINGFOLD_SPIN")
+    if seconds is not None and not 0 <= seconds <= _LONGEST_SPIN_SECONDS:
+        raise SettingError(
+            f"RINGFOLD_SPIN must be from 0 to {_LONGEST_SPIN_SECONDS:g} seconds, not {seconds:g}"
+        )
+    return DEFAULT_SPIN_SECONDS if seconds is None else seconds
 
 
 def _devices(ordinals: Any) -> tuple[int, ...]:

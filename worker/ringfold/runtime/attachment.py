@@ -1,147 +1,105 @@
-"""Entering a run and leaving it, for a job's group and for its subgroups alike."""
+"""Entering a run, for a job's group and for its subgroups alike."""
 
-import atexit
 import contextlib
-import os
-import secrets
-import sys
-import threading
 import time
+from collections.abc import Iterator
 from dataclasses import replace
 
+from ringfold.agreement import splitting
+from ringfold.agreement.splitting import Step
 from ringfold.process.settings import Settings
-from ringfold.runtime.dispatcher import Dispatcher
-from ringfold.runtime.engine import Engine
-from ringfold.runtime.point_to_point import PointToPoint
-from ringfold.runtime.snapshot import Snapshot
-from ringfold.runtime.traces import Trace
+from ringfold.runtime.enrolment import Endpoint, Enrolment
 from ringfold.transport import routes
-from ringfold.transport.listener import Listener
-from ringfold_protos.address import Address
 from ringfold_protos.errors import AttachError
-from ringfold_protos.protocol.messages import Hello, Parent
-
-# How long pending calls get when a group closes: in good order, and after an exception.
-_DRAIN_SECONDS = 10.0
-_DRAIN_AFTER_ERROR_SECONDS = 1.0
-_LONGEST_REASON = 300
-
-_open: set["Attachment"] = set()
+from ringfold_protos.protocol.messages import FailureKind, Parent
 
 
 class Attachment:
-    """One worker's place in one run. Subgroups share its data port, and close with it."""
+    """One worker's place in one run that has started, or that it is joining."""
 
-    def __init__(
-        self,
-        settings: Settings,
-        port: tuple[Listener, Address],
-        coordinator_ip: str,
-        deadline: float,
-        parent: "tuple[Attachment, Parent] | None" = None,
-    ) -> None:
-        self.settings = settings
-        self._port = port
-        self._coordinator_ip = coordinator_ip
-        self._parent = parent and parent[0]
-        self._children: set[Attachment] = set()
-        self._pid = os.getpid()
-        self._closing = threading.Lock()
-        hello = Hello(
-            settings.job,
-            secrets.randbits(63),
-            settings.name,
-            routes.host_identity(),
-            str(port[1]),
-            settings.shared,
-            settings.timeout,
-            settings.network.transport != "tcp",
-            settings.rank,
-            settings.task,
-            settings.devices,
-            parent and parent[1],
-        )
-        self._id = hello.id
-        self._trace = None
-        with contextlib.ExitStack() as unless_started:
-            if settings.trace_folder:
-                self._trace = Trace(settings.trace_folder, hello.job, hello.name, hello.id)
-                unless_started.callback(self._trace.close)
-            engine = Engine(settings, hello, port[0], coordinator_ip)
-            unless_started.callback(engine.leave, "an interrupted attach")
-            messages = PointToPoint(lambda: engine.snapshot, settings.timeout, self._trace)
-            port[0].on_message_link(hello.id, messages.accept)
-            unless_started.callback(messages.close, deadline=0)
-            unless_started.callback(port[0].dismiss, hello.id)
-            engine.await_start(deadline)
-            self.dispatcher = Dispatcher(engine, messages, self._trace)
-            unless_started.pop_all()
-        (self._parent._children if self._parent else _open).add(self)
-        try:
-            self._prove_links(engine.snapshot)
-        except BaseException as error:
-            self.close(error)
-            raise
+    def __init__(self, enrolment: Enrolment, *, is_subgroup: bool) -> None:
+        self.settings = enrolment.settings
+        self._enrolment = enrolment
+        with _closed_on_error(enrolment):
+            is_joiner = enrolment.engine.await_start()
+            self.dispatcher = enrolment.open_for_calls()
+            if is_joiner:
+                return  # It has no links to prove until its first sync.
+            outcome = self.dispatcher.run_opening_call()
+            if outcome.failure is not None and is_subgroup:
+                raise outcome.error("attach")
+            if outcome.failure is not None:
+                raise AttachError(f"attach: {outcome.failure.message}")
 
     @classmethod
     def attach(cls, settings: Settings) -> "Attachment":
         deadline = time.monotonic() + settings.timeout
         local_ip, coordinator_ip = routes.await_route(settings.coordinator, settings.timeout)
-        with contextlib.ExitStack() as unless_attached:
-            port = routes.open_data_port(settings.network, local_ip)
-            unless_attached.callback(port[0].close)
-            attachment = cls(settings, port, coordinator_ip, deadline)
-            unless_attached.pop_all()
-            return attachment
+        with contextlib.ExitStack() as unless_enrolled:
+            listener, address = routes.open_data_port(settings.network, local_ip)
+            unless_enrolled.callback(listener.close)
+            endpoint = Endpoint(listener, address, coordinator_ip)
+            enrolment = Enrolment(settings, endpoint, deadline - time.monotonic())
+            unless_enrolled.pop_all()
+        return cls(enrolment, is_subgroup=False)
 
     def subgroup(self, key: str, ranks: list[int]) -> "Attachment":
         """A child run of `ranks`, in that order. Only they call it, with one key."""
+        return Attachment(self._enrol(key, ranks), is_subgroup=True)
+
+    def split(self, key: str, ranks: list[int]) -> "Attachment | None":
+        """As `subgroup`, but with one outcome. Every member calls it, if only with no `ranks`."""
+        enrolment, child, problem = None, None, None
+        with contextlib.ExitStack() as unless_agreed:
+            for step in splitting.STEPS:
+                if step is Step.VOTE:
+                    self._vote(problem)
+                    continue
+                try:
+                    if step is Step.ENROL and ranks:
+                        enrolment = self._enrol(key, ranks)
+                        unless_agreed.enter_context(_closed_on_error(enrolment))
+                        enrolment.engine.await_enrolment()
+                    elif enrolment is not None:
+                        child = Attachment(enrolment, is_subgroup=True)
+                except Exception as error:
+                    problem = error
+        return child
+
+    def close(self, error: BaseException | None = None) -> None:
+        self._enrolment.close(error)
+
+    def _enrol(self, key: str, ranks: list[int]) -> Enrolment:
         plan, shared = self.dispatcher.plan, self.settings.shared
-        rank = self.dispatcher.place.rank
+        rank, timeout = self.dispatcher.place.rank, self._enrolment.engine.snapshot.timeout
         settings = replace(
             self.settings,
             job=f"{plan.job}/{plan.run_id[:8]}-{key}",
             shared=replace(shared, workers=len(ranks), min_workers=1 if shared.elastic else None),
+            timeout=max(timeout, self.settings.timeout),
             rank=ranks.index(rank),
             task=plan.members[rank].task,
             devices=plan.members[rank].devices,
         )
         parent = Parent(plan.run_id, tuple(plan.members[each].id for each in ranks))
-        deadline = time.monotonic() + settings.timeout
-        return Attachment(settings, self._port, self._coordinator_ip, deadline, (self, parent))
+        endpoint = self._enrolment.endpoint
+        return Enrolment(settings, endpoint, settings.timeout, (self._enrolment, parent))
 
-    def close(self, error: BaseException | None = None) -> None:
-        """`error` is what made the worker go, which the others are told."""
-        if os.getpid() != self._pid or not self._closing.acquire(blocking=False):
-            return
-        if isinstance(error, SystemExit) and not error.code:
-            error = None
-        for child in list(self._children):
-            child.close(error)
-        drain = _DRAIN_SECONDS if error is None else _DRAIN_AFTER_ERROR_SECONDS
-        reason = f"{type(error).__name__}: {error}".removesuffix(": ") if error else ""
-        reason = reason[:_LONGEST_REASON].encode(errors="backslashreplace").decode()
-        try:
-            self.dispatcher.close(reason, min(drain, self.settings.timeout))
-        finally:
-            (self._parent._children if self._parent else _open).discard(self)
-            self._port[0].dismiss(self._id)
-            if self._trace is not None:
-                self._trace.close()
-            if self._parent is None:
-                self._port[0].close()
-
-    def _prove_links(self, start: Snapshot) -> None:
-        if start.plan is None and start.ending is None:
-            return  # A late joiner has no links until its first sync.
-        outcome = self.dispatcher.run_opening_call()
-        if outcome.failure is not None and self._parent is not None:
-            raise outcome.error("attach")
-        if outcome.failure is not None:
-            raise AttachError(f"attach: {outcome.failure.message}")
+    def _vote(self, problem: Exception | None) -> None:
+        """Raises the same kind of error on every member, unless none had a problem."""
+        outcome = self.dispatcher.run_vote(problem)
+        failure = outcome.failure
+        if failure is not None and failure.kind is FailureKind.MISMATCH:
+            raise AttachError(f"split: a subgroup did not start, so {failure.message}") from problem
+        self.dispatcher.deliver("split", outcome)
+        if problem is not None:
+            raise AttachError(f"split: a subgroup did not start: {problem}") from problem
 
 
-@atexit.register
-def _close_all() -> None:
-    for attachment in list(_open):
-        attachment.close(getattr(sys, "last_value", None))
+@contextlib.contextmanager
+def _closed_on_error(enrolment: Enrolment) -> Iterator[None]:
+    try:
+        yield
+    except BaseException as error:
+        enrolment.close(error)
+        raise

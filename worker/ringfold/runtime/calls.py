@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ringfold.agreement.machine import ANY_MEMBERSHIP
+from ringfold.agreement.membership import ANY_MEMBERSHIP
 from ringfold.collectives.requests import OutOfDate, RankAndSize, Refused, Request, Round
 from ringfold.collectives.sync import State, sync_rounds
 from ringfold.lowering.transfers import Site

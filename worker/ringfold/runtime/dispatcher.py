@@ -1,12 +1,10 @@
 """The caller's side of a group: it turns values into calls, and outcomes into results or errors.
 
-Users' threads run this. Its only state is the cache, and what they know of the members: the plan
-that they last saw, and the one whose members they have acknowledged.
+Users' threads run this. Its only state is the cache, and what they know of the members.
 """
 
 import contextlib
 import functools
-import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any
@@ -14,21 +12,18 @@ from typing import Any
 from numpy import ndarray
 
 from ringfold import _native
-from ringfold.agreement.machine import ANY_MEMBERSHIP, Outcome
+from ringfold.agreement.membership import ANY_MEMBERSHIP, KnownMembers, Outcome
 from ringfold.collectives.reductions import AllReduceDevices
-from ringfold.collectives.requests import Attach, Message, RankAndSize, Request
+from ringfold.collectives.requests import Attach, Message, RankAndSize, Request, SplitVote
 from ringfold.collectives.sync import State, Sync, TreeState
 from ringfold.runtime.calls import Call, RefusedCall, SyncCall, out_of_date_call, without_data
-from ringfold.runtime.engine import Engine
 from ringfold.runtime.point_to_point import PointToPoint, Route
 from ringfold.runtime.prepared import MOST_CACHED, PreparedCall
 from ringfold.runtime.queue import CallQueue, Finished
-from ringfold.runtime.traces import Trace
 from ringfold.values.dtypes import Array, Spec
 from ringfold.values.out import Out
 from ringfold.values.tree import Structure, Tree, cache_key, flatten
 from ringfold_protos.errors import RingfoldError
-from ringfold_protos.protocol.messages import FailureKind
 from ringfold_protos.protocol.plan import Plan
 
 RequestFields = tuple[Any, ...]
@@ -46,37 +41,34 @@ class Dispatcher(_native.Dispatcher):
 
     `run(fields, x, out, name)` makes a blocking call, and is native: see python/calls.cc. `fence`,
     once a front end has set it, waits for the calls that this thread has made through that
-    framework's own queue.
+    framework's own queue. Given a deadline, it gives up then and raises nothing.
     """
 
-    def __init__(self, engine: Engine, messages: PointToPoint, trace: Trace | None) -> None:
-        super().__init__(engine.queue, _native.CallCache(MOST_CACHED))
-        self.queue = CallQueue(engine, trace)
+    def __init__(self, queue: CallQueue, own_id: int, messages: PointToPoint) -> None:
+        super().__init__(queue.native, _native.CallCache(MOST_CACHED))
+        self.queue = queue
         self.has_state = False
         """Whether a `sync` has returned."""
-        self._id = engine.id
+        self._id = own_id
         self._messages = messages
-        self._seen: Plan | None = None
-        """The plan of the last call that a caller saw finish. `_seen_epoch` is its epoch."""
-        self._acknowledged: Plan | None = None
-        """After the members change, calls that name ranks keep failing until the user has caught
-        `MembershipChangedError` or called `sync`. Either moves this plan on."""
+        self._members = KnownMembers()
+        """Native code knows the epoch that was last seen as `_seen_epoch`."""
 
     @property
     def is_member(self) -> bool:
         """False for a late joiner, until its first `sync`."""
-        return self._seen is not None
+        return self._members.seen is not None
 
     @property
     def plan(self) -> Plan:
-        if self._seen is None:
+        if (plan := self._members.seen) is None:
             self.queue.check_open()
             raise RingfoldError("this worker is joining a running job: its first call must be sync")
-        return self._seen
+        return plan
 
     @property
     def acknowledged_plan(self) -> Plan:
-        return self._acknowledged or self.plan
+        return self._members.acknowledged or self.plan
 
     @property
     def place(self) -> RankAndSize:
@@ -152,20 +144,31 @@ class Dispatcher(_native.Dispatcher):
 
     def run_opening_call(self) -> Outcome:
         outcome = self.queue.run(Call(without_data(Attach()), ANY_MEMBERSHIP))[1]
-        if outcome.plan is not None and outcome.failure is None:
-            self.deliver(Attach.word, outcome)
-            self._acknowledge(outcome.plan)
+        if outcome.failure is None:
+            self.deliver(Attach.word, outcome, acknowledges=True)
         return outcome
 
-    def deliver(self, label: str, outcome: Outcome) -> None:
-        plan, failure = outcome.plan, outcome.failure
-        if plan and plan.epoch > self._seen_epoch and (self.is_member or failure is None):
-            self._seen, self._seen_epoch = plan, plan.epoch
-        if failure is None:
+    def run_vote(self, problem: Exception | None) -> Outcome:
+        """The caller delivers the outcome."""
+        membership = self.acknowledged_plan.membership
+        if problem is None:
+            return self.queue.run(Call(without_data(SplitVote()), membership))[1]
+        return self.queue.run(RefusedCall(membership, SplitVote.word, problem))[1]
+
+    def deliver(self, label: str, outcome: Outcome, *, acknowledges: bool = False) -> None:
+        members = self._members
+        if outcome.plan is members.seen and outcome.failure is None and not acknowledges:
             return
-        if failure.kind is FailureKind.MEMBERSHIP and plan is not None:
-            self._acknowledge(plan)
-        raise outcome.error(label)
+        acknowledged = members.acknowledged
+        members.note(outcome, acknowledges=acknowledges)
+        if members.acknowledged is not acknowledged:
+            # Calls are prepared for a rank and a size, so new members need a new cache.
+            self._cache = _native.CallCache(MOST_CACHED)
+        if members.seen is not None:
+            self._seen_epoch = members.seen.epoch
+            self._messages.named_plan = members.seen
+        if outcome.failure is not None:
+            raise outcome.error(label)
 
     # Sync.
 
@@ -174,7 +177,7 @@ class Dispatcher(_native.Dispatcher):
             leaves, structure = flatten(value)
             prepared = self._prepared((Sync,), leaves, structure, root="state")
             tree = prepared.tree
-            if not self.has_state and self._acknowledged is not None:
+            if not self.has_state and self._members.acknowledged is not None:
                 tree.to_host(leaves)  # Refuses now what could not be sent later.
             target = None if out is None else Out(out, tree, [None] * len(leaves))
             if target is not None:
@@ -194,9 +197,9 @@ class Dispatcher(_native.Dispatcher):
         return self._run_sync(SyncCall(prepared, None, state, has_state=self.has_state))
 
     def _run_sync(self, call: SyncCall) -> Any:
-        value, _ = self.run_call(call)
+        value, outcome = self.queue.run(call)
+        self.deliver(call.label, outcome, acknowledges=True)
         self.has_state = True
-        self._acknowledge(self.plan)
         return value
 
     # Messages.
@@ -217,19 +220,10 @@ class Dispatcher(_native.Dispatcher):
         prepared = self._prepared((Message, sends), leaves, structure)
         return route, Call(prepared, ANY_MEMBERSHIP, leaves, out, name)
 
-    def close(self, reason: str, drain_seconds: float) -> None:
-        if self.fence is not None and not reason:
-            with contextlib.suppress(RuntimeError):  # A failed program must not keep it open.
-                self.fence()
-        deadline = time.monotonic() + drain_seconds
-        self.queue.drain(drain_seconds)
-        self._messages.close(deadline)
-        self.queue.stop(reason)
-
     def _prepared(
         self, fields: RequestFields, leaves: list[Any], structure: Structure, root: str = "x"
     ) -> PreparedCall:
-        cache, acknowledged = self._cache, self._acknowledged
+        cache, acknowledged = self._cache, self._members.acknowledged
         is_array = structure is None and leaves and type(leaves[0]) is ndarray
         shapes = leaves[0] if is_array else cache_key(leaves, structure)
         prepared: PreparedCall | None = cache.find(fields, shapes)
@@ -241,11 +235,5 @@ class Dispatcher(_native.Dispatcher):
         return prepared
 
     def _refuse(self, word: str, error: Exception) -> None:
-        if self._acknowledged is not None:
-            self.queue.submit(RefusedCall(self._acknowledged.membership, word, error))
-
-    def _acknowledge(self, plan: Plan) -> None:
-        """Calls are prepared for a rank and a size, so new members need a new cache."""
-        if self._acknowledged is None or plan.membership > self._acknowledged.membership:
-            self._acknowledged = plan
-            self._cache = _native.CallCache(MOST_CACHED)
+        if (acknowledged := self._members.acknowledged) is not None:
+            self.queue.submit(RefusedCall(acknowledged.membership, word, error))

@@ -5,7 +5,7 @@ everything here. Other threads only read `snapshot` and `post` events, which sto
 and are handled by that owner.
 """
 
-import collections
+import contextlib
 import functools
 import logging
 import threading
@@ -14,24 +14,27 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from ringfold import _native
-from ringfold.agreement.machine import Agreement, Outcome
+from ringfold.agreement.machine import Agreement, Input
+from ringfold.agreement.membership import Outcome
+from ringfold.agreement.states import State
+from ringfold.agreement.watch import Alarm, Waits
 from ringfold.collectives.requests import AttemptAborted
 from ringfold.control.session import Session
 from ringfold.lowering.transfers import Site
-from ringfold.lowering.tuning import SPIN_SECONDS, tuning_for
+from ringfold.lowering.tuning import tuning_for
 from ringfold.process.settings import Settings
 from ringfold.runtime.calls import Call
 from ringfold.runtime.executor import Executor
-from ringfold.runtime.monitor import Alarm, Monitor
 from ringfold.runtime.snapshot import Snapshot
 from ringfold.schedules.steps import Layout
-from ringfold.transport import dialing
 from ringfold.transport.credentials import Credentials
 from ringfold.transport.handshake import MESSAGE_EPOCH
 from ringfold.transport.linkset import LinkSet
 from ringfold.transport.listener import Listener
+from ringfold.transport.probes import Prober
 from ringfold_protos.protocol.messages import (
     STALE_SIGNATURE,
+    Answer,
     Cause,
     CoordinatorMessage,
     Failure,
@@ -39,20 +42,22 @@ from ringfold_protos.protocol.messages import (
     Hello,
     Leave,
     Probe,
+    Probed,
     Stall,
     Verdict,
-    Welcome,
 )
-from ringfold_protos.protocol.plan import Member, Plan
+from ringfold_protos.protocol.plan import Plan
+from ringfold_protos.protocol.timing import RunningClock
 from ringfold_protos.text import printable
 from ringfold_protos.topology import Topology
 
 logger = logging.getLogger("ringfold")
 
 _WAIT_SECONDS = 0.1
-_PROBE_SECONDS = 1.0
-# Beyond the timeout, the coordinator may need this many `--dead-after`s to give its verdict.
-_VERDICT_DEAD_AFTERS = 3
+_LONGEST_REASON = 300
+
+CLOSED = Failure(FailureKind.CLOSED, "the group is closed")
+WAITS = Waits(time.monotonic)
 
 
 @dataclass(frozen=True)
@@ -62,84 +67,100 @@ class Abort:
     reason: str
 
 
-Event = CoordinatorMessage | Alarm | Abort
-
-CLOSED = Failure(FailureKind.CLOSED, "the group is closed")
-
-
 class Engine:
     """One worker's part in one run: its state machine, its session and its links."""
 
-    def __init__(self, settings: Settings, hello: Hello, listener: Listener, coordinator_ip: str):
+    def __init__(
+        self,
+        settings: Settings,
+        hello: Hello,
+        listener: Listener,
+        coordinator_ip: str,
+        attach_seconds: float,
+    ) -> None:
         self.id = hello.id
-        self.queue = _native.CallQueue(SPIN_SECONDS, threading.main_thread().ident or 0)
-        self.snapshot = Snapshot()
+        self.queue = _native.CallQueue(settings.spin_seconds, threading.main_thread().ident or 0)
+        self.snapshot = Snapshot(settings.timeout)
         self.on_post: Callable[[], None] = lambda: None
         self._settings = settings
         self._listener = listener
         self._pump = self.queue.pump
-        self._inbox: collections.deque[Event] = collections.deque()
-        self._arrival = threading.Event()
-        self._welcome = Welcome()
+        self._inbox: dict[Input | Abort, None] = {}
+        """In order of arrival. An event that is already here is not added, which bounds it."""
+        self._arrival = threading.Lock()
+        """Each post releases it. Setting an `Event` from a signal's handler could deadlock."""
+        self._clock = RunningClock()
+        self._prober = Prober(self._report_probe)
         self._credentials: Credentials | None = None
-        self._dead_after = 0.0
         self._executor: Executor | None = None
+        self._lost: tuple[int, ...] = ()
         self._leave_reason = ""
         self._has_left = False
-        self._session = Session(
+        self.session = Session(
             settings.coordinator, coordinator_ip, settings.network, hello, self.post
         )
-        self._agreement = Agreement(settings.shared, self._session.send)
-        self._monitor = Monitor(
-            self.queue, lambda: self.snapshot, settings.timeout, self.post, self._session.send
-        )
-        self._session.start()
-        self._monitor.start()
+        self._agreement = Agreement(settings, self.session, WAITS, attach_seconds)
+        self.session.start()
 
-    def post(self, event: Event) -> None:
+    def post(self, event: CoordinatorMessage | Alarm | Abort) -> None:
         if isinstance(event, Stall):
             logger.warning("job %s: %s", printable(self._settings.job), event.message)
-            return
-        self._inbox.append(event)
-        self._pump.interrupt()
-        self._arrival.set()
-        self.on_post()
+        elif isinstance(event, Probe):
+            self._prober.start(event)
+        else:
+            self._inbox[event] = None
+            self._pump.interrupt()
+            with contextlib.suppress(RuntimeError):
+                self._arrival.release()
+            self.on_post()
+
+    def _report_probe(self, probe: Probe, target: int, answer: Answer) -> None:
+        links = self.snapshot.links
+        if answer is Answer.REFUSED and links and links.has_intact_link(target):
+            answer = Answer.NONE  # A firewall refuses too, but a death also closes the links.
+        self.session.send(Probed(probe.asked_at, target, answer))
 
     # The owner's side.
 
-    def await_start(self, deadline: float) -> None:
-        """Waits for the first plan, or to be told that this worker is a late joiner."""
+    def await_enrolment(self) -> None:
+        """Waits for a place in a lobby, and raises if it is refused."""
         agreement = self._agreement
-        while not (agreement.plan or agreement.ending or self._welcome.joins_run):
-            if time.monotonic() >= deadline:
-                agreement.end(Failure(FailureKind.REFUSED, self._why_no_start()))
+        while agreement.state is State.ATTACHING and not agreement.is_enrolled:
             self._await_event()
+        if agreement.ending is not None:
+            raise agreement.ending.error("attach")
+
+    def await_start(self) -> bool:
+        """Returns True for a late joiner, and else once there is a first plan or a refusal."""
+        self._await_while(State.ATTACHING)
+        return self._agreement.state is State.JOINING
 
     def perform(self, call: Call, status: int) -> Outcome:
         """`status` is how native code's own attempt at the call stopped."""
         agreement = self._agreement
         try:
             agreement.catch_up(self.queue.finished)
-            if agreement.plan is None:
-                self._await_admission(call)
+            if agreement.state is State.JOINING:
+                agreement.apply(call)
+                self._await_while(State.APPLYING)
             agreement.enter(call)
             self.queue.set_label(call.label)
             self.queue.set_counters(agreement.entered, agreement.finished)
-            while True:
-                if (signature := agreement.begin()) is not None:
+            while agreement.call is not None:
+                if agreement.state is State.READY:
                     try:
-                        self._attempt(call, signature, status)
+                        self._attempt(call, agreement.begin(), status)
                         return agreement.complete()
                     except AttemptAborted as abort:
                         self._freeze(abort)
                 status = _native.NOT_STARTED
-                self._await_verdict()
-                if outcome := agreement.take_outcome():
-                    self.poll()
-                    return outcome
+                self._await_while(State.AWAITING_VERDICT)
+            outcome = agreement.take_outcome()
+            self.poll()
+            return outcome
         except BaseException as error:
             # The others would otherwise wait for the rest of this call.
-            self.leave(f"{type(error).__name__} in call {agreement.entered} ({call.label})")
+            self.leave(reason_for(error, f" in call {agreement.entered} ({call.label})"))
             raise
         finally:
             self._publish()
@@ -164,9 +185,8 @@ class Engine:
         self._publish()
         if not self._has_left:
             self._has_left = True
-            self._monitor.stop()
             # In this order, peers hear why a link closed before they see it close.
-            self._session.close(Leave(self._agreement.finished, reason))
+            self.session.close(Leave(self._agreement.finished, reason))
             self._drop_links()
 
     def _publish(self) -> None:
@@ -178,40 +198,34 @@ class Engine:
         self.queue.set_gate(plan.epoch if plan else 0, last_call)
         self.queue.set_counters(agreement.entered, agreement.finished)
         links = executor.links if executor else None
-        self.snapshot = Snapshot(plan, agreement.ending, self._credentials, links)
+        self.snapshot = Snapshot(
+            agreement.timeout, plan, agreement.ending, self._credentials, links, self._lost
+        )
 
     # Events.
 
     def _drain(self) -> None:
         self._pump.clear_interrupt()
-        self._arrival.clear()
-        while self._inbox:
-            self._handle(self._inbox.popleft())
+        for event in list(self._inbox):
+            del self._inbox[event]
+            self._handle(event)
         self._publish()
 
-    def _handle(self, event: Event) -> None:
+    def _handle(self, event: Input | Abort) -> None:
         agreement = self._agreement
-        epoch = agreement.plan.epoch if agreement.plan else 0
-        if isinstance(event, Welcome):
-            self._welcome = event
-        elif isinstance(event, Abort):
+        if isinstance(event, Abort):
             self._leave_reason = event.reason
             agreement.end(CLOSED)
-        elif isinstance(event, Alarm):
-            is_current = agreement.is_running and event.call == agreement.entered
-            if event.epoch == epoch and (is_current or event.call is None):
-                agreement.freeze(event.cause, event.unreachable)
-        elif isinstance(event, Probe):
-            if event.epoch == epoch:
-                self._probe(event)
-        elif not isinstance(event, Stall):
-            agreement.receive(event)
-            if isinstance(event, Verdict) and event.plan and event.plan is agreement.plan:
-                self._enter_epoch(event, event.plan)
+            return
+        earlier = agreement.plan
+        agreement.receive(event)
+        if isinstance(event, Verdict):
+            self._lost = event.lost
+            if agreement.plan is not None and agreement.plan is not earlier:
+                self._enter_epoch(event, agreement.plan)
 
     def _enter_epoch(self, verdict: Verdict, plan: Plan) -> None:
-        self._dead_after = verdict.dead_after_seconds
-        self._credentials = Credentials(plan.run_id, verdict.secret, self._dead_after / 2)
+        self._credentials = Credentials(plan.run_id, verdict.secret, self._agreement.timing)
         self._listener.admit(plan.run_id, self.id, verdict.secret)
         self._listener.discard(
             lambda name: name.acceptor == self.id and MESSAGE_EPOCH < name.epoch < plan.epoch
@@ -221,23 +235,6 @@ class Engine:
             logger.warning(
                 "job %s: epoch %d has %d workers: %s", job, plan.epoch, size, verdict.reason
             )
-
-    def _probe(self, probe: Probe) -> None:
-        plan, executor = self._agreement.plan, self._executor
-        assert plan is not None
-
-        def try_port(member: Member) -> None:
-            if dialing.probe(member.address, _PROBE_SECONDS):
-                self.post(Alarm(probe.epoch, Cause.LINK, [member.id]))
-
-        hung_up = executor.links.hung_up_peers() if executor and executor.plan is plan else set()
-        if dead := hung_up.intersection(probe.suspects):
-            self._agreement.freeze(Cause.LINK, dead)
-        for member in plan.members:
-            if member.id in probe.suspects and member.id != self.id:
-                threading.Thread(
-                    target=try_port, args=[member], name="ringfold-probe", daemon=True
-                ).start()
 
     # Attempts.
 
@@ -259,17 +256,18 @@ class Engine:
             if self._pump.holds:
                 self._agreement.hold()
             self._drain()
-        if not self._agreement.is_running:
+        if not self._agreement.is_attempting:
             raise AttemptAborted(Cause.NOTICE)
 
     def _freeze(self, abort: AttemptAborted) -> None:
         agreement = self._agreement
-        if agreement.is_running:
+        if agreement.is_attempting:
             assert agreement.plan is not None
             if self._pump.holds:
                 agreement.hold()
             members = agreement.plan.members
-            agreement.freeze(abort.cause, [members[rank].id for rank in abort.suspects])
+            suspects = [members[rank].id for rank in abort.suspects]
+            agreement.freeze(abort.cause, suspects, abort.problem)
 
     def _follow_plan(self) -> Executor:
         plan, credentials = self._agreement.plan, self._credentials
@@ -289,50 +287,22 @@ class Engine:
 
     # Waiting.
 
+    def _await_while(self, state: State) -> None:
+        while self._agreement.state is state:
+            self._await_event()
+
     def _await_event(self) -> None:
-        self._arrival.wait(_WAIT_SECONDS)
+        if not self._inbox:
+            self._arrival.acquire(timeout=_WAIT_SECONDS)
+        WAITS.note()
         self._drain()
+        self._agreement.tick(self._clock.now())
 
-    def _await_admission(self, sync: Call) -> None:
-        agreement, timeout = self._agreement, self._settings.timeout
-        deadline = time.monotonic() + timeout
-        agreement.ask_to_join(sync)
-        while agreement.plan is None and agreement.ending is None:
-            if time.monotonic() >= deadline:
-                message = f"the run reached no sync within {timeout:g} s. Raise the timeout"
-                agreement.end(Failure(FailureKind.REFUSED, message))
-            self._await_event()
 
-    def _await_verdict(self) -> None:
-        agreement, timeout = self._agreement, self._settings.timeout
-        start, plan = time.monotonic(), agreement.plan
-        while agreement.is_frozen and agreement.call is not None:
-            if agreement.plan is not plan:
-                start, plan = time.monotonic(), agreement.plan
-            limit_seconds = timeout
-            if self._session.is_connected:
-                limit_seconds += timeout + _VERDICT_DEAD_AFTERS * self._dead_after
-            if time.monotonic() - start >= limit_seconds:
-                message = (
-                    f"the call met a fault, and the coordinator at {self._settings.coordinator} "
-                    f"did not settle it within {limit_seconds:g} s. Its outcome is unknown, and "
-                    "the group is closed. Bring the coordinator back, and restart the job"
-                )
-                agreement.end(Failure(FailureKind.COORDINATOR_LOST, message))
-            self._await_event()
-
-    def _why_no_start(self) -> str:
-        settings = self._settings
-        if not self._session.has_connected and self._session.last_error:
-            return (
-                f"no coordinator answered at {settings.coordinator} within {settings.timeout:g} s "
-                f"({self._session.last_error}). If it serves TLS, set RINGFOLD_TLS_CA"
-            )
-        return (
-            f"only {self._welcome.present} of the {settings.shared.workers} workers of job "
-            f"{settings.job!r} attached within {settings.timeout:g} s. Start the others with the "
-            "same job name and coordinator, or raise the timeout"
-        )
+def reason_for(error: BaseException, where: str = "") -> str:
+    """What the other workers are told of the error that made this one leave."""
+    reason = f"{type(error).__name__}{where}: {error}".removesuffix(": ")
+    return reason[:_LONGEST_REASON].encode(errors="backslashreplace").decode()
 
 
 topology_of = functools.lru_cache(maxsize=4)(Topology.parse)

@@ -1,102 +1,76 @@
-"""Watches a group's calls from the side, so that a healthy call never reads a clock.
+"""The thread that samples a group's calls for their `Watch`, and does the group's housekeeping.
 
-Its thread owns nothing of the engine's: it reads the native counters and the snapshot, and posts
-alarms.
+It owns nothing of the engine's: it reads the native counters and the snapshot, and posts alarms.
 """
 
 import threading
 import time
-from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from collections.abc import Callable
 
-from ringfold import _native
-from ringfold.runtime.snapshot import Snapshot
+from ringfold.agreement.watch import Alarm, Sample, Watch
+from ringfold.runtime.engine import WAITS, Engine
+from ringfold.runtime.point_to_point import PointToPoint
+from ringfold.transport.listener import Listener
 from ringfold.values import pool
-from ringfold_protos.protocol.messages import Cause, Progress
+from ringfold_protos.protocol.messages import Cause
+from ringfold_protos.protocol.timing import TICK_SECONDS, RunningClock, Timing
 
-_TICK_SECONDS = 0.25
-_TICKS_PER_HEARTBEAT = 4
-
-
-@dataclass(frozen=True)
-class Alarm:
-    """A reason to freeze `epoch`. With `call`, it lapses once that call is over."""
-
-    epoch: int
-    cause: Cause
-    unreachable: Collection[int] = ()
-    call: int | None = None
+# A tick that takes longer than this had to wait for the GIL.
+_PUNCTUAL_SECONDS = 1.5 * TICK_SECONDS
 
 
 class Monitor:
-    """Raises the alarm for a timeout or a cut link, and sends the heartbeats."""
-
     def __init__(
         self,
-        queue: _native.CallQueue,
-        snapshot: Callable[[], Snapshot],
-        timeout_seconds: float,
-        post: Callable[[Alarm], None],
-        send: Callable[[Progress], None],
+        engine: Engine,
+        messages: PointToPoint,
+        listener: Listener,
+        on_tick: Callable[[], None],
     ) -> None:
-        self._queue = queue
-        self._snapshot = snapshot
-        self._timeout_seconds = timeout_seconds
-        self._post = post
-        self._send = send
+        self._engine = engine
+        self._messages = messages
+        self._listener = listener
+        self._on_tick = on_tick
+        self._watch = Watch(WAITS)
+        self._clock = RunningClock()
         self._stopping = threading.Event()
-        self._thread = threading.Thread(target=self._watch, name="ringfold-monitor", daemon=True)
-
-    def start(self) -> None:
+        self._thread = threading.Thread(target=self._serve, name="ringfold-monitor", daemon=True)
         self._thread.start()
 
     def stop(self) -> None:
         self._stopping.set()
         self._thread.join()
 
-    def _watch(self) -> None:
-        queue, pump = self._queue, self._queue.pump
-        attempt, movement = _Unchanged(), _Unchanged()
-        ticks = 0
-        while not self._stopping.wait(_TICK_SECONDS):
-            snapshot, entered = self._snapshot(), queue.entered
-            in_call = queue.finished < entered
-            epoch = snapshot.plan.epoch if snapshot.plan else 0
-            call_seconds = attempt.seconds((epoch, entered, in_call))
-            stalled = movement.seconds((entered, in_call, pump.bytes_sent, pump.bytes_received))
-            if not in_call:
-                call_seconds = stalled = 0
-            elif call_seconds >= self._timeout_seconds:
-                self._post(Alarm(epoch, Cause.TIMEOUT, call=entered))
-            elif stalled and snapshot.links and (cut := snapshot.links.cut_peers()):
-                self._post(Alarm(epoch, Cause.LINK, cut, call=entered))
+    def _serve(self) -> None:
+        ticked_at = time.monotonic()
+        while not self._stopping.wait(TICK_SECONDS):
+            earlier, ticked_at = ticked_at, time.monotonic()
+            if ticked_at - earlier < _PUNCTUAL_SECONDS:
+                self._listener.acceptor.vouch_for_python(_PUNCTUAL_SECONDS)
+            if self._engine.snapshot.ending is None:
+                self._look()
+            self._messages.forget_departed_peers()
+            pool.pool.release_idle(pool.IDLE_SECONDS)
+            self._on_tick()
 
-            ticks += 1
-            if ticks % _TICKS_PER_HEARTBEAT == 0:
-                self._send(
-                    Progress(
-                        entered,
-                        queue.label,
-                        in_call,
-                        call_seconds,
-                        stalled,
-                        max(queue.finished, 0),
-                        pump.bytes_sent,
-                        pump.slept_seconds,
-                    )
-                )
-                pool.pool.release_idle(pool.IDLE_SECONDS)
-
-
-class _Unchanged:
-    """How long a sampled value has stayed the same."""
-
-    def __init__(self) -> None:
-        self._value: object = None
-        self._since = 0.0
-
-    def seconds(self, value: object) -> float:
-        now = time.monotonic()
-        if value != self._value:
-            self._value, self._since = value, now
-        return now - self._since
+    def _look(self) -> None:
+        engine, snapshot = self._engine, self._engine.snapshot
+        queue, pump = engine.queue, engine.queue.pump
+        sample = Sample(
+            snapshot.plan.epoch if snapshot.plan else 0,
+            queue.entered,
+            queue.finished,
+            queue.label,
+            pump.bytes_sent,
+            pump.bytes_received,
+            pump.slept_seconds,
+            self._messages.awaited_peers(),
+        )
+        timing = snapshot.credentials.timing if snapshot.credentials else Timing()
+        for due in self._watch.look(sample, snapshot.timeout, timing, self._clock.now()):
+            if isinstance(due, Alarm):
+                engine.post(due)
+            else:
+                engine.session.send(due)
+        if self._watch.is_stalled and snapshot.links and (cut := snapshot.links.cut_peers()):
+            engine.post(Alarm(sample.epoch, sample.entered, Cause.LINK, cut))

@@ -19,20 +19,22 @@ from dataclasses import dataclass
 from typing import Any
 
 from ringfold import _native
-from ringfold.agreement.machine import Outcome
+from ringfold.agreement.membership import Outcome
 from ringfold.collectives.requests import RankAndSize
-from ringfold.lowering.tuning import SPIN_SECONDS
+from ringfold.process.settings import Settings
 from ringfold.runtime.calls import Call
 from ringfold.runtime.engine import CLOSED
-from ringfold.runtime.queue import Finished
+from ringfold.runtime.queue import MOST_PENDING, Finished
 from ringfold.runtime.snapshot import Snapshot
 from ringfold.runtime.traces import Trace
-from ringfold.transport import dialing, health
+from ringfold.transport import descriptors, dialing, health
 from ringfold.transport.credentials import tune
 from ringfold.transport.handshake import MESSAGE_EPOCH, Connection
+from ringfold.transport.listener import Listener
 from ringfold_protos.errors import RingfoldError
 from ringfold_protos.protocol.messages import Failure, FailureKind
 from ringfold_protos.protocol.plan import Member, Plan
+from ringfold_protos.protocol.timing import Timing
 from ringfold_protos.text import printable
 
 MAX_TAG = 2**63 - 1
@@ -41,6 +43,7 @@ _SEGMENT = _native.SegmentShape(3, _native.MESSAGE_FRAME_BYTES)
 _TICK_SECONDS = 0.1
 # What a peer sent before it went may still be on its way, so its loss counts only after this long.
 _IN_FLIGHT_SECONDS = 1.0
+_STOP_SECONDS = 5.0
 _INTERRUPTED = Failure(FailureKind.CLOSED, "an earlier message with this tag was interrupted")
 
 _Channel = tuple[int, bool]
@@ -100,21 +103,32 @@ class _Pending:
     future: Future[Finished] | None = None
     watched_since: float | None = None
     peer_gone_since: float | None = None
-    prober: dialing.Prober | None = None
+    port: dialing.PortWatch | None = None
+    detector: health.CutDetector | None = None
 
 
 class PointToPoint:
     """A group's messages. It costs nothing until the first is sent or received."""
 
     def __init__(
-        self, snapshot: Callable[[], Snapshot], timeout: float, trace: Trace | None
+        self,
+        snapshot: Callable[[], Snapshot],
+        settings: Settings,
+        listener: Listener,
+        trace: Trace | None,
     ) -> None:
+        self.named_plan: Plan | None = None
+        """The plan by which callers name ranks."""
         self._snapshot = snapshot
-        self._timeout = timeout
+        self._settings = settings
+        self._listener = listener
         self._trace = trace
         self._lock = threading.RLock()
         self._messenger: _native.Messenger | None = None
         self._threads: list[threading.Thread] = []
+        self._peers: dict[int, float | None] = {}
+        """Those for which anything is kept, and since when no caller can name each."""
+        self._awaited_at: dict[int, float] = {}
         self._dialled: set[int] = set()
         self._sockets: dict[_Channel, list[socket.socket]] = {}
         """The last is the channel's link. Any before it are lost, and native code will say so."""
@@ -145,6 +159,8 @@ class PointToPoint:
     def start(self, route: Route, call: Call) -> Future[Finished]:
         future: Future[Finished] = Future()
         future.set_running_or_notify_cancel()
+        if len(self._unawaited) >= MOST_PENDING:
+            self._await_room()
         with self._lock:
             if failure := self._failures.get(route.stream):
                 future.set_result((None, self._outcome(route, call, failure, time.time_ns())))
@@ -158,7 +174,31 @@ class PointToPoint:
         """On the listener's thread."""
         self._connect((sender, False), connection, within_host=False)
 
-    def close(self, deadline: float) -> None:
+    @property
+    def is_idle(self) -> bool:
+        return not self._unawaited
+
+    def awaited_peers(self) -> tuple[int, ...]:
+        recently = time.monotonic() - 3 * _TICK_SECONDS
+        return tuple(peer for peer, at in self._awaited_at.copy().items() if at >= recently)
+
+    def forget_departed_peers(self) -> None:
+        """What a peer sent before it went can be received for as long as a caller can name it."""
+        plans, now = (self.named_plan, self._snapshot().plan), time.monotonic()
+        with self._lock:
+            for peer, since in list(self._peers.items()):
+                if any(plan is None or peer in plan.ranks for plan in plans):
+                    self._peers[peer] = None
+                elif since is None:
+                    self._peers[peer] = now
+                elif now - since >= 2 * _IN_FLIGHT_SECONDS and self._messenger is not None:
+                    self._messenger.forget(peer)
+                    self._failures = {k: v for k, v in self._failures.items() if k[0] != peer}
+                    self._dialled.discard(peer)
+                    self._awaited_at.pop(peer, None)
+                    del self._peers[peer]
+
+    def drain(self, deadline: float) -> None:
         with self._lock:
             futures = [each.future for each in self._unawaited.values() if each.future]
         if threading.current_thread() not in self._threads:
@@ -166,13 +206,15 @@ class PointToPoint:
         # Once a socket is closed, any answer from the receiver would discard what it still holds.
         while time.monotonic() < deadline and self._has_undelivered_bytes():
             time.sleep(dialing.POLL_SECONDS)
+
+    def close(self) -> None:
         with self._lock:
             self._is_closed = True
         if self._messenger is not None:
             self._messenger.stop()
         for thread in self._threads:
             if thread is not threading.current_thread():
-                thread.join()
+                thread.join(_STOP_SECONDS)  # A signal's handler may be holding the lock.
         with self._lock:
             while self._sockets:
                 self._close_oldest_socket(next(iter(self._sockets)))
@@ -180,11 +222,26 @@ class PointToPoint:
 
     # Transfers.
 
+    def _await_room(self) -> None:
+        deadline = time.monotonic() + self._timeout
+        while len(self._unawaited) >= MOST_PENDING:
+            if time.monotonic() >= deadline or threading.current_thread() in self._threads:
+                raise RingfoldError(
+                    f"the group is at its limit of {MOST_PENDING} pending messages. "
+                    "Wait for some before starting more"
+                )
+            time.sleep(dialing.POLL_SECONDS)
+
+    @property
+    def _timeout(self) -> float:
+        """A message's timeout evicts nobody, so a worker's own counts if it is the longer."""
+        return max(self._settings.timeout, self._snapshot().timeout)
+
     def _transfer(
         self, route: Route, call: Call, *, is_awaited: bool
     ) -> tuple[_native.Messenger, _native.Transfer]:
         messenger, peer = self._messenger, route.peer.id
-        if messenger is None or (route.sends and peer not in self._dialled):
+        if messenger is None or peer not in (self._dialled if route.sends else self._peers):
             messenger = self._open(route)
         summary = call.prepared.collective.signature.summary(call.name)
         arrays = call.inputs if route.sends else call.outputs or []
@@ -225,13 +282,18 @@ class PointToPoint:
         assert snapshot.plan is not None and snapshot.credentials is not None
         pending.watched_since = pending.watched_since or now
         is_evicted = snapshot.ending is not None and snapshot.ending.kind is FailureKind.EVICTED
-        if is_evicted or route.peer.id not in snapshot.plan.ranks:
+        if is_evicted or route.peer.id in snapshot.lost or route.peer.id not in snapshot.plan.ranks:
             pending.peer_gone_since = pending.peer_gone_since or now
-        links = self._sockets.get(route.channel, [])[-1:]
+        self._peers.setdefault(route.peer.id)
+        self._awaited_at[route.peer.id] = now
+        links, timing = self._sockets.get(route.channel, [])[-1:], snapshot.credentials.timing
+        if links and (pending.detector is None or pending.detector.connection is not links[0]):
+            pending.detector = health.CutDetector(links[0])
 
         if pending.peer_gone_since and now - pending.peer_gone_since >= _IN_FLIGHT_SECONDS:
             self._close_channel(route, snapshot.ending or route.lost("is no longer a member"))
-        elif links and health.is_cut(links[0], snapshot.credentials.cut_after_seconds):
+        elif pending.detector and pending.detector.is_cut(timing.dead_after + timing.backoff):
+            # A message cannot run again as a collective does, so its link is given up much later.
             self._close_stream(route, route.lost("has been cut off"), pending.transfer)
         elif now - pending.watched_since >= self._timeout:
             late = f"{printable(route.peer.name)} did not take its part within {self._timeout:g} s"
@@ -241,9 +303,17 @@ class PointToPoint:
             with contextlib.suppress(RingfoldError):  # Closing ends the transfer too.
                 self._open(route)
         elif not links:
-            pending.prober = pending.prober or dialing.Prober(route.peer.address)
-            if pending.prober.finds_port_closed() and route.channel not in self._sockets:
-                self._close_channel(route, route.lost("has died, left or been cut off"))
+            self._watch_for_dialer(pending)
+
+    def _watch_for_dialer(self, pending: _Pending) -> None:
+        route = pending.route
+        pending.port = pending.port or dialing.PortWatch(route.peer.address)
+        try:
+            self._listener.check_descriptors()
+        except descriptors.OutOfDescriptorsError as error:
+            self._close_stream(route, Failure(FailureKind.CLOSED, str(error)), pending.transfer)
+        if pending.port.finds_port_closed() and route.channel not in self._sockets:
+            self._close_channel(route, route.lost("has died, left or been cut off"))
 
     def _close_stream(self, route: Route, failure: Failure, *awaited: _native.Transfer) -> None:
         """A later message with that tag would be paired with the wrong call, so none may follow."""
@@ -266,6 +336,7 @@ class PointToPoint:
     def _open(self, route: Route) -> _native.Messenger:
         with self._lock:
             messenger = self._started_messenger()
+            self._peers.setdefault(route.peer.id)
             if route.sends and route.peer.id not in self._dialled:
                 self._start_thread("ringfold-dial", self._dial, route)
                 self._dialled.add(route.peer.id)
@@ -275,7 +346,7 @@ class PointToPoint:
         if self._is_closed:
             raise RingfoldError(CLOSED.message)
         if self._messenger is None:
-            self._messenger = _native.Messenger(SPIN_SECONDS)
+            self._messenger = _native.Messenger(self._settings.spin_seconds)
             self._start_thread("ringfold-messages", self._finish_unawaited, self._messenger)
         return self._messenger
 
@@ -294,21 +365,27 @@ class PointToPoint:
         try:
             connection = credentials.dial(me, peer, MESSAGE_EPOCH, 0, _SEGMENT.bytes, check_abort)
         except OSError as error:
-            unreachable = route.lost(f"has died, left or been cut off ({error.strerror})")
-            self._close_channel(route, CLOSED if self._is_closed else unreachable)
+            failure = route.lost(f"has died, left or been cut off ({error.strerror})")
+            if descriptors.ran_out(error):
+                cause = descriptors.OutOfDescriptorsError.create(error.errno)
+                failure = Failure(FailureKind.CLOSED, str(cause))
+            self._close_channel(route, CLOSED if self._is_closed else failure)
         else:
             self._connect(route.channel, connection, within_host=me.host == peer.host)
 
     def _connect(self, channel: _Channel, connection: Connection, *, within_host: bool) -> None:
-        link = connection.socket
+        link, credentials = connection.socket, self._snapshot().credentials
         with self._lock, connection.lending_segment():
             try:
-                tune(link, within_host=within_host)
+                self._peers.setdefault(channel[0])
+                tune(link, credentials.timing if credentials else Timing(), within_host=within_host)
                 messenger = self._started_messenger()
                 messenger.connect(*channel, link.fileno(), connection.segment, _SEGMENT)
                 self._sockets.setdefault(channel, []).append(link)
-            except (OSError, RuntimeError, ValueError, RingfoldError):
+            except (OSError, RuntimeError, ValueError, RingfoldError) as error:
                 link.close()  # The peer then sees a lost link, and so does this end.
+                failure = Failure(FailureKind.CLOSED, f"the link could not be used: {error}")
+                self._failures.setdefault(channel, CLOSED if self._is_closed else failure)
                 if self._messenger is not None:
                     self._messenger.close(*channel)
 

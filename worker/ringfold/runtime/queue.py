@@ -10,14 +10,18 @@ from concurrent.futures import Future, wait
 from typing import Any
 
 from ringfold import _native
-from ringfold.agreement.machine import Outcome
+from ringfold.agreement.membership import Outcome
 from ringfold.process.forking import kept_from_children
 from ringfold.runtime.calls import Call
 from ringfold.runtime.engine import Abort, Engine
 from ringfold.runtime.traces import Trace
 from ringfold_protos.errors import RingfoldError
 
+MOST_PENDING = 65_536
+"""A group's asynchronous calls, and again its messages. A caller with more waits for room."""
+
 _STOP_SECONDS = 5.0
+_ROOM_SECONDS = 0.01
 
 Finished = tuple[Any, Outcome]
 """A call's value, or None after a failure, and its outcome."""
@@ -35,11 +39,14 @@ class CallQueue:
         self._refusal: str | None = None
         self._thread: threading.Thread | None = None
         self._has_left = False
+        self._is_woken = False
         engine.on_post = self._wake
         kept_from_children(self)
 
     def run(self, call: Call, status: int | None = None) -> Finished:
         """`status` is given if native code has already made its attempt, on this thread."""
+        if status is None or status == _native.QUEUED:
+            self.check_not_interrupting()
         future = None
         try:
             if status is None:
@@ -58,6 +65,8 @@ class CallQueue:
 
     def submit(self, call: Call) -> Future[Finished]:
         self.check_open()
+        while len(self._pending) >= MOST_PENDING:
+            self._await_room()
         future: Future[Finished] = Future()
         future.set_running_or_notify_cancel()  # The other workers count on it, so none may cancel.
         if call.prepared.plan is not self._engine.snapshot.plan and self.native.try_take_turn():
@@ -89,22 +98,49 @@ class CallQueue:
         if self._refusal is not None:
             raise RingfoldError(self._refusal)
 
-    def drain(self, seconds: float) -> None:
+    def check_not_interrupting(self) -> None:
+        """A thread that has the turn would wait for ever for a call that is queued behind it."""
+        if self.native.has_turn:
+            raise RingfoldError(
+                "this thread is already in a call of this group, which a signal's handler has "
+                "interrupted. Let the handler set a flag, and make the call from the main program"
+            )
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._pending
+
+    def drain(self, deadline: float) -> None:
         """Refuses new calls, and gives those that were made a bounded time."""
         with self._lock:
             self._refuse("the group is closed")
             pending = list(self._pending)
-        if threading.current_thread() is not self._thread:
-            wait(pending, seconds)
+        if self._may_wait:
+            wait(pending, max(deadline - time.monotonic(), 0))
 
     def stop(self, reason: str) -> None:
-        """After `drain`: leaves the run, and fails the calls that are still pending."""
+        """Leaves the run, and fails the calls that are still pending."""
+        with self._lock:
+            self._refuse("the group is closed")
         self._engine.post(Abort(reason))
-        if self._thread is not None and self._thread is not threading.current_thread():
+        if self._thread is not None and self._may_wait:
             self._thread.join(_STOP_SECONDS)
 
     def disown(self) -> None:
         self._refuse("the group belongs to the parent process: a forked child cannot use it")
+
+    @property
+    def _may_wait(self) -> bool:
+        """A future's callback or a signal's handler may itself be holding up the queue."""
+        return threading.current_thread() is not self._thread and not self.native.has_turn
+
+    def _await_room(self) -> None:
+        self.check_open()
+        self.check_not_interrupting()
+        if threading.current_thread() is self._thread:
+            self._serve_one()
+        else:
+            time.sleep(_ROOM_SECONDS)
 
     def _refuse(self, reason: str) -> None:
         self._refusal = reason
@@ -124,7 +160,9 @@ class CallQueue:
     def _wake(self) -> None:
         with self._lock:
             self._start_thread()
-        self.native.wake()
+            was_woken, self._is_woken = self._is_woken, True
+        if not was_woken:
+            self.native.wake()
 
     def _start_thread(self) -> None:
         if self._thread is None:
@@ -138,6 +176,7 @@ class CallQueue:
     def _serve_one(self) -> None:
         task, status = self.native.serve()
         if task is None:
+            self._is_woken = False
             try:
                 self._has_left = self._engine.poll()
             finally:

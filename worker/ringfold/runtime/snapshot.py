@@ -10,8 +10,12 @@ from ringfold_protos.protocol.plan import Plan
 
 @dataclass(frozen=True)
 class Snapshot:
+    timeout: float
+    """The run's, once it has started."""
     plan: Plan | None = None
     ending: Failure | None = None
     """What every call raises from now on."""
     credentials: Credentials | None = None
     links: LinkSet | None = None
+    lost: tuple[int, ...] = ()
+    """The members that the latest verdict went without. One that ends a run changes no plan."""

@@ -11,7 +11,7 @@ import threading
 import time
 from typing import Any
 
-from ringfold.agreement.machine import Outcome
+from ringfold.agreement.membership import Outcome
 from ringfold.process.environment import SettingError
 from ringfold.runtime.calls import Call
 

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from ringfold.api.attaching import attach as attach_group
 from ringfold.api.group import Group
 from ringfold.control.private_coordinator import PrivateCoordinator
-from ringfold.process import environment
+from ringfold.process import environment, launchers
 from ringfold.process.settings import Network
 from ringfold.transport import routes
 from ringfold_protos.address import Address
@@ -30,7 +30,7 @@ def attach(store: Any, rank: int, size: int, timeout: float, suffix: str = "") -
     if not is_named:
         keys.set(f"place/{rank}", json.dumps([routes.host_identity(), _address_towards(store)]))
     if rank == 0:
-        job = environment.text("RINGFOLD_JOB") or environment.launch().job
+        job = environment.text("RINGFOLD_JOB") or launchers.launch().job
         meeting = {"job": (job or f"torch-{secrets.token_hex(4)}") + suffix}
         try:
             if not is_named:

@@ -76,7 +76,7 @@ def connect(address: Address, timeout_seconds: float, check_abort: CheckAbort) -
     raise failure
 
 
-def probe(
+def obstacle_to(
     address: str, timeout_seconds: float, check_abort: CheckAbort = lambda: None
 ) -> OSError | None:
     """What keeps a connection to a peer from opening, if anything does."""
@@ -87,7 +87,7 @@ def probe(
     return None
 
 
-class Prober:
+class PortWatch:
     """For a worker that waits to be dialled: asks now and then if the dialer is still there."""
 
     _FIRST_PAUSE_SECONDS = 0.2
@@ -101,7 +101,7 @@ class Prober:
     def finds_port_closed(self, check_abort: CheckAbort = lambda: None) -> bool:
         if time.monotonic() < self._due:
             return False
-        obstacle = probe(self._address, self._FIRST_PAUSE_SECONDS, check_abort)
+        obstacle = obstacle_to(self._address, self._FIRST_PAUSE_SECONDS, check_abort)
         self._pause_seconds = min(2 * self._pause_seconds, self._LONGEST_PAUSE_SECONDS)
         self._due = time.monotonic() + self._pause_seconds
         return isinstance(obstacle, ConnectionRefusedError)
@@ -124,13 +124,14 @@ def _shake_hands(
     check_abort: CheckAbort,
 ) -> bool:
     """Returns whether the acceptor took the offered segment."""
+    detector = health.CutDetector(connection)
 
     def read(size: int) -> bytes:
         data = b""
         while len(data) < size:
             while not _is_ready(connection, select.POLLIN):
                 check_abort()
-                if health.is_cut(connection, timeout_seconds):
+                if detector.is_cut(timeout_seconds):
                     raise TimeoutError(errno.ETIMEDOUT, "the peer stopped answering")
             if not (part := connection.recv(size - len(data))):
                 raise ConnectionResetError(errno.ECONNRESET, "the peer hung up")

@@ -5,29 +5,61 @@ its full socket a fault, so it is not used.
 """
 
 import fcntl
+import math
 import select
 import socket
 import struct
 import sys
 import termios
+import time
+
+from ringfold_protos.protocol.timing import Timing
 
 # From struct tcp_info: retransmits, probes and last_ack_recv.
 _TCP_INFO = struct.Struct("=2xBB52xI")
+# Linux allows no more, and no longer pause.
+_MOST_KEEPALIVES, _LONGEST_KEEPALIVE_SECONDS = 127, 32767
 
 
-def is_cut(connection: socket.socket, seconds: float) -> bool:
-    """Whether what this end sends has gone unacknowledged, though repeated, for `seconds`."""
-    try:
-        info = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
-    except OSError:
-        return False  # Its owner has closed it.
-    retransmits, unanswered_probes, unheard_ms = _TCP_INFO.unpack(info)
-    return bool(max(retransmits, unanswered_probes) >= 2 and unheard_ms >= seconds * 1000)
+def keep_alive(connection: socket.socket, timing: Timing) -> None:
+    """Gives an idle link something to leave unanswered, and keeps it in a NAT's table.
+
+    The kernel itself gives up only much later, since an outage is harmless while nobody waits.
+    """
+    pause = min(math.ceil(timing.dead_after / 4), _LONGEST_KEEPALIVE_SECONDS)
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, pause)
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, pause)
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, _MOST_KEEPALIVES)
+
+
+class CutDetector:
+    """Ask it again and again. The kernel's own time since the last acknowledgement includes idle
+    time, so this times the silence from when it first sees a packet repeated."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self.connection = connection
+        self._since: float | None = None
+
+    def is_cut(self, seconds: float) -> bool:
+        """Whether what this end sends has gone unacknowledged, though repeated, for `seconds`."""
+        now = time.monotonic()
+        try:
+            info = self.connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
+        except OSError:
+            return False  # Its owner has closed it.
+        retransmits, unanswered_probes, unheard_ms = _TCP_INFO.unpack(info)
+        repeats: int = max(retransmits, unanswered_probes)
+        if not repeats or self._since is None or unheard_ms / 1000 < now - self._since:
+            self._since = now if repeats else None
+        return repeats >= 2 and self._since is not None and now - self._since >= seconds
 
 
 def has_hung_up(connection: socket.socket) -> bool:
+    if (descriptor := connection.fileno()) < 0:
+        return True
     poller = select.poll()
-    poller.register(connection, select.POLLRDHUP)
+    poller.register(descriptor, select.POLLRDHUP)
     return bool(poller.poll(0))
 
 

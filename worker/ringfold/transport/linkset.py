@@ -1,14 +1,14 @@
 """The links of one epoch's collectives, opened as programs first need them.
 
-The thread that owns the pump owns the set. Any thread may call `cut_peers`.
+The thread that owns the pump owns the set. Any thread may call `has_intact_link`,
+and one other `cut_peers`.
 """
 
-import errno
 import socket
 from collections.abc import Iterable
 
 from ringfold import _native
-from ringfold.transport import dialing, health
+from ringfold.transport import descriptors, dialing, health
 from ringfold.transport.credentials import Credentials, tune
 from ringfold.transport.handshake import Connection, LinkName
 from ringfold.transport.listener import Listener
@@ -55,6 +55,7 @@ class LinkSet:
         self._segment_shape = segment_shape
         self._sockets: dict[int, socket.socket] = {}
         """It is replaced and never changed, so that other threads can read it."""
+        self._detectors: dict[int, health.CutDetector] = {}
 
     def open(self, keys: Iterable[int], check_abort: dialing.CheckAbort) -> None:
         # Dialling needs only the peer's listener thread, so it comes before any waiting.
@@ -63,18 +64,23 @@ class LinkSet:
             connection = (self._dial if dials else self._await)(key, check_abort)
             self._sockets = self._sockets | {key: connection.socket}
             with connection.lending_segment():
-                tune(connection.socket, within_host=self._peer(key).host == self._me.host)
+                within_host = self._peer(key).host == self._me.host
+                tune(connection.socket, self._credentials.timing, within_host=within_host)
                 descriptor, shape = connection.socket.fileno(), self._segment_shape
                 self._pump.add_link(key, descriptor, connection.segment, shape, dials)
 
-    def cut_peers(self) -> set[int]:
+    def cut_peers(self) -> tuple[int, ...]:
         """The ids of the members whose links have stopped carrying anything."""
-        seconds, links = self._credentials.cut_after_seconds, self._sockets.items()
-        return {self._peer(key).id for key, link in links if health.is_cut(link, seconds)}
+        cut = set()
+        for key, link in self._sockets.items():
+            detector = self._detectors.setdefault(key, health.CutDetector(link))
+            if detector.is_cut(self._credentials.timing.cut):
+                cut.add(self._peer(key).id)
+        return tuple(cut)
 
-    def hung_up_peers(self) -> set[int]:
-        links = self._sockets.items()
-        return {self._peer(key).id for key, link in links if health.has_hung_up(link)}
+    def has_intact_link(self, member: int) -> bool:
+        links = (link for key, link in self._sockets.items() if self._peer(key).id == member)
+        return not all(map(health.has_hung_up, links))
 
     def close(self) -> None:
         self._pump.drop_links()
@@ -92,18 +98,19 @@ class LinkSet:
                 self._me, self._peer(key), epoch, _channel_of(key), offered, check_abort
             )
         except OSError as error:
-            if error.errno in (errno.EMFILE, errno.ENFILE):
-                raise  # The fault is this process's, and its user must hear of it.
+            if descriptors.ran_out(error):
+                raise descriptors.OutOfDescriptorsError.create(error.errno) from None
             raise Unreachable(rank_of(key)) from error
 
     def _await(self, key: int, check_abort: dialing.CheckAbort) -> Connection:
         peer, run_id = self._peer(key), self._credentials.run_id
         name = LinkName(run_id, self._plan.epoch, peer.id, self._me.id, _channel_of(key))
-        prober, has_gone = dialing.Prober(peer.address), False
+        port, has_gone = dialing.PortWatch(peer.address), False
         # It looks once more after a refusal, since the peer may have dialled just before it went.
         while (connection := self._listener.take(name, dialing.POLL_SECONDS)) is None:
             if has_gone:
                 raise Unreachable(rank_of(key))
             check_abort()
-            has_gone = prober.finds_port_closed(check_abort)
+            self._listener.check_descriptors()
+            has_gone = port.finds_port_closed(check_abort)
         return connection

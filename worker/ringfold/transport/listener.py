@@ -1,8 +1,9 @@
 """A worker's one data port.
 
-Its thread owns the handshakes under way and never blocks on one, so a stray connection delays
-nobody. Finished links wait under a lock until a call takes them. Those of `send` and `recv` are
-handed over at once, since a message may come before its `recv`.
+A native thread accepts connections and answers probes. This module's thread owns the handshakes
+under way and never blocks on one, so a stray connection delays nobody. Finished links wait under a
+lock until a call takes them. Those of `send` and `recv` are handed over at once, since a message
+may come before its `recv`.
 """
 
 import contextlib
@@ -16,12 +17,15 @@ import time
 from collections.abc import Callable, Generator, Iterable
 from dataclasses import dataclass
 
+from ringfold import _native
 from ringfold.process.forking import kept_from_children
-from ringfold.transport import handshake, segments
+from ringfold.transport import descriptors, handshake, segments
 from ringfold.transport.handshake import Connection, LinkName
 
 HANDSHAKE_SECONDS = 5.0
-_MOST_HANDSHAKES = 256
+_MOST_HANDSHAKES = 1024
+# A process may be out of descriptors for a moment without harm.
+_STARVED_SECONDS = 1.0
 
 _Steps = Generator[None, None, None]
 
@@ -44,6 +48,8 @@ class Listener:
         self._ready: dict[LinkName, Connection] = {}
         self._message_receivers: dict[int, Callable[[int, Connection], None]] = {}
         self._handshakes: dict[int, _Handshake] = {}
+        self.acceptor = _native.Acceptor(self._socket.fileno(), HANDSHAKE_SECONDS)
+        kept_from_children(self)
         self._thread = threading.Thread(target=self._serve, name="ringfold-listener", daemon=True)
         self._thread.start()
 
@@ -68,7 +74,13 @@ class Listener:
             for name in list(filter(unwanted, self._ready)):
                 self._ready.pop(name).close()
 
+    def check_descriptors(self) -> None:
+        """For whoever waits for a link: raises if this process cannot accept one."""
+        if self.acceptor.starved_seconds >= _STARVED_SECONDS:
+            raise descriptors.OutOfDescriptorsError.create()
+
     def dismiss(self, member: int) -> None:
+        self.acceptor.remove_member(member)
         with self._changed:
             self._secrets = {key: s for key, s in self._secrets.items() if key[1] != member}
             self._message_receivers.pop(member, None)
@@ -79,17 +91,22 @@ class Listener:
             return
         self._wake_sender.shutdown(socket.SHUT_RDWR)
         self._thread.join()
+        self.acceptor.stop()
         for descriptor in list(self._handshakes):
             self._drop(descriptor)
         self.discard(lambda _: True)
         for each in (self._socket, self._wake_receiver, self._wake_sender):
             each.close()
 
+    def disown(self) -> None:
+        self.acceptor.disown()
+
     def _serve(self) -> None:
+        arrivals = self.acceptor.ready_descriptor
         while True:
             poller = select.poll()
             readers = [d for d, shake in self._handshakes.items() if not shake.awaits_secret]
-            for descriptor in (self._socket.fileno(), self._wake_receiver.fileno(), *readers):
+            for descriptor in (arrivals, self._wake_receiver.fileno(), *readers):
                 poller.register(descriptor, select.POLLIN)
             # Taken first, so that time spent waiting for the GIL counts against no dialer.
             now = time.monotonic()
@@ -101,16 +118,10 @@ class Listener:
                     self._advance(descriptor)
                 if shake.deadline <= now and descriptor in self._handshakes:
                     self._drop(descriptor)
-            if self._socket.fileno() in ready:
-                self._accept()
+            for descriptor in self.acceptor.take() if arrivals in ready else ():
+                self._begin(kept_from_children(socket.socket(fileno=descriptor)))
 
-    def _accept(self) -> None:
-        try:
-            connection = kept_from_children(self._socket.accept()[0])
-        except OSError as error:
-            if error.errno in (errno.EMFILE, errno.ENFILE):
-                time.sleep(0.05)  # The port stays readable until a descriptor is free.
-            return
+    def _begin(self, connection: socket.socket) -> None:
         if len(self._handshakes) >= _MOST_HANDSHAKES:
             self._drop(next(iter(self._handshakes)))
         connection.setblocking(False)

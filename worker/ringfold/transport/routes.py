@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 from ringfold.process.settings import Network, port_range
-from ringfold.transport import dialing
+from ringfold.transport import descriptors, dialing
 from ringfold.transport.listener import Listener
 from ringfold_protos.address import Address
 from ringfold_protos.errors import AttachError
@@ -38,6 +38,9 @@ def await_route(coordinator: Address, timeout: float) -> tuple[str, str]:
             ) as probe:
                 return probe.getsockname()[0], probe.getpeername()[0]
         except OSError as error:
+            if descriptors.ran_out(error):
+                cause = descriptors.OutOfDescriptorsError.create(error.errno)
+                raise AttachError(f"attach: {cause.strerror}") from None
             waited = time.monotonic() - start
             if waited >= timeout:
                 raise AttachError(

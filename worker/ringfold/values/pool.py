@@ -1,17 +1,38 @@
 """Where results come from. A buffer returns when the last array that views it is gone."""
 
-import os
+import contextlib
+from collections.abc import Iterator
 
 from ringfold import _native
+from ringfold.process import memory
 from ringfold.values.dtypes import Array, Spec
 
-IDLE_LIMIT_BYTES = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 8
-IDLE_LIMIT_ON_NEW_SIZE_BYTES = min(256 << 20, IDLE_LIMIT_BYTES)
 IDLE_SECONDS = 10.0
+_SHARE_OF_MEMORY = 8
+_IDLE_LIMIT_ON_NEW_SIZE_BYTES = 256 << 20
 
-pool = _native.Pool(IDLE_LIMIT_BYTES, IDLE_LIMIT_ON_NEW_SIZE_BYTES)
+pool = _native.Pool(0, 0)
 pool.serve_results()
+_users: set[object] = set()
 
 
 def allocate(spec: Spec) -> Array:
     return _native.allocate(spec.shape, spec.dtype)
+
+
+@contextlib.contextmanager
+def keeping_buffers() -> Iterator[None]:
+    """Each open group is inside this. With none, the pool keeps no idle buffer."""
+    _users.add(user := object())
+    _set_limits()
+    try:
+        yield
+    finally:
+        _users.remove(user)
+        _set_limits()
+
+
+def _set_limits() -> None:
+    limit = memory.limit_bytes() // _SHARE_OF_MEMORY
+    limit = limit if _users else 0
+    pool.set_limits(limit, min(limit, _IDLE_LIMIT_ON_NEW_SIZE_BYTES))

@@ -13,11 +13,11 @@ from dataclasses import dataclass, replace
 from ringfold.cli.launch.child import Child, relay, say
 from ringfold.control.client import fetch_status
 from ringfold.control.private_coordinator import PrivateCoordinator
-from ringfold.process import environment
+from ringfold.process import environment, launchers
 from ringfold.process.settings import Network, resolve_network
 from ringfold_protos.address import Address
 from ringfold_protos.errors import RingfoldError
-from ringfold_protos.protocol.status import Status
+from ringfold_protos.protocol.status import EndedRun, Status
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 _OTHER_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
@@ -27,6 +27,8 @@ _ASK_SECONDS = 0.5
 _REPORT_SECONDS = 2.0
 _STOP_SECONDS = 10.0
 _AFTER_FAILURE_SECONDS = 3.0
+# The coordinator takes a killed worker for gone only when it has not called back.
+_ENDING_SECONDS = 3.0
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,13 @@ def supervise(job: Job) -> int:
         return supervisor.run()
 
 
+def _last_run(status: Status | None) -> EndedRun | None:
+    """The run that ended last, unless another is still going."""
+    if status is None or any(job.state not in ("starting", "ended") for job in status.jobs):
+        return None
+    return status.ended[-1] if status.ended else None
+
+
 def _executable(command: Sequence[str]) -> list[str]:
     first = command[0]
     if first.endswith(".py"):
@@ -89,7 +98,9 @@ class _Supervisor:
         self._running: dict[Child, int] = {}
         self._replacements: set[Child] = set()
         self._failed: dict[Child, int] = {}
-        self._successes = 0
+        self._names: dict[Child, str] = {}
+        self._successes: set[str] = set()
+        """The names of those that have exited with status 0."""
         self._stop_signal: int | None = None
         self._ask_at = 0.0
 
@@ -101,12 +112,13 @@ class _Supervisor:
                 if not self._outlives(child, rank):
                     return self._fail()
             if self._only_stragglers_remain():
-                return 0
+                self.kill_all()
+                self._running.clear()
             time.sleep(_POLL_SECONDS)
         if self._stop_signal is not None:
             self._await_all(_STOP_SECONDS)
             return 128 + self._stop_signal if self._running or self._failed else 0
-        return 0 if self._successes else self._fail()
+        return self._fail() if self._failed and not self._has_finished() else 0
 
     def kill_all(self) -> None:
         for child in self._running:
@@ -144,7 +156,7 @@ class _Supervisor:
             "PYTHONUNBUFFERED": "1",
         }
         child = Child(self._command, os.environ | variables)
-        self._running[child] = rank
+        self._running[child], self._names[child] = rank, variables["RINGFOLD_NAME"]
         child.relay_output(f"[{label}] " if self._job.marks_output else "")
         return child
 
@@ -153,7 +165,7 @@ class _Supervisor:
         for child in [child for child in self._running if child.has_exited()]:
             status, rank = child.finish(), self._running.pop(child)
             if status == 0:
-                self._successes += 1
+                self._successes.add(self._names[child])
             else:
                 self._failed[child] = rank
                 yield child, rank
@@ -166,24 +178,44 @@ class _Supervisor:
         if self._job.min_workers is None:
             say(failure)
             return False
-        if len(self._replacements) < self._job.restarts and not self._successes:
+        status = self._status()
+        if (last := _last_run(status)) and last.finishers:
+            say(f"{failure}, but the run has finished")
+            return True
+        if len(self._replacements) < self._job.restarts:
             say(f"{failure}; starting a replacement")
             self._replacements.add(self._start(rank, len(self._replacements) + 1))
             return True
-        has_enough = len(self._running) + self._successes >= self._job.min_workers
-        goes_on = has_enough and (self._successes > 0 or self._has_started())
+        # With no answer from the coordinator, the run may well have started.
+        has_started = not status or status.ended or any(j.state != "starting" for j in status.jobs)
+        goes_on = self._has_enough() and bool(has_started or self._successes)
         say(
             f"{failure}; the others carry on" if goes_on else f"{failure}, and the job cannot go on"
         )
         return goes_on
 
+    def _has_enough(self) -> bool:
+        return len(self._running) + len(self._successes) >= (self._job.min_workers or 0)
+
+    def _has_finished(self) -> bool:
+        """For an elastic job, once all its workers here have exited and some have failed.
+
+        A worker that exited with status 0 may only have left early, so the run's end decides.
+        """
+        deadline = time.monotonic() + _ENDING_SECONDS
+        while (status := self._status()) and status.jobs and time.monotonic() < deadline:
+            time.sleep(_POLL_SECONDS)
+        if not self._has_enough():
+            return False
+        if (last := _last_run(status)) is None:
+            return True  # The run goes on with other launchers' workers, or there never was one.
+        # Workers that chose their own names, or another launcher's, can only be counted.
+        ours = set(last.finishers).intersection(self._names.values())
+        return bool(ours & self._successes if ours else last.finishers)
+
     def _only_stragglers_remain(self) -> bool:
         """Whether the job is over, and its replacements wait for a run that will never start."""
-        if (
-            not self._successes
-            or not self._running
-            or not self._replacements >= self._running.keys()
-        ):
+        if not (self._successes and self._running and self._replacements >= self._running.keys()):
             return False
         if time.monotonic() < self._ask_at:
             return False
@@ -191,13 +223,8 @@ class _Supervisor:
         status = self._status()
         return status is not None and [job.state for job in status.jobs] == ["starting"]
 
-    def _has_started(self) -> bool:
-        """Whether a run has begun, even if it is already over. With no answer, it may have."""
-        status = self._status()
-        return not status or bool(status.ended) or any(j.state != "starting" for j in status.jobs)
-
     def _status(self) -> Status | None:
-        name = environment.text("RINGFOLD_JOB") or environment.launch().job or "default"
+        name = environment.text("RINGFOLD_JOB") or launchers.launch().job or "default"
         try:
             status = fetch_status(
                 self._coordinator, self._network, name if self._job.coordinator else ""
