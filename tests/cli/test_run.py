@@ -166,3 +166,25 @@ def test_an_elastic_job_that_cannot_go_on_fails(script, when):
     path = script("\n".join([*lines, "group.sync(0)"]))
     minimum = 1 if when == "before" else 2
     assert ringfold("run", "-n", 2, "--min-workers", minimum, path).returncode == 9
+
+
+@pytest.mark.parametrize("crash", ["raise RuntimeError", "os._exit(1)", "sys.exit(1)"])
+def test_one_workers_early_exit_does_not_make_a_failed_job_a_success(script, crash):
+    path = script(f"""
+        group = ringfold.attach()
+        if group.rank == 1:
+            sys.exit(0)
+        group.barrier()
+        {crash}
+    """)
+    assert ringfold("run", "-n", 2, "--min-workers", 1, path).returncode == 1
+
+
+def test_a_worker_that_is_killed_after_the_last_call_fails_no_elastic_job(script):
+    path = script("""
+        with ringfold.attach() as group:
+            if group.rank == 1:
+                time.sleep(0.3)
+                os._exit(9)
+    """)
+    assert ringfold("run", "-n", 2, "--min-workers", 1, path).returncode == 0

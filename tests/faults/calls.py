@@ -1,6 +1,8 @@
 """Each worker contributes its own power of two, so a sum spells out who is in it."""
 
 import contextlib
+import ctypes
+import os
 import socket
 
 import numpy as np
@@ -23,6 +25,22 @@ def break_links(group):
     for link in list(sockets_of(group).values()):
         with contextlib.suppress(OSError):
             link.shutdown(socket.SHUT_RDWR)
+
+
+def reset_connections(_=None):
+    """As when a NAT forgets this process: every connection goes, the coordinator's included."""
+    for descriptor in map(int, os.listdir("/proc/self/fd")):
+        with contextlib.suppress(OSError):
+            borrowed = socket.socket(fileno=descriptor)
+            try:
+                if borrowed.family != socket.AF_UNIX and borrowed.getpeername():
+                    borrowed.shutdown(socket.SHUT_RDWR)
+            finally:
+                borrowed.detach()
+
+
+def hold_gil(seconds):
+    ctypes.PyDLL(None).sleep(seconds)
 
 
 def await_state(cluster, team, state):

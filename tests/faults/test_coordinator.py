@@ -1,15 +1,17 @@
 """A coordinator that is away, comes back, or has lost its store."""
 
 import contextlib
+import fcntl
 import resource
 import shutil
+import signal
 import sqlite3
 
 import pytest
 
-from ringfold import AttachError, CoordinatorLostError
-from ringfold_server.store import FILE_NAME, Store
-from tests.faults.calls import assert_all, await_state, roll_call
+from ringfold import AttachError, CoordinatorLostError, EvictedError, WorkerLostError
+from ringfold_server.store import FILE_NAME, LOCK_NAME, Store, StoreError
+from tests.faults.calls import assert_all, await_state, hold_gil, roll_call
 from tests.support import ROOT
 from tests.support.cluster import wait_until
 from tests.support.commands import assert_one_line_refusal, ringfold
@@ -74,6 +76,40 @@ def test_ended_runs_are_pruned(cluster, coordinator):
 
 def test_a_store_has_one_coordinator(coordinator):
     assert_one_line_refusal(serve_from(coordinator.state_dir), "another coordinator")
+
+
+def test_the_stores_lock_is_of_the_kind_that_nfs_shows_to_other_hosts(tmp_path):
+    with (tmp_path / LOCK_NAME).open("w") as another_hosts:
+        fcntl.flock(another_hosts, fcntl.LOCK_EX)
+        with pytest.raises(StoreError, match="another coordinator"):
+            Store(tmp_path)
+
+
+def test_a_restart_evicts_no_worker_that_holds_the_gil(cluster):
+    def busy_then_sum(group):
+        hold_gil(6 * group.rank)
+        return roll_call(group)
+
+    coordinator = cluster.own_coordinator("--dead-after", 1)
+    team = cluster.team(2)
+    team.run(roll_call)
+    team.start(busy_then_sum)
+    coordinator.kill()
+    coordinator.start()
+    assert team.results() == [3, 3]
+
+
+def test_an_evicted_worker_is_told_so_after_its_runs_end_and_a_restart(cluster):
+    coordinator = cluster.own_coordinator("--dead-after", 1)
+    survivor, sleeper = team = cluster.team(2)
+    sleeper.signal(signal.SIGSTOP)
+    assert_all(team[:1].attempt(lambda group: group.barrier()), WorkerLostError, "w1 was silent")
+    survivor.run(lambda group: group.close())
+    wait_until(lambda: not coordinator.jobs())
+    coordinator.kill()
+    coordinator.start()
+    sleeper.signal(signal.SIGCONT)
+    assert_all(team[1:].attempt(lambda group: group.barrier()), EvictedError, "silent")
 
 
 def test_a_full_disk_stops_it_before_anyone_hears_an_unstored_verdict(cluster, coordinator):

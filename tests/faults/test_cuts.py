@@ -1,12 +1,14 @@
 """Links that silently stop carrying anything, between network namespaces."""
 
+import time
+
 import pytest
 
-from ringfold import AttachError, EvictedError, Network
+from ringfold import AttachError, EvictedError, Network, WorkerLostError
 from ringfold.control.client import fetch_status
 from ringfold_protos.address import Address
 from tests.faults.calls import assert_all, roll_call
-from tests.support.cluster import wait_until
+from tests.support.cluster import Team, wait_until
 from tests.support.commands import needs_hosts
 from tests.support.hosts import SWITCH_ADDRESS, Hosts
 
@@ -66,3 +68,44 @@ def test_a_loopback_address_is_refused_across_hosts(cluster, hosts, team):
     network = Network(advertise="127.0.0.1")
     late = cluster.attach(namespace=hosts.switch, job=team.job, min_workers=1, network=network)
     assert_all([late.outcome()], AttachError, "RINGFOLD_ADVERTISE")
+
+
+def test_an_outage_just_short_of_dead_after_evicts_nobody(hosts, team):
+    def sum_and_pass_on(group):
+        group.send(group.rank, (group.rank + 1) % 3)
+        return group.recv(0, (group.rank - 1) % 3), roll_call(group)
+
+    team.run(sum_and_pass_on)
+    time.sleep(1.5)  # The time for which a link was idle must not count as silence.
+    with hosts.unplugged(2):
+        team.start(sum_and_pass_on)
+        time.sleep(1.6)
+    assert team.results() == [(2, 7), (0, 7), (1, 7)]
+
+
+def test_an_idle_link_outlasts_a_brief_loss_and_is_found_once_dead(hosts, team):
+    team.run(lambda group: group.send(0, 0) if group.rank else group.recv(0, 1))
+    time.sleep(2)
+    with hosts.unplugged(1):
+        team.start(lambda group: (roll_call(group), group.epoch))
+        time.sleep(0.7)
+    assert team.results() == [(7, 1)] * 3
+    hosts.deafen(0, hosts.addresses[1])
+    assert_all(team[:1].attempt(lambda group: group.recv(0, 1)), WorkerLostError, "cut off")
+
+
+def test_joiners_that_cannot_reach_the_veterans_go_however_many_they_are(cluster, hosts):
+    def sync(group):
+        return group.sync(0), group.members
+
+    team = cluster.team(2, lambda rank: {"namespace": hosts.names[0]}, min_workers=1)
+    team.run(sync)
+    hosts.deafen(0, hosts.addresses[1])
+    options = {"namespace": hosts.names[1], "job": team.job, "min_workers": 1}
+    joiners = Team(cluster.attach(**options) for _ in range(3))
+    joiners.results()
+    joiners.start(sync)
+    while not all(joiner.has_answered() for joiner in joiners):
+        time.sleep(0.5)  # A long step, in which they all arrive.
+        assert team.run(sync) == [(0, ("w0", "w1"))] * 2
+    assert_all(joiners.outcomes(), EvictedError, "kept losing its link")

@@ -1,9 +1,8 @@
-"""Addresses, strays, waiting, exits, forks, leaks and stale state."""
+"""Addresses, strays, waiting, exits, forks and stale state."""
 
 import contextlib
-import gc
+import multiprocessing
 import os
-import re
 import signal
 import socket
 import subprocess
@@ -17,8 +16,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-import ringfold
-from ringfold import AttachError, Network, RingfoldError, Rings, WorkerLostError
+from ringfold import AttachError, Network, Rings, WorkerLostError
 from ringfold.transport import dialing, handshake, segments
 from ringfold_protos.address import Address
 from tests.faults.calls import assert_all, await_state, break_links, roll_call
@@ -199,32 +197,15 @@ time.sleep(60)
     assert process.communicate()[1] == ""
 
 
-def test_many_attaches_and_closes_leak_nothing(cluster):
-    address, job = cluster.coordinator.address, cluster.new_job()
+def test_a_fork_leaves_the_parents_sockets_as_they_were(cluster):
+    def fork(_):
+        socket.setdefaulttimeout(60)
+        ours, _theirs = multiprocessing.Pipe()
+        if (child := os.fork()) == 0:
+            os._exit(socket.getdefaulttimeout() != 60)
+        return os.waitpid(child, 0)[1], os.get_blocking(ours.fileno())
 
-    def cycles(_, rank, count):
-        for _ in range(count):
-            with pytest.raises(RingfoldError):
-                ringfold.attach(address, job=f"{job}/{rank}", workers=2, timeout=0.02)
-            with ringfold.attach(address, job=job, workers=2, rank=rank) as group:
-                group.split(0).all_reduce_async(np.ones(99_999)).result()
-                group.recv(0, 0) if rank else group.send(1, 1)
-                group.barrier()
-
-    def held(_):
-        gc.collect()
-        mappings = re.findall("ringfold-link", Path("/proc/self/maps").read_text())
-        return len(os.listdir("/proc/self/fd")), threading.active_count(), len(mappings)
-
-    def held_after(count):
-        Team(worker.start(cycles, rank, count) for rank, worker in enumerate(team)).results()
-        return team[0].run(held)
-
-    team = [cluster.worker(), cluster.worker()]
-    at_first = held_after(2)
-    held_after(15)
-    wait_until(lambda: all(np.less_equal(team[0].run(held), at_first)), 10)
-    wait_until(lambda: not cluster.coordinator.jobs(job))
+    assert cluster.team(1).run(fork) == [(0, True)]
 
 
 def test_a_waiting_place_lasts_only_as_long_as_its_worker(cluster):

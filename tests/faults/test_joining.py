@@ -1,3 +1,5 @@
+import time
+
 import jax
 import numpy as np
 
@@ -77,3 +79,29 @@ def test_a_joiner_whose_run_ends_first_is_told(cluster):
     late = joiner(cluster, team, "w2").start(lambda group: group.sync(0))
     team.run(lambda group: group.close())
     assert_all([late.outcome()], AttachError, "the run ended")
+
+
+def test_a_joiner_adopts_the_runs_timeout(cluster):
+    team = cluster.team(2, min_workers=2)
+    team.run(sync_until, 2)
+    team.start(sync_until, 3)
+    late = joiner(cluster, team, "w2", timeout=1.5)
+    late.start(lambda group: (group.sync(state(0)), group.barrier(), group.members)[-1])
+    team.results()
+    time.sleep(3)  # The veterans write a checkpoint.
+    team.run(lambda group: group.barrier())
+    assert late.result() == ("w0", "w1", "w2")
+
+
+def test_a_state_that_cannot_be_sent_costs_only_the_joiner(cluster):
+    def sync_a_deleted_array(group):
+        (weights := jax.numpy.ones(3)).delete()
+        return group.sync(weights) is weights, group.size
+
+    team = cluster.team(2, min_workers=2)
+    team.run(lambda group: group.sync(jax.numpy.ones(3)).shape)
+    late = joiner(cluster, team, "w2").start(lambda group: group.sync(jax.numpy.ones(3)))
+    while not late.has_answered():
+        assert team.run(sync_a_deleted_array) == [(True, 2)] * 2
+    assert_all([late.outcome()], AttachError, "could not be sent the state: w0 raised", "deleted")
+    assert team.run(roll_call) == [3, 3]

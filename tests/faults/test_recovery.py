@@ -1,6 +1,5 @@
 """Dead, frozen and late workers, and links that break."""
 
-import ctypes
 import os
 import signal
 import threading
@@ -16,7 +15,7 @@ from ringfold import (
     WorkerLostError,
 )
 from ringfold.lowering import tuning
-from tests.faults.calls import assert_all, await_state, break_links, own_bit, roll_call
+from tests.faults.calls import assert_all, await_state, break_links, hold_gil, own_bit, roll_call
 from tests.support.cluster import wait_until
 
 
@@ -118,7 +117,7 @@ def test_a_frozen_worker_is_evicted_and_may_attach_again(cluster):
 def test_a_peer_that_holds_the_gil_and_stops_reading_is_only_late(cluster):
     def busy_then_receive(group):
         if group.rank:
-            ctypes.PyDLL(None).sleep(4)
+            hold_gil(4)
         return group.broadcast(np.full(2**23, group.rank + 1)).min(), group.epoch
 
     cluster.own_coordinator("--dead-after", 1)

@@ -26,7 +26,10 @@ def awkward(rank, count):
 
 def digests(group, make):
     options = [{}, {"op": "mean"}, {"op": Reducer(jnp.logaddexp)}, {"compress": "bf16"}]
-    totals = (group.all_reduce(make(group.rank, n), **each) for each in options for n in SIZES)
+    options += [{"op": "max"}, {"compress": "int8"}]
+    totals = [group.all_reduce(make(group.rank, n), **each) for each in options for n in SIZES]
+    for dtype in (jnp.bfloat16, np.complex64):
+        totals.append(group.all_reduce(make(group.rank, 3000).astype(dtype)).view(np.uint8))
     return [hashlib.sha256(total).hexdigest() for total in totals]
 
 

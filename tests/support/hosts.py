@@ -1,5 +1,6 @@
 """Separate hosts on one machine: network namespaces, joined by a bridge in one more."""
 
+import contextlib
 import os
 import shutil
 import subprocess
@@ -49,6 +50,15 @@ class Hosts:
 
     def mend(self, host):
         self._run(host, "nft", "flush ruleset")
+
+    @contextlib.contextmanager
+    def unplugged(self, host):
+        """Its packets vanish both ways, and no kernel is told."""
+        self._ip(self.switch, f"link set port{host} nomaster")
+        try:
+            yield
+        finally:
+            self._ip(self.switch, f"link set port{host} master eth0")
 
     def limit(self, rate):
         for host in range(len(self.names)):

@@ -1,8 +1,18 @@
 """What tests need of a group that its public face does not show."""
 
 import contextlib
+import gc
+import os
+from pathlib import Path
 
 from ringfold.api.group import attachment_of
+
+
+def resources(_=None):
+    """This process's descriptors, threads and segments of shared memory."""
+    gc.collect()
+    counts = (len(os.listdir(f"/proc/self/{folder}")) for folder in ("fd", "task"))
+    return *counts, Path("/proc/self/maps").read_text().count("ringfold-link")
 
 
 def native_queue(group):

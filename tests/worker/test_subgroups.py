@@ -1,6 +1,15 @@
 """`split`: calls among some of the workers."""
 
+import contextlib
+import signal
+from unittest import mock
+
 import pytest
+
+from ringfold import AttachError, WorkerLostError
+from ringfold.control import session
+from ringfold.runtime.engine import Engine
+from tests.faults.calls import assert_all
 
 
 @pytest.fixture(scope="module")
@@ -25,3 +34,29 @@ def test_a_subgroup_splits_again_and_may_leave_workers_out(team):
         return None
 
     assert team.run(nested) == [None, [1, 2], [1, 2], [3]]
+
+
+def test_a_split_that_fails_on_one_worker_fails_on_all_and_the_next_works(team):
+    def split_twice(group):
+        refusal = mock.patch.object(session, "open_channel", side_effect=OSError("no channel"))
+        with refusal if group.rank == 3 else contextlib.nullcontext():
+            failure = pytest.raises(AttachError, group.split, group.rank % 2 or None)
+        return "no channel" in str(failure.value), group.split(group.rank % 2).size
+
+    assert team.run(split_twice) == [(True, 2)] * 4
+
+
+@pytest.mark.parametrize("min_workers", [None, 1])
+@pytest.mark.parametrize("step", ["__init__", "await_enrolment", "await_start"])
+def test_a_kill_inside_split_has_one_outcome(cluster, step, min_workers):
+    def split(group):
+        if group.rank == 3:
+            setattr(Engine, step, lambda *_: signal.raise_signal(signal.SIGKILL))
+        half = group.split(group.rank % 2)
+        return half.barrier() or half.members
+
+    found = cluster.team(4, min_workers=min_workers).start(split)[:3].outcomes()
+    if min_workers:
+        assert found == [("w0", "w2"), ("w1",), ("w0", "w2")]
+    else:
+        assert_all(found, WorkerLostError, "split", "w3 died")

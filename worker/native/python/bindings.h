@@ -19,6 +19,7 @@ void bind_calls(nb::module_& m);
 void bind_jit_calls(nb::module_& m);
 void bind_messenger(nb::module_& m);
 void bind_acceptor(nb::module_& m);
+void bind_interrupts(nb::module_& m);
 
 // arrays.cc. Arrays are NumPy's, and whoever uses their memory keeps a reference to them.
 

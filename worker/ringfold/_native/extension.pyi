@@ -237,6 +237,9 @@ class JitRegistration:
     @property
     def number(self) -> int: ...
 
+def watch_interrupts() -> None: ...
+def unhandled_interrupt_seconds() -> float: ...
+
 # The data port.
 
 PROBE_MAGIC: bytes

@@ -12,6 +12,7 @@ import jax
 from jax._src import callback, core, dispatch, effects
 from jax.interpreters import mlir
 
+from ringfold import _native
 from ringfold.runtime import enrolment
 from ringfold.runtime.queue import CallQueue
 
@@ -88,6 +89,7 @@ def _unpoisoned_token(tokens: Any, effect: Any, *arguments: Any, **options: Any)
     skips, and so pair different calls. So a program is dispatched once the last has finished.
     """
     if effect is ORDER:
+        _native.watch_interrupts()
         for queue in traced_queues:
             queue.check_not_interrupting()  # The program may run on another thread.
         await_programs()

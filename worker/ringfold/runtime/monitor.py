@@ -3,12 +3,14 @@
 It owns nothing of the engine's: it reads the native counters and the snapshot, and posts alarms.
 """
 
+import signal
 import threading
 import time
 from collections.abc import Callable
 
+from ringfold import _native
 from ringfold.agreement.watch import Alarm, Sample, Watch
-from ringfold.runtime.engine import WAITS, Engine
+from ringfold.runtime.engine import WAITS, Abort, Engine
 from ringfold.runtime.point_to_point import PointToPoint
 from ringfold.transport.listener import Listener
 from ringfold.values import pool
@@ -17,6 +19,7 @@ from ringfold_protos.protocol.timing import TICK_SECONDS, RunningClock, Timing
 
 # A tick that takes longer than this had to wait for the GIL.
 _PUNCTUAL_SECONDS = 1.5 * TICK_SECONDS
+_UNHANDLED_INTERRUPT_SECONDS = 0.5
 
 
 class Monitor:
@@ -49,9 +52,17 @@ class Monitor:
                 self._listener.acceptor.vouch_for_python(_PUNCTUAL_SECONDS)
             if self._engine.snapshot.ending is None:
                 self._look()
+                self._answer_ctrl_c()
             self._messages.forget_departed_peers()
             pool.pool.release_idle(pool.IDLE_SECONDS)
             self._on_tick()
+
+    def _answer_ctrl_c(self) -> None:
+        """For a main thread that is blocked on a jitted call's result. See python/interrupts.cc."""
+        is_unhandled = _native.unhandled_interrupt_seconds() >= _UNHANDLED_INTERRUPT_SECONDS
+        would_raise = signal.getsignal(signal.SIGINT) is signal.default_int_handler
+        if is_unhandled and would_raise and self._watch.is_stalled:
+            self._engine.post(Abort(f"KeyboardInterrupt in {self._engine.queue.label}"))
 
     def _look(self) -> None:
         engine, snapshot = self._engine, self._engine.snapshot
