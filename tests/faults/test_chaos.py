@@ -1,112 +1,69 @@
-"""Training on real processes, under random kills, rejoins, freezes and coordinator restarts."""
+"""Training on real processes, under several random faults at a time."""
 
-import itertools
-import json
+import contextlib
+import os
 import random
-import signal
-import time
 
-import numpy as np
 import pytest
 
-import ringfold
+from tests.support.chaos import DEAD_AFTER, DEAF_HOST, SLOTS, Faults, Job, held_by
 from tests.support.cluster import wait_until
+from tests.support.hosts import SWITCH_ADDRESS, Hosts, can_make_hosts
 
-SLOTS = 4
-DEAD_AFTER = 1.5
-
-
-def train(_, address, slot, transport, journal, stop):
-    """Each step's gradient is the worker's power of two, times the step's own factor."""
-    options = {"workers": SLOTS, "min_workers": 1, "network": ringfold.Network(transport)}
-    ramp = np.arange(1, 70_000)
-    with (
-        ringfold.attach(address, name=f"{slot} {journal.name}", timeout=60, **options) as group,
-        journal.open("w", buffering=1) as lines,
-    ):
-        state = {"step": 0, "weights": np.zeros_like(ramp)}
-        while True:
-            state = group.sync(state)
-            factor = state["step"] % 7 + 1
-            total, stops = group.all_reduce(((factor << slot) * ramp, int(stop.exists())))
-            members = sum(1 << int(name.split()[0]) for name in group.members)
-            assert np.array_equal(total, members * factor * ramp), "a wrong sum"
-            weights = state["weights"] + total
-            assert np.array_equal(weights, weights[0] * ramp), "a wrong state"
-            print(json.dumps([state["step"], group.members, int(weights[0])]), file=lines)
-            state = {"step": state["step"] + 1, "weights": weights}
-            if stops:
-                return
+# Allocators keep some of what they are given back.
+SLACK_MIB = 8
 
 
-class Run:
-    def __init__(self, cluster, folder):
-        self.cluster, self.folder = cluster, folder
-        self.lives = itertools.count()
-        self.workers, self.journals = {}, {}
-
-    def start(self, slot):
-        self.journals[slot] = self.folder / f"{next(self.lives)}.journal"
-        transport, address = ("auto", "tcp")[slot == 0], self.cluster.coordinator.address
-        arguments = address, slot, transport, self.journals[slot], self.folder / "stop"
-        self.workers[slot] = self.cluster.worker().start(train, *arguments)
-
-    def await_steps(self, slots):
-        """Each of these workers finishes another step, or is replaced if it has been evicted."""
-        for slot in slots:
-            before = self.written(slot)
-            while wait_until(lambda s=slot, n=before: self.news(s, n)) == "ended":
-                assert isinstance(error := self.workers[slot].outcome(), ringfold.EvictedError), (
-                    error
-                )
-                self.workers[slot].kill()
-                self.start(slot)
-                before = 0
-
-    def news(self, slot, before):
-        return "ended" if self.workers[slot].has_answered() else self.written(slot) > before
-
-    def written(self, slot):
-        return self.journals[slot].stat().st_size if self.journals[slot].exists() else 0
+@pytest.fixture
+def job(cluster, tmp_path):
+    """Where namespaces cannot be made, there are no outages and no unreachable joiners."""
+    with Hosts(4) if can_make_hosts() else contextlib.nullcontext() as hosts:
+        where = {"listen": f"{SWITCH_ADDRESS}:0", "namespace": hosts.switch} if hosts else {}
+        cluster.own_coordinator("--insecure", "--dead-after", DEAD_AFTER, **where)
+        if hosts:
+            hosts.deafen(DEAF_HOST, *hosts.addresses)
+        job = Job(cluster, hosts, tmp_path)
+        job.start(0)
+        job.await_steps([0])
+        yield job
+        print(*cluster.coordinator.log.splitlines()[-20:], sep="\n")
 
 
-@pytest.mark.parametrize("kills", [12, pytest.param(200, marks=pytest.mark.slow)])
-@pytest.mark.timeout(1800)
-def test_no_step_is_lost_repeated_or_wrong(cluster, tmp_path, kills):
-    coordinator, run = cluster.own_coordinator("--dead-after", DEAD_AFTER), Run(cluster, tmp_path)
-    dice, killed = random.Random(kills), 0
-    for slot in range(SLOTS):
-        run.start(slot)
-    for turn in itertools.count():
-        run.await_steps(range(SLOTS))
-        if killed >= kills:
-            break
-        *victims, sleeper = dice.sample(range(SLOTS), dice.choice([2, 2, 3]))
-        if restarts := turn % 8 == 5:
-            coordinator.kill()
-        if freezes := turn % 6 == 2:
-            run.workers[sleeper].signal(signal.SIGSTOP)
-        for slot in victims:
-            time.sleep(dice.uniform(0, 0.01))  # So that the kill falls anywhere in a call.
-            run.workers[slot].kill()
-            killed += 1
-        if restarts:
-            coordinator.start()
-        run.await_steps(set(range(SLOTS)) - {*victims, *[sleeper] * freezes})
-        if freezes:
-            run.workers[sleeper].signal(signal.SIGCONT)
-        for slot in victims:
-            run.start(slot)
-    (tmp_path / "stop").touch()
-    assert [worker.result() for worker in run.workers.values()] == [None] * SLOTS
+def held_at_rest(job, pid, at_most=None):
+    """With slot 0 alone, so that its place in the ring makes no difference."""
 
-    steps = {}
-    for journal in tmp_path.glob("*.journal"):
-        for step, *outcome in map(json.loads, journal.read_text().splitlines()):
-            assert steps.setdefault(step, outcome) == outcome, f"the workers differ on step {step}"
-    weight = 0
-    for step in range(max(steps) + 1):
-        members, found = steps[step]
-        weight += sum(1 << int(name.split()[0]) for name in members) * (step % 7 + 1)
-        assert found == weight, f"step {step} was lost or applied twice"
-    print(f"{killed} kills in {len(steps)} steps, {next(run.lives)} workers")
+    def has_settled():
+        held = held_by(pid)
+        return held.descriptors <= at_most.descriptors and held.threads <= at_most.threads and held
+
+    for slot in set(SLOTS[1:]) & job.workers.keys():
+        job.kill(slot)
+        job.await_absence(slot)
+    return wait_until(has_settled) if at_most else held_by(pid)
+
+
+@pytest.mark.parametrize("count", [40, pytest.param(1000, marks=pytest.mark.slow)])
+@pytest.mark.timeout(3600)
+def test_no_step_is_wrong_no_innocent_is_evicted_and_nothing_leaks(job, count):
+    def strike_until(total, restarts):
+        job.fill()
+        while faults.counts.total() < total:
+            faults.strike(restarts=restarts)
+
+    faults = Faults(job, random.Random(int(os.environ.get("SEED", count))))
+    job.fill()
+    worker = job.workers[0].process.pid
+    at_first = held_at_rest(job, worker)
+    strike_until(count / 2, restarts=True)
+    # From here on one coordinator serves, so that it too can be seen not to leak.
+    coordinator = job.cluster.coordinator.process.pid
+    halfway = {pid: held_at_rest(job, pid) for pid in (worker, coordinator)}
+    strike_until(count, restarts=False)
+    at_last = {
+        worker: held_at_rest(job, worker, at_first),
+        coordinator: held_at_rest(job, coordinator, halfway[coordinator]),
+    }
+    print(f"{faults.counts.total()} faults in {job.stop()} steps: {dict(faults.counts)}")
+    print(f"worker: at first {at_first}, halfway {halfway[worker]}, at last {at_last[worker]}")
+    print(f"coordinator: halfway {halfway[coordinator]}, at last {at_last[coordinator]}")
+    assert all(at_last[pid].mib <= halfway[pid].mib + SLACK_MIB for pid in halfway)

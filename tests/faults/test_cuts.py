@@ -84,14 +84,16 @@ def test_an_outage_just_short_of_dead_after_evicts_nobody(hosts, team):
 
 
 def test_an_idle_link_outlasts_a_brief_loss_and_is_found_once_dead(hosts, team):
-    team.run(lambda group: group.send(0, 0) if group.rank else group.recv(0, 1))
-    time.sleep(2)
+    def message(group):
+        return group.send(5, 0) if group.rank else group.recv(0, 1)
+
+    team[:2].run(message)
     with hosts.unplugged(1):
-        team.start(lambda group: (roll_call(group), group.epoch))
-        time.sleep(0.7)
-    assert team.results() == [(7, 1)] * 3
+        time.sleep(2.5)  # Two keepalives are lost.
+    assert team[:2].run(message) == [5, None]
+    assert team.run(lambda group: (roll_call(group), group.epoch)) == [(7, 1)] * 3
     hosts.deafen(0, hosts.addresses[1])
-    assert_all(team[:1].attempt(lambda group: group.recv(0, 1)), WorkerLostError, "cut off")
+    assert_all(team[:1].attempt(message), WorkerLostError, "cut off")
 
 
 def test_joiners_that_cannot_reach_the_veterans_go_however_many_they_are(cluster, hosts):

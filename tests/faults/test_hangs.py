@@ -41,7 +41,9 @@ def test_a_call_from_a_handler_that_interrupted_one_raises_and_harms_nothing(clu
         def handler(*_):
             queued = group.barrier_async()
             for call in (group.barrier, lambda: group.all_reduce(x), queued.result, program):
-                errors.append(str(pytest.raises(RingfoldError, call).value))
+                with pytest.raises(RingfoldError) as failure:
+                    call()
+                errors.append(str(failure.value))
             handled.touch()
 
         group.all_reduce(x := np.ones(1))

@@ -12,7 +12,7 @@ from ringfold.agreement.outbox import Outbox
 from ringfold.api.group import attachment_of
 from ringfold.process import memory
 from ringfold.runtime import point_to_point, queue
-from ringfold.values.pool import pool
+from ringfold.values import pool
 from ringfold_protos.protocol.messages import Dismissal, Hello, JobSettings, Leave, Progress
 from ringfold_server.runs import coordinator
 from tests.faults.calls import assert_all
@@ -128,10 +128,10 @@ def test_the_pool_is_empty_after_the_last_close(cluster):
     def idle_bytes(group):
         kept = group.all_gather(np.ones(2**16))
         group.all_gather(np.ones(2**17))
-        while_open = pool.idle_bytes
+        while_open = pool.pool.idle_bytes
         group.close()
         del kept
-        return while_open > 0, pool.idle_bytes
+        return while_open > 0, pool.pool.idle_bytes
 
     assert cluster.team(1).run(idle_bytes) == [(True, 0)]
 
@@ -156,7 +156,7 @@ def test_a_cgroups_memory_limit_is_found(tmp_path, membership, files):
 def test_the_pool_keeps_an_eighth_of_that_limit_at_most(cluster):
     def idle_bytes(group):
         [group.all_gather(np.ones(2**17)) for _ in range(8)]
-        return pool.idle_bytes
+        return pool.pool.idle_bytes
 
     worker = cluster.worker()
     worker.run(lambda _: setattr(memory, "limit_bytes", lambda: 16 << 20))

@@ -38,12 +38,14 @@ def test_a_subgroup_splits_again_and_may_leave_workers_out(team):
 
 def test_a_split_that_fails_on_one_worker_fails_on_all_and_the_next_works(team):
     def split_twice(group):
-        refusal = mock.patch.object(session, "open_channel", side_effect=OSError("no channel"))
-        with refusal if group.rank == 3 else contextlib.nullcontext():
-            failure = pytest.raises(AttachError, group.split, group.rank % 2 or None)
-        return "no channel" in str(failure.value), group.split(group.rank % 2).size
+        refusal = contextlib.nullcontext()
+        if group.rank == 3:
+            refusal = mock.patch.object(session, "open_channel", side_effect=OSError("no channel"))
+        with refusal, pytest.raises(AttachError, match="no channel"):
+            group.split(group.rank % 2 or None)
+        return group.split(group.rank % 2).size
 
-    assert team.run(split_twice) == [(True, 2)] * 4
+    assert team.run(split_twice) == [2] * 4
 
 
 @pytest.mark.parametrize("min_workers", [None, 1])

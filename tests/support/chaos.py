@@ -1,0 +1,225 @@
+"""An elastic training job on real processes, and the faults that can be done to it."""
+
+import collections
+import contextlib
+import itertools
+import json
+import os
+import random
+import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+
+import ringfold
+from tests.faults.calls import reset_connections
+from tests.support.cluster import wait_until
+
+DEAD_AFTER = 2
+# Each worker has a slot, and a replacement takes the same. Slot 0 is never meant to be lost.
+SLOTS = range(4)
+JOINERS_SLOT = 4
+HOST_OF_SLOT = (0, 0, 1, 2, 2)
+DEAF_HOST = 3
+
+
+def train(_, address, slot, journal, stop, options):
+    """Each step's gradient is the worker's power of two, times the step's own factor."""
+    signal.signal(signal.SIGUSR1, lambda *_: reset_connections())
+    options = {"timeout": 60, "min_workers": 1, "name": f"{slot} {journal.stem}"} | options
+    ramp = np.arange(1, options.pop("length", 70_000))
+    with ringfold.attach(address, **options) as group, journal.open("w", buffering=1) as lines:
+        state = {"step": 0, "weights": np.zeros_like(ramp)}
+        for _ in range(3) if slot == JOINERS_SLOT else itertools.count():
+            state = group.sync(state)
+            factor = state["step"] % 7 + 1
+            total, stops = group.all_reduce(((factor << slot) * ramp, int(stop.exists())))
+            assert np.array_equal(total, bits(group.members) * factor * ramp), "a wrong sum"
+            weights = state["weights"] + total
+            assert np.array_equal(weights, weights[0] * ramp), "a wrong state"
+            print(json.dumps([state["step"], group.members, int(weights[0])]), file=lines)
+            state = {"step": state["step"] + 1, "weights": weights}
+            if stops:
+                return
+            time.sleep(0.001)
+
+
+def bits(members):
+    return sum(1 << int(name.split()[0]) for name in members)
+
+
+Held = collections.namedtuple("Held", ["descriptors", "threads", "mib"])
+
+
+def held_by(pid):
+    pages = int(Path(f"/proc/{pid}/statm").read_text().split()[1])
+    counts = (len(os.listdir(f"/proc/{pid}/{folder}")) for folder in ("fd", "task"))
+    return Held(*counts, round(pages * os.sysconf("SC_PAGESIZE") / 2**20, 1))
+
+
+class Job:
+    """Without `hosts`, all is on loopback."""
+
+    def __init__(self, cluster, hosts, folder):
+        self.cluster, self.hosts, self.folder = cluster, hosts, folder
+        self.workers = {}
+        self._journals = {}
+        self._lives = itertools.count()
+
+    def start(self, slot, host=None, **options):
+        journal = self._journals[slot] = self.folder / f"{next(self._lives)}.journal"
+        namespace = self.hosts and self.hosts.names[host or HOST_OF_SLOT[slot]]
+        if slot == 3:
+            options["network"] = ringfold.Network("tcp")
+        arguments = self.cluster.coordinator.address, slot, journal, self.folder / "stop", options
+        self.workers[slot] = self.cluster.worker(namespace=namespace).start(train, *arguments)
+        return self.workers[slot]
+
+    def kill(self, slot):
+        self.workers.pop(slot).kill()
+
+    def fill(self):
+        for slot in set(SLOTS) - self.workers.keys():
+            self.start(slot)
+        self.await_steps(SLOTS)
+
+    def await_steps(self, slots):
+        """Each of these workers finishes two more steps, so one that began after this call."""
+        for slot in [*slots, *slots]:
+            worker, before = self.workers[slot], self._written(slot)
+            wait_until(lambda w=worker, s=slot, n=before: w.has_answered() or self._written(s) > n)
+            assert not worker.has_answered(), f"slot {slot} was innocent: {worker.outcome()!r}"
+
+    def await_absence(self, slot):
+        """Until slot 0 has taken a step without this worker."""
+
+        def is_absent():
+            assert not self.workers[0].has_answered(), repr(self.workers[0].outcome())
+            with self._journals[0].open("rb") as lines:
+                lines.seek(max(self._written(0) - 1000, 0))
+                return f'"{slot} '.encode() not in lines.read().split(b"\n")[-2]
+
+        wait_until(is_absent)
+
+    def stop(self):
+        """Checks that the workers agree on every step, and returns how many there were."""
+        (self.folder / "stop").touch()
+        assert [worker.result() for worker in self.workers.values()] == [None] * len(self.workers)
+        steps, weight = {}, 0
+        for journal in self.folder.glob("*.journal"):
+            for step, *outcome in map(json.loads, journal.read_text().splitlines()):
+                assert steps.setdefault(step, outcome) == outcome, f"they differ on step {step}"
+        for step in range(max(steps) + 1):
+            members, found = steps[step]
+            weight += bits(members) * (step % 7 + 1)
+            assert found == weight, f"step {step} was lost or applied twice"
+        return len(steps)
+
+    def _written(self, slot):
+        return self._journals[slot].stat().st_size if self._journals[slot].exists() else 0
+
+
+class Faults:
+    """Strikes several faults at once. `dice` choose them, and their timing is left to chance."""
+
+    def __init__(self, job, dice):
+        self.counts = collections.Counter()
+        self._job, self._dice = job, dice
+        self._calm_at = collections.defaultdict(float)
+
+    def strike(self, *, restarts):
+        chosen = self._choose(restarts)
+        print(*(f"{fault.__name__}{list(targets) or ''}" for fault, *targets in chosen))
+        with ThreadPoolExecutor(len(chosen)) as threads:
+            for fault in [threads.submit(self._after_a_moment, *each) for each in chosen]:
+                fault.result()
+        self.counts.update(fault.__name__ for fault, *_ in chosen)
+        self._job.await_steps(list(self._job.workers))
+        self._job.fill()
+
+    def _choose(self, restarts):
+        dice, chosen = self._dice, []
+        # Two harmless faults in a row can add up to one that is rightly fatal, so a host rests.
+        for host in {HOST_OF_SLOT[slot] for slot in SLOTS}:
+            slot = dice.choice([slot for slot in SLOTS if HOST_OF_SLOT[slot] == host])
+            odds = {(): 3, (self.kill, slot): 6 * bool(slot)}
+            if time.monotonic() >= self._calm_at[host]:
+                odds[self.reset, slot] = odds[self.short_freeze, slot] = 6
+                odds[self.long_freeze, slot] = bool(slot)
+                odds[self.outage, host] = 6 * bool(self._job.hosts)
+            chosen += dice.choices(list(odds), list(odds.values()))
+        joiners = {self.misfit_joiner: 4, self.impatient_joiner: 4, self.killed_joiner: 4}
+        joiners[self.unreachable_joiner] = bool(self._job.hosts)
+        if dice.random() < 0.5:
+            chosen.append(dice.choices(list(joiners), list(joiners.values())))
+        if restarts and dice.random() < 0.3:
+            chosen.append([self.coordinator_restart])
+        return list(filter(None, chosen)) or self._choose(restarts)
+
+    def _after_a_moment(self, fault, *targets):
+        time.sleep(random.uniform(0, 0.3) * random.random() ** 2)
+        fault(*targets)
+
+    def _harmless_seconds(self):
+        return random.uniform(0.02, 0.7) * DEAD_AFTER
+
+    def _rest(self, host):
+        self._calm_at[host] = time.monotonic() + DEAD_AFTER / 2
+
+    @contextlib.contextmanager
+    def _frozen(self, slot):
+        self._job.workers[slot].signal(signal.SIGSTOP)
+        yield
+        self._job.workers[slot].signal(signal.SIGCONT)
+
+    def _joiner_ends_with(self, outcomes, **options):
+        outcome = self._job.start(JOINERS_SLOT, **options).outcome()
+        assert isinstance(outcome, outcomes), repr(outcome)
+        self._job.kill(JOINERS_SLOT)
+
+    # Each fault returns when it is over.
+
+    def kill(self, slot):
+        self._job.kill(slot)
+
+    def reset(self, slot):
+        self._job.workers[slot].signal(signal.SIGUSR1)
+        self._rest(HOST_OF_SLOT[slot])
+
+    def short_freeze(self, slot):
+        with self._frozen(slot):
+            time.sleep(self._harmless_seconds())
+        self._rest(HOST_OF_SLOT[slot])
+
+    def long_freeze(self, slot):
+        with self._frozen(slot):
+            self._job.await_absence(slot)
+        outcome = self._job.workers[slot].outcome()
+        assert isinstance(outcome, ringfold.EvictedError), repr(outcome)
+        self._job.kill(slot)
+
+    def outage(self, host):
+        with self._job.hosts.unplugged(host):
+            time.sleep(self._harmless_seconds())
+        self._rest(host)
+
+    def misfit_joiner(self):
+        self._joiner_ends_with(ringfold.AttachError, length=9)
+
+    def impatient_joiner(self):
+        timeout = random.uniform(0.01, 1)
+        self._joiner_ends_with((type(None), ringfold.RingfoldError), timeout=timeout)
+
+    def unreachable_joiner(self):
+        self._joiner_ends_with(ringfold.EvictedError, host=DEAF_HOST)
+
+    def killed_joiner(self):
+        self._job.start(JOINERS_SLOT)
+        time.sleep(random.uniform(0, 0.5))
+        self._job.kill(JOINERS_SLOT)
+
+    def coordinator_restart(self):
+        self._job.cluster.coordinator.kill()
+        self._job.cluster.coordinator.start()
