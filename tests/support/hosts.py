@@ -27,7 +27,8 @@ class Hosts:
     def __enter__(self):
         try:
             self._add(self.switch)
-            self._ip(self.switch, "link add eth0 type bridge")
+            # A bridge would otherwise borrow a port's address, and lose it when that is unplugged.
+            self._ip(self.switch, "link add eth0 address 02:00:00:00:00:fe type bridge")
             self._bring_up(self.switch, SWITCH_ADDRESS)
             for index, (name, address) in enumerate(zip(self.names, self.addresses, strict=True)):
                 self._add(name)
