@@ -1,6 +1,6 @@
 # The tests that are too long for every change. ARGS go to pytest.
 
-.PHONY: test-slow test-chaos test-compose test-torch-backend
+.PHONY: test-slow test-chaos test-compose test-torch-backend test-fuzz
 .PHONY: test-sanitizers test-versions test-oldest test-newest
 
 test-slow: $(VENV)/.has-test
@@ -16,6 +16,30 @@ test-compose: $(VENV)/.has-test
 
 test-torch-backend: $(VENV)/.has-test
 	$(BIN)/python -m tests.torch.upstream_suite $(ARGS)
+
+# Each fuzzer runs for FUZZ_SECONDS, and keeps its corpus and its findings in build/fuzz.
+FUZZ_SECONDS ?= 300
+NATIVE_FUZZERS := $(basename $(notdir $(wildcard tests/fuzz/*.cc)))
+PYTHON_FUZZERS := handshake topology
+FUZZ_OPTIONS = -max_total_time=$(FUZZ_SECONDS) -timeout=20 -artifact_prefix=build/fuzz/$*- \
+               build/fuzz/$*.corpus
+
+test-fuzz: $(addprefix fuzz-,$(NATIVE_FUZZERS) $(PYTHON_FUZZERS))
+
+$(addprefix fuzz-,$(NATIVE_FUZZERS)): fuzz-%: build/fuzz/% | build/fuzz/%.corpus
+	$< -use_value_profile=1 $(FUZZ_OPTIONS)
+
+$(addprefix fuzz-,$(PYTHON_FUZZERS)): fuzz-%: $(VENV)/.has-fuzz | build/fuzz/%.corpus
+	LD_PRELOAD="$$($(BIN)/python -c 'import atheris; print(atheris.path())')/asan_with_fuzzer.so" \
+	ASAN_OPTIONS=detect_leaks=0 PYTHONMALLOC=malloc $(BIN)/python -m tests.fuzz.$* $(FUZZ_OPTIONS)
+
+$(addprefix build/fuzz/,$(NATIVE_FUZZERS)): build/fuzz/%: tests/fuzz/%.cc tests/fuzz/peer.h $(NATIVE)
+	mkdir -p $(@D)
+	clang++ -std=c++20 -O1 -g -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all \
+	  -Iworker/native $< worker/native/core/*.cc worker/native/links/*.cc -o $@
+
+build/fuzz/%.corpus:
+	mkdir -p $@
 
 # The rest run in other environments, each a folder of its own under build/.
 

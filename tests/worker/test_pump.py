@@ -76,6 +76,26 @@ def test_a_cut_stream_or_a_wrong_header_is_never_done(at, is_cut):
         assert (status, pump.faulty_link) == (_native.BROKEN if is_cut else _native.MISMATCH, 7)
 
 
+def test_a_decline_after_a_grant_does_not_free_an_array_that_is_still_lent():
+    grant, decline, receipt = (struct.pack("=q16sII", 0, b"", 0, kind) for kind in (4, 5, 7))
+    array = np.zeros(20 * _native.MESSAGE_FRAME_BYTES, np.uint8)
+    messenger, (mine, theirs) = _native.Messenger(0.0), socket.socketpair()
+    send = _native.Transfer(7, True, True, 0, SIGNATURE, b"", [array])
+    with mine, theirs, contextlib.ExitStack() as stack:
+        stack.callback(messenger.stop)
+        mine.setblocking(False)
+        messenger.connect(7, True, mine.fileno(), None, _native.SegmentShape(0, 0))
+        messenger.post(send, 0)
+        theirs.recv(4096)
+        theirs.sendall(grant)
+        theirs.recv(array.nbytes + 20 * len(grant), socket.MSG_WAITALL)
+        theirs.sendall(decline)
+        assert not messenger.wait(send, 0.1)
+        theirs.sendall(receipt)
+        assert messenger.wait(send, 30)
+        assert send.is_done
+
+
 def test_a_wait_is_interrupted_and_resumed():
     with linked() as (pump, peer):
         threading.Timer(0.01, pump.interrupt).start()

@@ -74,7 +74,9 @@ void SendChannel::post(TransferPtr transfer) {
 void SendChannel::cancel(const TransferPtr& transfer) {
   if (link_ && lender_ == transfer.get()) link_->return_loans();
   std::erase(unannounced_, transfer);
-  std::erase_if(unanswered_, [&](const auto& entry) { return entry.second == transfer; });
+  for (auto* awaiting : {&awaiting_grant_, &awaiting_receipt_}) {
+    std::erase_if(*awaiting, [&](const auto& entry) { return entry.second == transfer; });
+  }
   const auto stream = std::ranges::find(streams_, transfer, &Stream::transfer);
   if (stream != streams_.end()) {
     withdrawn_.push_back(stream->number);
@@ -95,12 +97,14 @@ bool SendChannel::read() {
   require(header.bytes == 0);
   link_->receive({});
   if (header.kind == FrameKind::kCredit) {
+    require(static_cast<uint64_t>(header.call) <= kCreditBytes - credit_);
     credit_ += header.call;
     return true;
   }
   require(header.kind == FrameKind::kGrant || header.kind == FrameKind::kDecline ||
           header.kind == FrameKind::kReceipt);
-  auto answered = unanswered_.extract(header.call);
+  auto& awaiting = header.kind == FrameKind::kReceipt ? awaiting_receipt_ : awaiting_grant_;
+  auto answered = awaiting.extract(header.call);
   if (header.kind == FrameKind::kDecline) {
     if (answered) finish(answered.mapped(), State::kDone);  // Any error is the receiver's.
   } else if (answered) {
@@ -138,7 +142,7 @@ void SendChannel::write_envelope() {
   const uint64_t inlined = is_eager && envelope.bytes <= kInlineBytes ? envelope.bytes : 0;
   Stream stream{transfer, next_number_++, SpanCursor(transfer->data), envelope.bytes - inlined};
   if (!is_eager) {
-    unanswered_[stream.number] = transfer;
+    awaiting_grant_[stream.number] = transfer;
   } else if (stream.remaining) {
     streams_.push_back(stream);
   } else {
@@ -163,7 +167,7 @@ void SendChannel::write_data() {
   lender_ = stream.transfer.get();
   stream.remaining -= bytes;
   if (stream.remaining > 0) return;
-  (zero_copy ? unanswered_[stream.number] : unflushed_) = std::move(stream.transfer);
+  (zero_copy ? awaiting_receipt_[stream.number] : unflushed_) = std::move(stream.transfer);
   streams_.pop_front();
 }
 
@@ -177,7 +181,9 @@ bool SendChannel::flush() {
 void SendChannel::lose_all() {
   if (unflushed_) finish(std::exchange(unflushed_, nullptr), State::kLost);
   for (const Stream& stream : std::exchange(streams_, {})) finish(stream.transfer, State::kLost);
-  for (const auto& [_, transfer] : std::exchange(unanswered_, {})) finish(transfer, State::kLost);
+  for (auto* awaiting : {&awaiting_grant_, &awaiting_receipt_}) {
+    for (const auto& [_, transfer] : std::exchange(*awaiting, {})) finish(transfer, State::kLost);
+  }
   for (const TransferPtr& transfer : std::exchange(unannounced_, {}))
     finish(transfer, State::kLost);
   withdrawn_.clear();

@@ -138,7 +138,8 @@ class SendChannel final : public Channel {
   bool flush();
 
   std::deque<TransferPtr> unannounced_;
-  std::map<int64_t, TransferPtr> unanswered_;  // They wait for a grant, or for a receipt.
+  std::map<int64_t, TransferPtr> awaiting_grant_;
+  std::map<int64_t, TransferPtr> awaiting_receipt_;
   std::deque<Stream> streams_;
   std::deque<int64_t> withdrawn_;
   TransferPtr unflushed_;             // Its last frame is in the link.

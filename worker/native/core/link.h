@@ -15,7 +15,7 @@ using Signature = std::array<std::byte, 16>;
 enum class FrameKind : uint32_t {
   kData,
   kSignature,  // Carries no bytes. It lets a worker that waits in another call see the mismatch.
-  // The rest belong to send and recv. messenger.h describes them.
+  // The rest belong to send and recv. channel.h describes them.
   kEager,
   kRequest,
   kGrant,

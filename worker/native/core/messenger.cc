@@ -105,7 +105,7 @@ void Messenger::stop() {
   {
     const Lock held = lock();
     if (std::exchange(is_stopped_, true)) return;
-    for (auto& [key, each] : channels_) update(key, *each, [&] { each->close(); });
+    for (auto& each : channels_) update(each.first, *each.second, [&] { each.second->close(); });
     has_news_.notify_all();
     wakeup_.signal();
   }
