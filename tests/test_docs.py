@@ -32,4 +32,6 @@ def test_links_lead_somewhere(page):
         assert target.exists(), path
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
-            assert anchor in [heading.replace(" ", "-") for heading in headings]
+            # GitHub makes an anchor by dropping punctuation and turning spaces into hyphens.
+            words = [re.sub(r"[^\w -]", "", heading) for heading in headings]
+            assert anchor in [each.replace(" ", "-") for each in words]
