@@ -33,7 +33,9 @@ def sockets_of(group):
 
 
 def message_sockets_of(group):
-    return [each[-1] for each in attachment_of(group).dispatcher._messages._sockets.values()]
+    messages = attachment_of(group).dispatcher._messages
+    with messages._lock:  # A link carries messages a moment before it is listed.
+        return [each[-1] for each in messages._sockets.values()]
 
 
 @contextlib.contextmanager
