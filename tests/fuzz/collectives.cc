@@ -43,8 +43,13 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   const auto last_slice = input.PickValueInArray<uint32_t>({1, 17, kSlice});
   const Program program = make_program(kSlice + last_slice, input.ConsumeBool());
   Peer peer(input);
-  for (int actions = 0; actions < 16 && input.remaining_bytes(); ++actions) {
-    input.ConsumeBool() ? peer.garble() : peer.send_frame();
+  const std::array<uint32_t, 5> sizes = {kSlice, last_slice, kSlice, last_slice, 1};
+  for (size_t actions = 0, next = 0; actions < 16 && input.remaining_bytes(); ++actions) {
+    if (input.ConsumeBool()) {
+      peer.send_like({kCall, {}, sizes[next++ % sizes.size()]});
+    } else {
+      input.ConsumeBool() ? peer.garble() : peer.send_frame();
+    }
   }
   peer.hang_up();
 
@@ -58,7 +63,7 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   if (status == Status::kDone && !peer.has_garbled) {
     std::erase_if(peer.sent, [](const Header& each) { return each.kind == FrameKind::kSignature; });
     size_t index = 0;
-    for (uint32_t bytes : {kSlice, last_slice, kSlice, last_slice, 1u}) {
+    for (uint32_t bytes : sizes) {
       assert(peer.sent.at(index++) == (Header{kCall, {}, bytes}));
     }
   }

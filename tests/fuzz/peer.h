@@ -41,6 +41,10 @@ inline Signature pick_signature(FuzzedDataProvider& input) {
   return {std::byte{input.ConsumeBool()}};
 }
 
+inline FrameKind pick_kind(FuzzedDataProvider& input) {
+  return static_cast<FrameKind>(input.ConsumeIntegralInRange(0, 10));
+}
+
 class Peer {
  public:
   explicit Peer(FuzzedDataProvider& input) : input_(input) {
@@ -61,7 +65,15 @@ class Peer {
   void send_frame() {
     const Header header{pick_number(input_), pick_signature(input_),
                         static_cast<uint32_t>(std::min(pick_size(input_), Channel::kFrameBytes)),
-                        static_cast<FrameKind>(input_.ConsumeIntegralInRange(0, 10))};
+                        pick_kind(input_)};
+    send(header, {});
+  }
+
+  // Right but for what the fuzzer chooses to change. Random frames would never finish a call.
+  void send_like(Header header) {
+    if (input_.ConsumeIntegralInRange(0, 7) == 7) header.call = pick_number(input_);
+    if (input_.ConsumeIntegralInRange(0, 7) == 7) header.signature = pick_signature(input_);
+    if (input_.ConsumeIntegralInRange(0, 7) == 7) header.kind = pick_kind(input_);
     send(header, {});
   }
 
