@@ -3,6 +3,7 @@ import re
 import signal
 import subprocess
 import textwrap
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -157,6 +158,59 @@ def test_a_replacement_that_comes_after_the_end_holds_nothing_up(script):
         time.sleep(0.5)
     """)
     assert ringfold("run", "-n", 2, "--min-workers", 1, "--restarts", 1, path).returncode == 0
+
+
+def test_a_replacement_for_a_job_that_has_crashed_holds_nothing_up(script):
+    path = script("ringfold.attach().barrier()\nos._exit(9)")
+    assert ringfold("run", "-n", 2, "--min-workers", 1, "--restarts", 1, path).returncode == 9
+
+
+def test_an_evicted_worker_that_hangs_is_stopped_once_the_job_has_finished(script):
+    path = script("""
+        with ringfold.attach(timeout=4) as group:
+            time.sleep(600 * group.rank)
+            group.barrier()
+    """)
+    assert ringfold("run", "-n", 2, "--min-workers", 1, path).returncode == 0
+
+
+def test_a_loss_spares_a_job_that_names_itself_on_a_shared_coordinator(cluster, script):
+    path = script(f"""
+        with ringfold.attach(job={cluster.new_job()!r}) as group:
+            if group.rank == 1:
+                os._exit(9)
+            time.sleep(3)  # Longer than a failed job's workers are given.
+            print(group.all_reduce(1))
+    """)
+    address, env = cluster.coordinator.address, {"RINGFOLD_JOB": cluster.new_job()}
+    finished = ringfold("run", "-n", 2, "--min-workers", 1, "--coordinator", address, path, env=env)
+    assert (finished.returncode, finished.stdout) == (0, "[0] 1\n")
+
+
+def test_another_launchers_workers_count_towards_min_workers(cluster, script):
+    def join(group):
+        while group.sync(0) is not None and len(group.members) != 2:
+            pass
+
+    path = script("""
+        with ringfold.attach() as group:
+            while group.sync(0) is not None and group.size < 3:
+                pass
+            if group.rank == 1:
+                os._exit(9)
+            time.sleep(3)
+            group.sync(0)
+    """)
+    job, address = cluster.new_job(), cluster.coordinator.address
+    arguments = "run", "-n", 2, "--min-workers", 2, "--coordinator", address, path
+    with ThreadPoolExecutor() as pool:
+        launch = pool.submit(ringfold, *arguments, env={"RINGFOLD_JOB": job})
+        wait_until(lambda: [each.state for each in cluster.coordinator.jobs(job)] == ["running"])
+        other = cluster.attach(job=job, workers=2, min_workers=2)
+        other.result()
+        other.run(join)
+        other.run(lambda group: group.close())
+        assert launch.result().returncode == 0
 
 
 @pytest.mark.parametrize("when", ["before", "after"])

@@ -73,6 +73,8 @@ class EndedRun:
     """The members whose loss ended it, if one did."""
     finishers: tuple[str, ...] = ()
     """Those that made its last call and then left in good order. With none, the run failed."""
+    evicted: tuple[str, ...] = ()
+    """The latest that it went on without, because they were dead, silent or late."""
 
 
 @dataclass(frozen=True)

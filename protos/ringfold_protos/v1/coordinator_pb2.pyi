@@ -70,16 +70,18 @@ class Status(_message.Message):
     def __init__(self, jobs: _Optional[_Iterable[_Union[JobStatus, _Mapping]]] = ..., protocol: _Optional[int] = ..., ended: _Optional[_Iterable[_Union[EndedRun, _Mapping]]] = ...) -> None: ...
 
 class EndedRun(_message.Message):
-    __slots__ = ("job", "run_id", "lost_ranks", "finishers")
+    __slots__ = ("job", "run_id", "lost_ranks", "finishers", "evicted")
     JOB_FIELD_NUMBER: _ClassVar[int]
     RUN_ID_FIELD_NUMBER: _ClassVar[int]
     LOST_RANKS_FIELD_NUMBER: _ClassVar[int]
     FINISHERS_FIELD_NUMBER: _ClassVar[int]
+    EVICTED_FIELD_NUMBER: _ClassVar[int]
     job: str
     run_id: str
     lost_ranks: _containers.RepeatedScalarFieldContainer[int]
     finishers: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, job: _Optional[str] = ..., run_id: _Optional[str] = ..., lost_ranks: _Optional[_Iterable[int]] = ..., finishers: _Optional[_Iterable[str]] = ...) -> None: ...
+    evicted: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, job: _Optional[str] = ..., run_id: _Optional[str] = ..., lost_ranks: _Optional[_Iterable[int]] = ..., finishers: _Optional[_Iterable[str]] = ..., evicted: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class JobStatus(_message.Message):
     __slots__ = ("job", "state", "summary", "workers", "run_id", "epoch", "changes", "evictions")

@@ -25,6 +25,10 @@ class Departure:
     is_orderly: bool = False
     """Whether it left of its own accord, and not after an exception."""
 
+    @property
+    def has_said_goodbye(self) -> bool:
+        return self.is_orderly or self.last_call >= 0
+
 
 @dataclass(frozen=True)
 class RunRecord:

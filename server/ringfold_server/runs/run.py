@@ -86,7 +86,7 @@ class Run:
         return self.record.verdict.closes == self.plan.epoch
 
     def is_over(self, now: float) -> bool:
-        """Whether nobody is left who could still ask for its verdict."""
+        """Whether every member that was waiting for its verdict has given up."""
         return self.presence.empty_for(now) >= self.record.timeout_seconds + self._timing.dead_after
 
     def is_deserted(self, now: float) -> bool:
@@ -108,6 +108,7 @@ class Run:
             self.plan.run_id,
             tuple(rank for rank in lost if rank is not None),
             () if self.has_ended else tuple(leaver.name for leaver in finishers),
+            tuple(each.name for each in self.record.evicted if not each.has_said_goodbye),
         )
 
     def has_had(self, worker: int) -> bool:
@@ -274,7 +275,10 @@ class Run:
     def _conclude(self, step: decision.Conclude, now: float) -> None:
         """Stores the verdict, and then sends it."""
         old, members, losses, reason = self.plan, step.members, step.losses, step.reason
-        evicted = [Departure(w, self._member(w).name, x.reason) for w, x in losses.items()]
+        evicted = [
+            self.leavers.get(worker) or Departure(worker, self._member(worker).name, loss.reason)
+            for worker, loss in losses.items()
+        ]
         change = [Change(old.epoch + bool(members), reason)] if reason else []
         verdict = replace(
             self.record.verdict,

@@ -111,8 +111,10 @@ class _Supervisor:
             for child, rank in self._collect():
                 if not self._outlives(child, rank):
                     return self._fail()
-            if self._only_stragglers_remain():
+            if self._job.min_workers is not None and self._only_stragglers_remain():
+                self._stop_all(_AFTER_FAILURE_SECONDS)
                 self.kill_all()
+                self._failed |= self._running
                 self._running.clear()
             time.sleep(_POLL_SECONDS)
         if self._stop_signal is not None:
@@ -186,16 +188,24 @@ class _Supervisor:
             say(f"{failure}; starting a replacement")
             self._replacements.add(self._start(rank, len(self._replacements) + 1))
             return True
-        # With no answer from the coordinator, the run may well have started.
-        has_started = not status or status.ended or any(j.state != "starting" for j in status.jobs)
-        goes_on = self._has_enough() and bool(has_started or self._successes)
+        goes_on = self._may_go_on(status)
         say(
             f"{failure}; the others carry on" if goes_on else f"{failure}, and the job cannot go on"
         )
         return goes_on
 
-    def _has_enough(self) -> bool:
-        return len(self._running) + len(self._successes) >= (self._job.min_workers or 0)
+    def _may_go_on(self, status: Status | None) -> bool:
+        """On a shared coordinator, other launchers add workers, and scripts name their jobs."""
+        is_shared = self._job.coordinator is not None
+        if status is None or (is_shared and not status.jobs and not status.ended):
+            return self._has_enough()
+        is_live = any(job.state not in ("starting", "ended") for job in status.jobs)
+        has_started = bool(is_live or status.ended or self._successes)
+        return (is_shared and is_live) or (has_started and self._has_enough())
+
+    def _has_enough(self, finishers: int = 0) -> bool:
+        survivors = max(len(self._running) + len(self._successes), finishers)
+        return survivors >= (self._job.min_workers or 0)
 
     def _has_finished(self) -> bool:
         """For an elastic job, once all its workers here have exited and some have failed.
@@ -205,23 +215,33 @@ class _Supervisor:
         deadline = time.monotonic() + _ENDING_SECONDS
         while (status := self._status()) and status.jobs and time.monotonic() < deadline:
             time.sleep(_POLL_SECONDS)
-        if not self._has_enough():
-            return False
         if (last := _last_run(status)) is None:
-            return True  # The run goes on with other launchers' workers, or there never was one.
+            # The run goes on with other launchers' workers, or there never was one.
+            return self._has_enough() or bool(status and status.jobs and self._successes)
+        if not self._has_enough(len(last.finishers)):
+            return False
         # Workers that chose their own names, or another launcher's, can only be counted.
         ours = set(last.finishers).intersection(self._names.values())
         return bool(ours & self._successes if ours else last.finishers)
 
     def _only_stragglers_remain(self) -> bool:
-        """Whether the job is over, and its replacements wait for a run that will never start."""
-        if not (self._successes and self._running and self._replacements >= self._running.keys()):
-            return False
-        if time.monotonic() < self._ask_at:
+        """Whether the job is over, and each worker that is left would never exit by itself.
+
+        That is one which was evicted for hanging, or a replacement in a run that cannot start.
+        """
+        is_short = self._successes or len(self._running) < self._job.workers
+        if not (self._running and is_short) or time.monotonic() < self._ask_at:
             return False
         self._ask_at = time.monotonic() + _ASK_SECONDS
-        status = self._status()
-        return status is not None and [job.state for job in status.jobs] == ["starting"]
+        if (status := self._status()) is None or (last := _last_run(status)) is None:
+            return False
+        is_starting = any(job.state == "starting" for job in status.jobs)
+        stranded = self._replacements if is_starting else set()
+        others = {self._names[child] for child in self._running if child not in stranded}
+        if not others <= set(last.evicted) - set(last.finishers):
+            return False
+        self._await_all(_STOP_SECONDS if others else 0)  # It may be alive, and saving its work.
+        return True
 
     def _status(self) -> Status | None:
         name = environment.text("RINGFOLD_JOB") or launchers.launch().job or "default"
@@ -240,9 +260,13 @@ class _Supervisor:
         status = self._status()
         lost = {rank for run in (status.ended if status else ()) for rank in run.lost_ranks}
         culprit = min(self._failed, key=lambda child: self._failed[child] not in lost)
-        self._signal_all(signal.SIGTERM)
-        self._await_all(_AFTER_FAILURE_SECONDS)
+        self._stop_all(_AFTER_FAILURE_SECONDS)
         return culprit.finish()
+
+    def _stop_all(self, seconds: float) -> None:
+        self._signal_all(signal.SIGTERM)
+        self._signal_all(signal.SIGCONT)
+        self._await_all(seconds)
 
     def _await_all(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds
