@@ -76,6 +76,34 @@ def test_a_recv_from_a_frozen_peer_has_it_evicted(cluster, min_workers):
     assert_all([receiver.start(lambda g: g.recv(0, 1)).outcome(20)], WorkerLostError, "w1")
     sender.signal(signal.SIGCONT)
     assert_all([sender.start(lambda group: group.barrier()).outcome()], EvictedError, "silent")
+    receiver.kill()
+    assert_all([sender.start(lambda group: group.recv(0, 0)).outcome()], EvictedError, "silent")
+
+
+def test_waiting_for_a_frozen_worker_excuses_lateness_until_that_one_is_evicted(cluster):
+    def step(group):
+        first, second = group.split(0 if group.rank else None), group.split(group.rank // 2)
+        if group.rank == 2:
+            signal.raise_signal(signal.SIGSTOP)
+        elif first:
+            first.barrier()
+        return second.barrier() or second.members
+
+    cluster.own_coordinator("--dead-after", 8)
+    team = cluster.team(3, min_workers=1, timeout=1.5)
+    assert team.start(step)[:2].results() == [("w0", "w1")] * 2
+
+
+def test_a_suspended_job_is_still_elastic_when_it_wakes(cluster):
+    team = cluster.team(3, min_workers=1, timeout=2)
+    for worker in team:
+        worker.signal(signal.SIGSTOP)
+    wait_until(lambda: not cluster.coordinator.jobs(team.job))
+    for worker in team:
+        worker.signal(signal.SIGCONT)
+    wait_until(lambda: cluster.coordinator.jobs(team.job))
+    team.pop().kill()
+    assert team.run(roll_call) == [3, 3]
 
 
 def test_a_newcomer_takes_a_frozen_runs_name_but_evicts_nobody(cluster):

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from ringfold import AttachError
+from ringfold.process import launchers
 from tests.support import ROOT
 from tests.support.cluster import Team, wait_until
 from tests.support.commands import beside_python, needs, run
@@ -79,6 +80,23 @@ def test_two_slurm_steps_are_two_jobs_and_a_batch_scripts_rank_counts_for_nothin
     first, second = ("1.0", "1.1"), ("2.0", "2.1")
     assert team.run(lambda group: group.members) == [first, second, second, first]
     assert len(cluster.coordinator.plan("75").members) == 2
+
+
+@pytest.mark.parametrize(
+    ("common", "variable"),
+    [
+        ({"WORLD_SIZE": "2", "TORCHELASTIC_RUN_ID": "none"}, "MASTER_PORT"),
+        ({"PMI_SIZE": "2", "SLURM_JOB_ID": "7", "SLURM_STEP_NUM_TASKS": "2"}, "SLURM_STEP_ID"),
+    ],
+)
+def test_launches_that_share_a_jobs_name_are_told_apart(monkeypatch, common, variable):
+    def launch_with(value):
+        for name, each in (common | {variable: value}).items():
+            monkeypatch.setenv(name, each)
+        return launchers.launch()
+
+    first, second = launch_with("1"), launch_with("2")
+    assert first.job == second.job and first.id != second.id
 
 
 def test_a_later_step_joins_an_elastic_job(cluster):

@@ -142,6 +142,8 @@ class Coordinator:
     def _seat(self, hello: Hello, arrived_at: float, now: float) -> None:
         try:
             admission.check_hello(hello)
+            if record := self.former.wake(hello):
+                self.runs[hello.run_id] = Run(record, self._policy.timing, self._actions, now)
             run = self.runs.get(hello.run_id) if hello.run_id else self._run_that_started(hello)
             if hello.run_id or run:
                 self._seat_again(hello, run, now)
@@ -316,7 +318,7 @@ class Coordinator:
     def _review(self, run: Run, now: float, *, name_wanted: bool = False) -> None:
         """Frees a run's name, and then forgets the run, as soon as each is right."""
         if run.is_over(now):
-            self._forget(run)
+            self._forget(run, may_wake=not (run.has_ended or run.is_deserted(now)))
         elif run.record.owns_name and run.yields_name(now, wanted=name_wanted):
             self._release_name(run)
 
@@ -334,10 +336,10 @@ class Coordinator:
             if lobby := self.lobbies.pop(job, None):
                 self._held.update(dict.fromkeys(lobby.waiting, now))
 
-    def _forget(self, run: Run) -> None:
+    def _forget(self, run: Run, *, may_wake: bool = False) -> None:
         self._release_name(run)
         if self.runs.pop(run.plan.run_id, None):
-            self.former.add(run)
+            self.former.add(run, may_wake=may_wake)
 
     # Runs that the store does not hold.
 

@@ -181,7 +181,8 @@ class _Recovery:
         if not eviction.was_kept_waiting(report, timeout):
             return eviction.late(timeout)
         # A fixed run ends at its timeout whoever is to blame, so there an excuse changes nothing.
-        if self._settings.elastic and self._retries.excuses < eviction.MOST_EXCUSES:
+        most_excuses = eviction.most_excuses(timeout, presence.timing)
+        if self._settings.elastic and self._retries.excuses < most_excuses:
             return None
         return Loss(Fault.LATE, f"{eviction.late(timeout).reason}, while it waited for another")
 

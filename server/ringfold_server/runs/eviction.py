@@ -22,8 +22,7 @@ from ringfold_server.runs.retries import Retries
 
 CALLBACK_SECONDS = 1.0
 """A live worker whose stream was reset is back well within this."""
-MOST_EXCUSES = 2
-"""Workers that wait for each other in different groups would otherwise wait for ever."""
+_FEWEST_EXCUSES = 2
 _REPORT_SECONDS = 2.0
 _FAILURES_OF_A_CUT = 3
 
@@ -118,6 +117,15 @@ def was_kept_waiting(report: Report, timeout: float) -> bool:
     return report.away_seconds < timeout
 
 
+def most_excuses(timeout: float, timing: Timing) -> int:
+    """The timeouts that a member which was kept waiting may outlast.
+
+    They cover the eviction of a silent worker that it waits for. There is a limit because workers
+    that wait for each other in different groups would otherwise wait for ever.
+    """
+    return _FEWEST_EXCUSES + int((timing.dead_after + timing.backoff) / timeout)
+
+
 # Links between members that are both alive.
 
 
@@ -161,6 +169,7 @@ def _culprit(
     lasting: Collection[Link], suspect: Collection[Link], plan: Plan, joiners: set[int]
 ) -> int:
     # A link to a joiner counts only against that joiner.
-    cuts = Counter(worker for link in suspect for worker in link & joiners or link)
+    blamed = (link & joiners if link & joiners else link for link in suspect)
+    cuts = Counter(worker for workers in blamed for worker in workers)
     ends = {worker for link in lasting for worker in link}
     return max(ends, key=lambda worker: (worker in joiners, cuts[worker], plan.ranks[worker]))

@@ -15,35 +15,52 @@ class FormerRuns:
     def __init__(self, records: Iterable[RunRecord], actions: list[Action]) -> None:
         self.ended: collections.deque[EndedRun] = collections.deque(maxlen=MAX_JOBS)
         """The latest, subgroups aside. They are kept in memory only."""
-        self._with_evictions = {record.plan.run_id: record for record in records}
-        """These stay in the store, since a frozen worker can wake long after its run has ended."""
+        self._kept = {record.plan.run_id: record for record in records}
+        """These stay in the store, since a frozen worker can wake at any time."""
         self._actions = actions
 
-    def add(self, run: Run) -> None:
+    def add(self, run: Run, *, may_wake: bool) -> None:
+        """`may_wake` says that its members only fell silent, as those of a suspended job do."""
         plan = run.plan
         if not run.record.is_subgroup:
             self.ended.append(run.as_ended())
-        if not run.record.evictions:
+        if not (may_wake or run.record.evictions):
             self._actions.append(Forget(plan.run_id))
             return
-        silent = tuple(member for member in plan.members if member.id in run.presence)
-        record = self._with_evictions[plan.run_id] = RunRecord(
-            JobSettings(run.record.settings.workers),
-            replace(plan, topology=b"", members=silent, rings=()),
-            replace(run.record.verdict, secret=b""),
-            run.record.timeout_seconds,
-            owns_name=False,
-            evicted=run.record.evicted,
-            is_over=True,
-        )
+        record = replace(run.record, is_over=True) if may_wake else _evictions_of(run)
+        self._kept[plan.run_id] = record
         self._actions.append(Save(record))
-        if len(self._with_evictions) > MAX_JOBS:
-            oldest = next(iter(self._with_evictions))
-            del self._with_evictions[oldest]
+        if len(self._kept) > MAX_JOBS:
+            oldest = next(iter(self._kept))
+            del self._kept[oldest]
             self._actions.append(Forget(oldest))
 
+    def wake(self, hello: Hello) -> RunRecord | None:
+        """Gives back the record of a silent run, one of whose members has called after all."""
+        record = self._kept.get(hello.run_id)
+        if record is None or not record.verdict.secret or hello.id not in record.plan.ranks:
+            return None
+        del self._kept[hello.run_id]
+        others = (run for run in self.ended if run.run_id != hello.run_id)
+        self.ended = collections.deque(others, maxlen=MAX_JOBS)
+        return replace(record, is_over=False)
+
     def eviction_of(self, hello: Hello) -> Send | None:
-        record = self._with_evictions.get(hello.run_id)
+        record = self._kept.get(hello.run_id)
         if record is None or hello.id in record.plan.ranks or hello.epoch > record.plan.epoch:
             return None
         return evict(hello.id, record.evicted)
+
+
+def _evictions_of(run: Run) -> RunRecord:
+    """Just enough to tell a worker why it was evicted. Without its secret, it cannot wake."""
+    silent = tuple(member for member in run.plan.members if member.id in run.presence)
+    return RunRecord(
+        JobSettings(run.record.settings.workers),
+        replace(run.plan, topology=b"", members=silent, rings=()),
+        replace(run.record.verdict, secret=b""),
+        run.record.timeout_seconds,
+        owns_name=False,
+        evicted=run.record.evicted,
+        is_over=True,
+    )

@@ -107,7 +107,8 @@ class Checks:
             own = [ends for ends in cuts if worker in ends]
             count = sum(worker not in holders or ends <= holders for ends in own)
             # Other faults of the network make sound links fail too, and so blur the count.
-            return (worker not in holders, *[count, plan.ranks[worker]] * world.has_only_cuts)
+            tie_breaks = (count, plan.ranks[worker]) if world.has_only_cuts else ()
+            return worker not in holders, *tie_breaks
 
         own = {ends: since for ends, since in cuts.items() if lost.id in ends}
         if lost.id not in holders and any(ends & holders for ends in own):

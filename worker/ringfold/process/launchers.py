@@ -24,10 +24,16 @@ def _slurm_step() -> str:
     return f"step {step}, restart {text('SLURM_RESTART_COUNT') or 0}" if step else ""
 
 
-def _step_of_torchrun() -> str:
-    """The Slurm step, if it has started the agents of all the nodes."""
-    nodes = text("GROUP_WORLD_SIZE")
-    return _slurm_step() if nodes and nodes == text("SLURM_STEP_NUM_TASKS") else ""
+def _slurm_step_of(size_variable: str) -> str:
+    """The Slurm step, if it has started as many tasks as that variable says."""
+    size = text(size_variable)
+    return _slurm_step() if size and size == text("SLURM_STEP_NUM_TASKS") else ""
+
+
+def _torchrun_launch() -> str:
+    """Nodes may know the store's host by different names, and each counts its own restarts."""
+    port = text("MASTER_PORT")
+    return ", ".join(filter(None, [_slurm_step_of("GROUP_WORLD_SIZE"), port and f"port {port}"]))
 
 
 def _hydra_launch() -> str:
@@ -41,7 +47,7 @@ def _hydra_launch() -> str:
             if Path(command[0]).name == "hydra_pmi_proxy" and "--control-port" in command:
                 return command[command.index("--control-port") + 1]
             pid = int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[1])
-    return ""
+    return _slurm_step_of("PMI_SIZE")  # Slurm can set MPICH's variables itself.
 
 
 @dataclass(frozen=True)
@@ -52,7 +58,7 @@ class _Launcher:
     launch_id: Callable[[], str] = lambda: ""
 
 
-_TORCHRUN = _Launcher("TORCHELASTIC_RUN_ID", "WORLD_SIZE", "RANK", _step_of_torchrun)
+_TORCHRUN = _Launcher("TORCHELASTIC_RUN_ID", "WORLD_SIZE", "RANK", _torchrun_launch)
 # Inner launchers come before outer ones.
 _LAUNCHERS = [
     _TORCHRUN,
