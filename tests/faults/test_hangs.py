@@ -5,6 +5,7 @@ import os
 import resource
 import signal
 import threading
+import time
 
 import jax
 import jax.numpy as jnp
@@ -85,6 +86,38 @@ def test_ctrl_c_frees_a_thread_that_reads_a_pending_jitted_result(cluster):
     team = cluster.team(2)
     team.start(read).results(30)
     assert_all(team[1:].attempt(lambda g: g.barrier()), WorkerLostError, "KeyboardInterrupt")
+
+
+def test_a_ctrl_c_that_the_program_has_caught_ends_no_later_call(cluster):
+    def carry_on(group):
+        long_program(group)().block_until_ready()
+        if group.rank == 0:
+            with contextlib.suppress(KeyboardInterrupt):
+                signal.raise_signal(signal.SIGINT)
+        else:
+            time.sleep(1.5)
+        return group.all_reduce_async(1).result()
+
+    assert cluster.team(2).run(carry_on) == [2, 2]
+
+
+def test_calls_from_a_handler_never_block_the_calls_that_it_interrupts(cluster):
+    def interrupted(group):
+        x, handled = np.ones(3, int), []
+
+        def handler(*_):
+            with contextlib.suppress(RingfoldError):
+                group.all_reduce(x)
+            handled.append(None)
+            signal.setitimer(signal.ITIMER_REAL, 1e-4 * (len(handled) < 3000))
+
+        group.all_reduce_async(x).result()
+        signal.signal(signal.SIGALRM, handler)
+        handler()
+        while len(handled) < 3000:
+            group.all_reduce_async(x).result()
+
+    cluster.team(1).run(interrupted)
 
 
 def use_up_descriptors(_):

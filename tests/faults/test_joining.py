@@ -3,7 +3,13 @@ import time
 import jax
 import numpy as np
 
-from ringfold import AttachError, CallTimeoutError, MembershipChangedError, RingfoldError
+from ringfold import (
+    AttachError,
+    CallTimeoutError,
+    EvictedError,
+    MembershipChangedError,
+    RingfoldError,
+)
 from tests.faults.calls import assert_all, own_bit, roll_call
 
 
@@ -91,6 +97,22 @@ def test_a_joiner_adopts_the_runs_timeout(cluster):
     time.sleep(3)  # The veterans write a checkpoint.
     team.run(lambda group: group.barrier())
     assert late.result() == ("w0", "w1", "w2")
+
+
+def test_a_state_that_is_slow_to_compute_costs_only_the_joiner(cluster):
+    def sync_a_pending_array(group):
+        x = jax.numpy.zeros((300, 300))
+        pending = jax.lax.while_loop(lambda x: x[0, 0] == 0, lambda x: x @ x, x)
+        while group.epoch < 3:  # The joiner comes, and goes.
+            group.sync(pending if group.rank == 0 else x)
+        return group.members
+
+    team = cluster.team(2, min_workers=2, timeout=3)
+    team.run(lambda group: group.sync(jax.numpy.zeros((300, 300))).shape)
+    team.start(sync_a_pending_array)
+    late = joiner(cluster, team, "w2").start(lambda g: g.sync(jax.numpy.zeros((300, 300))))
+    assert_all([late.outcome()], EvictedError, "did not receive the state")
+    assert team.results() == [("w0", "w1")] * 2
 
 
 def test_a_state_that_cannot_be_sent_costs_only_the_joiner(cluster):

@@ -1,5 +1,6 @@
 """What a worker or a coordinator holds is bounded, and is given back."""
 
+import gc
 import threading
 import time
 
@@ -78,6 +79,7 @@ def test_what_departed_peers_held_is_freed(cluster):
 
 def test_a_dropped_subgroup_is_freed_once_its_calls_and_children_are(cluster):
     def drop_many(group):
+        gc.disable()  # As large training jobs do.
         for _ in range(5):
             group.split(0).barrier()
 

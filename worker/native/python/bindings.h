@@ -53,6 +53,9 @@ struct PreparedCall {
 // Python handles signals only on its main thread, so only that thread's calls pause for them.
 bool is_main_thread();
 
+// interrupts.cc. A call from a compiled program adds 1 for as long as it lasts.
+void count_program_calls(int change);
+
 inline Signature signature_from(const nb::bytes& bytes) {
   Signature signature;
   if (bytes.size() != signature.size()) throw nb::value_error("a signature has 16 bytes");

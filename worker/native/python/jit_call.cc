@@ -94,6 +94,17 @@ Span span_of(const ffi::AnyBuffer& buffer) {
   return {static_cast<std::byte*>(buffer.untyped_data()), buffer.size_bytes()};
 }
 
+ffi::Error run(JitCall& call, const Spans& buffers) {
+  Status status = Status::kQueued;
+  if (call.queue.try_take_turn()) {
+    const Call use{&call.prepared.bound, call.signature, call.label, buffers};
+    status = call.queue.attempt(use, /*pauses=*/is_main_thread());
+  }
+  if (status != Status::kDone) return hand_to_python(call, status, buffers);
+  call.queue.release_turn();
+  return ffi::Error::Success();
+}
+
 ffi::Error collective(ffi::Token, ffi::RemainingArgs inputs, ffi::Result<ffi::Token>,
                       ffi::RemainingRets outputs, int64_t number) {
   const std::shared_ptr<JitCall> call = JitRegistration::find(number);
@@ -109,14 +120,10 @@ ffi::Error collective(ffi::Token, ffi::RemainingArgs inputs, ffi::Result<ffi::To
     if (!call->has_result) std::ranges::fill(buffers.back(), std::byte{0});
   }
 
-  Status status = Status::kQueued;
-  if (call->queue.try_take_turn()) {
-    const Call use{&call->prepared.bound, call->signature, call->label, buffers};
-    status = call->queue.attempt(use, /*pauses=*/is_main_thread());
-  }
-  if (status != Status::kDone) return hand_to_python(*call, status, buffers);
-  call->queue.release_turn();
-  return ffi::Error::Success();
+  count_program_calls(1);
+  const ffi::Error error = run(*call, buffers);
+  count_program_calls(-1);
+  return error;
 }
 
 XLA_FFI_DEFINE_HANDLER(kCollective, collective,

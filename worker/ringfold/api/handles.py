@@ -5,48 +5,45 @@ has been released or dropped, and the last array that views it is gone.
 """
 
 import asyncio
-import concurrent.futures
+import contextlib
 import time
 from collections.abc import Callable, Generator
-from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
+from ringfold.runtime.completion import Completion, wait_for_all
 from ringfold.runtime.dispatcher import Deliver
-from ringfold.runtime.queue import CallQueue, Finished
+from ringfold.runtime.queue import CallQueue
 
 
 @dataclass(frozen=True)
 class Started:
     """A call's result, once it has one. `deliver` updates the group, and raises any failure."""
 
-    future: Future[Finished]
+    completion: Completion
     deliver: Deliver
     queue: CallQueue | None = None
     """The one that a collective waits in."""
 
     @property
-    def futures(self) -> list[Future[Finished]]:
-        return [self.future]
+    def completions(self) -> list[Completion]:
+        return [self.completion]
 
     def check_can_finish(self) -> None:
-        if self.queue is not None and not self.future.done():
+        if self.queue is not None and not self.completion.is_done:
             self.queue.check_not_interrupting()
 
     def value(self) -> Any:
-        value, outcome = self.future.result()
+        value, outcome = self.completion.result()
         self.deliver(outcome)
         return value
 
     def elements(self) -> list["Source"]:
         self.check_can_finish()
-        value, outcome = self.value(), self.future.result()[1]
+        value, outcome = self.value(), self.completion.result()[1]
         if not isinstance(value, tuple | list):
             raise TypeError(f"the result, of type {type(value).__name__}, is not a tuple")
-        futures: list[Future[Finished]] = [Future() for _ in value]
-        for future, element in zip(futures, value, strict=True):
-            future.set_result((element, outcome))
-        return [Started(future, self.deliver) for future in futures]
+        return [Started(Completion((element, outcome)), self.deliver) for element in value]
 
 
 @dataclass(frozen=True)
@@ -54,8 +51,8 @@ class _Packed:
     parts: tuple["Source", ...]
 
     @property
-    def futures(self) -> list[Future[Finished]]:
-        return [future for part in self.parts for future in part.futures]
+    def completions(self) -> list[Completion]:
+        return [completion for part in self.parts for completion in part.completions]
 
     def check_can_finish(self) -> None:
         for part in self.parts:
@@ -85,21 +82,18 @@ class Handle:
         source = self._live()
         source.check_can_finish()
         deadline = None if timeout is None else time.monotonic() + timeout
-        for future in source.futures:
-            try:
-                future.exception(None if deadline is None else max(deadline - time.monotonic(), 0))
-            except concurrent.futures.TimeoutError:
-                raise TimeoutError(f"the call has not finished within {timeout:g} s") from None
+        if not wait_for_all(source.completions, deadline):
+            raise TimeoutError(f"the call has not finished within {timeout:g} s")
         return source.value()
 
     def done(self) -> bool:
-        return all(future.done() for future in self._live().futures)
+        return all(completion.is_done for completion in self._live().completions)
 
     @property
     def members(self) -> tuple[str, ...]:
         """The names of the workers that took part in the call, by rank. It waits for the call."""
         self._live().check_can_finish()
-        plans = [future.result()[1].plan for future in self._live().futures]
+        plans = [completion.result()[1].plan for completion in self._live().completions]
         return max(filter(None, plans), key=lambda plan: plan.epoch).names if any(plans) else ()
 
     def deconstruct(self) -> list["Handle"]:
@@ -111,8 +105,8 @@ class Handle:
         self._source = None
 
     def __await__(self) -> Generator[Any, None, Any]:
-        for future in self._live().futures:
-            yield from asyncio.wrap_future(future).__await__()
+        for completion in self._live().completions:
+            yield from _await_in_loop(completion).__await__()
         return self.result()
 
     def _live(self) -> Source:
@@ -123,8 +117,19 @@ class Handle:
 
 def when_done(handle: Handle, callback: Callable[[], object]) -> None:
     """For the handle of one call. The callback may run on the queue's thread."""
-    (future,) = handle._live().futures
-    future.add_done_callback(lambda _: callback())
+    (completion,) = handle._live().completions
+    completion.when_done(callback)
+
+
+async def _await_in_loop(completion: Completion) -> None:
+    loop, done = asyncio.get_running_loop(), asyncio.Event()
+
+    def wake() -> None:
+        with contextlib.suppress(RuntimeError):  # The loop may have been closed meanwhile.
+            loop.call_soon_threadsafe(done.set)
+
+    completion.when_done(wake)
+    await done.wait()
 
 
 def pack(*handles: Handle) -> Handle:

@@ -43,6 +43,16 @@ class Round:
     """Whether the closing barrier may follow at once, in the same program."""
 
 
+@dataclass(frozen=True)
+class Pause:
+    """Stands between rounds while the host is busy, so that the worker goes on answering events.
+
+    A worker that could not report after a fault would be evicted as late.
+    """
+
+    seconds: float = 0.0
+
+
 Allocate = Callable[[Sequence[Spec] | None], list[Any]]
 """Finds memory for these results, and returns the call's row of arrays."""
 

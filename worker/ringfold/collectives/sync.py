@@ -8,7 +8,14 @@ from typing import Any, Protocol
 import numpy as np
 
 from ringfold.collectives.reductions import AllReduce
-from ringfold.collectives.requests import AttemptAborted, Collective, RankAndSize, Request, Round
+from ringfold.collectives.requests import (
+    AttemptAborted,
+    Collective,
+    Pause,
+    RankAndSize,
+    Request,
+    Round,
+)
 from ringfold.collectives.signatures import Signature
 from ringfold.lowering.transfers import Site, Transfer
 from ringfold.schedules import ring
@@ -19,11 +26,16 @@ from ringfold.values.tree import Tree
 from ringfold_protos.protocol.messages import Cause
 
 _DIGEST_BYTES = 32
+_HASHED_AT_ONCE_BYTES = 32 << 20
+_POLL_SECONDS = 0.001
 _SOURCE = 0  # Ranks keep their order and joiners take the highest, so rank 0 is a veteran.
 
 
 class State(Protocol):
     """What a `sync` hands over: arrays, and a manifest of whatever the signature leaves open."""
+
+    def is_ready(self) -> bool:
+        """False while a device is still computing it."""
 
     def export(self) -> tuple[bytes, list[Array]]: ...
 
@@ -36,6 +48,9 @@ class State(Protocol):
 class TreeState:
     def __init__(self, value: Any, leaves: list[Any], tree: Tree) -> None:
         self._value, self._leaves, self._tree = value, leaves, tree
+
+    def is_ready(self) -> bool:
+        return self._tree.is_ready(self._leaves)
 
     def export(self) -> tuple[bytes, list[Array]]:
         return b"", self._tree.to_host(self._leaves)
@@ -59,14 +74,14 @@ class Sync(Request):
     """What the workers' states must have in common, if that is not the tree that is passed."""
 
     def compile(self, tree: Tree, place: RankAndSize) -> Collective:
-        _roll_call(place)  # Compiles its kernels now, so that nobody waits for that in the call.
+        _census(place)  # Compiles its kernels now, so that nobody waits for that in the call.
         lines = tree.describe() if self.lines is None else self.lines
         return Collective(Signature.of(self.word, lines), reads_input=False)
 
 
 def sync_rounds(
     site: Site, state: State, *, has_state: bool, needs_verdict: bool
-) -> Generator[Round, None, list[Array] | None]:
+) -> Generator[Round | Pause, None, list[Array] | None]:
     """Returns the arrays that this worker received, if it lacked the state.
 
     `needs_verdict` says that a joiner is waiting, or that the run must wait for one.
@@ -75,7 +90,7 @@ def sync_rounds(
     mine, flags = np.zeros((2, layout.size + 1), np.uint8)
     mine[layout.rank], mine[-1] = not has_state, needs_verdict
     place = RankAndSize(layout.rank, layout.size)
-    yield Round(lambda: _roll_call(place).transfers(site), [mine, flags], key="roll call")
+    yield Round(lambda: _census(place).transfers(site), [mine, flags], key="census")
     if flags[-1]:
         raise AttemptAborted(Cause.JOIN)
 
@@ -88,15 +103,17 @@ def sync_rounds(
     return (yield from _receive(state, layout.among(parties)))
 
 
-def _roll_call(place: RankAndSize) -> Collective:
+def _census(place: RankAndSize) -> Collective:
     """ORs a flag for each rank that lacks the state, and a last one that asks for a verdict."""
     return AllReduce("or").compile(Tree([np.zeros(place.size + 1, np.uint8)], None), place)
 
 
-def _send(state: State, parties: Layout) -> Iterator[Round]:
+def _send(state: State, parties: Layout) -> Iterator[Round | Pause]:
     try:
+        while not state.is_ready():
+            yield Pause(_POLL_SECONDS)
         manifest, arrays = state.export()
-        heading = np.frombuffer(_digest(manifest, arrays) + manifest, np.uint8)
+        heading = np.frombuffer((yield from _digest(manifest, arrays)) + manifest, np.uint8)
     except Exception as error:
         # This worker's own sync would have returned, had nobody asked for the state.
         raise AttemptAborted(Cause.UNSENDABLE, problem=f"{type(error).__name__}: {error}") from None
@@ -104,12 +121,12 @@ def _send(state: State, parties: Layout) -> Iterator[Round]:
         yield _pass_along(parties, stage)
 
 
-def _receive(state: State, parties: Layout) -> Generator[Round, None, list[Array]]:
+def _receive(state: State, parties: Layout) -> Generator[Round | Pause, None, list[Array]]:
     yield _pass_along(parties, [length := np.zeros(1, np.int64)])
     yield _pass_along(parties, [heading := np.zeros(length[0], np.uint8)])
     digest, manifest = heading[:_DIGEST_BYTES].tobytes(), heading[_DIGEST_BYTES:].tobytes()
     yield _pass_along(parties, arrays := state.allocate(manifest))
-    if _digest(manifest, arrays) != digest:
+    if (yield from _digest(manifest, arrays)) != digest:
         raise AttemptAborted(Cause.LINK, [parties.neighbour(0, -1).rank])
     return arrays
 
@@ -122,8 +139,11 @@ def _pass_along(parties: Layout, arrays: list[Array]) -> Round:
     return Round(lambda: [Transfer(schedule, inputs, outputs)], arrays)
 
 
-def _digest(manifest: bytes, arrays: Sequence[Array]) -> bytes:
+def _digest(manifest: bytes, arrays: Sequence[Array]) -> Generator[Pause, None, bytes]:
     digest = hashlib.sha256(manifest)
     for array in arrays:
-        digest.update(array.reshape(-1).view(np.uint8).data)
+        data = array.reshape(-1).view(np.uint8).data
+        for start in range(0, len(data), _HASHED_AT_ONCE_BYTES):
+            digest.update(data[start : start + _HASHED_AT_ONCE_BYTES])
+            yield Pause()
     return digest.digest()

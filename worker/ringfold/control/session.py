@@ -111,6 +111,7 @@ class Session:
             self._thread.join(_GOODBYE_SECONDS)
         self._channel.close()
         self._thread.join()
+        self._deliver = lambda _: None  # Its owner then needs no garbage collection to be freed.
 
     def disown(self) -> None:
         _inherited.append(self)

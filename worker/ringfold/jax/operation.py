@@ -73,7 +73,10 @@ class JitCall(_native.JitCall):
     def run_through_host(self, inputs: list[Array]) -> list[Array]:
         """For a program on another platform, which passes copies of its buffers."""
         outputs = self._allocate()
-        if failure := self._run(inputs, outputs, None):
+        _native.count_program_calls(1)
+        failure = self._run(inputs, outputs, None)
+        _native.count_program_calls(-1)
+        if failure:
             raise RuntimeError(failure)
         return outputs
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ringfold.agreement.membership import ANY_MEMBERSHIP
-from ringfold.collectives.requests import OutOfDate, RankAndSize, Refused, Request, Round
+from ringfold.collectives.requests import OutOfDate, Pause, RankAndSize, Refused, Request, Round
 from ringfold.collectives.sync import State, sync_rounds
 from ringfold.lowering.transfers import Site
 from ringfold.runtime.prepared import PreparedCall
@@ -64,7 +64,7 @@ class Call:
     def description(self) -> tuple[str, ...]:
         return self.prepared.collective.signature.describe(self.name)
 
-    def rounds(self, site: Site, *, sync_needs_verdict: bool) -> Iterator[Round]:
+    def rounds(self, site: Site, *, sync_needs_verdict: bool) -> Iterator[Round | Pause]:
         """Those of one attempt."""
         rounds = self.prepared.collective.rounds
         assert rounds is not None
@@ -105,7 +105,7 @@ class SyncCall(Call):
     def is_one_program(self) -> bool:
         return False
 
-    def rounds(self, site: Site, *, sync_needs_verdict: bool) -> Iterator[Round]:
+    def rounds(self, site: Site, *, sync_needs_verdict: bool) -> Iterator[Round | Pause]:
         self.outputs = yield from sync_rounds(
             site, self._state, has_state=self._has_state, needs_verdict=sync_needs_verdict
         )

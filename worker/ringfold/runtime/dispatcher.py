@@ -6,7 +6,6 @@ Users' threads run this. Its only state is the cache, and what they know of the 
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future
 from typing import Any
 
 from numpy import ndarray
@@ -17,9 +16,10 @@ from ringfold.collectives.reductions import AllReduceDevices
 from ringfold.collectives.requests import Attach, Message, RankAndSize, Request, SplitVote
 from ringfold.collectives.sync import State, Sync, TreeState
 from ringfold.runtime.calls import Call, RefusedCall, SyncCall, out_of_date_call, without_data
+from ringfold.runtime.completion import Completion, Finished
 from ringfold.runtime.point_to_point import PointToPoint, Route
 from ringfold.runtime.prepared import MOST_CACHED, PreparedCall
-from ringfold.runtime.queue import CallQueue, Finished
+from ringfold.runtime.queue import CallQueue
 from ringfold.values.dtypes import Array, Spec
 from ringfold.values.out import Out
 from ringfold.values.tree import Structure, Tree, cache_key, flatten
@@ -139,7 +139,7 @@ class Dispatcher(_native.Dispatcher):
         self.deliver(call.label, finished[1])
         return finished
 
-    def start_call(self, call: Call) -> tuple[Future[Finished], Deliver]:
+    def start_call(self, call: Call) -> tuple[Completion, Deliver]:
         return self.queue.submit(call), functools.partial(self.deliver, call.label)
 
     def run_opening_call(self) -> Outcome:
@@ -207,7 +207,7 @@ class Dispatcher(_native.Dispatcher):
     def run_message(self, *arguments: Any) -> Any:
         return self._messages.run(*self._prepare_message(*arguments))
 
-    def start_message(self, *arguments: Any) -> tuple[Future[Finished], Deliver]:
+    def start_message(self, *arguments: Any) -> tuple[Completion, Deliver]:
         route, call = self._prepare_message(*arguments)
         return self._messages.start(route, call), route.deliver
 

@@ -81,7 +81,7 @@ class Engine:
         self.id = hello.id
         self.queue = _native.CallQueue(settings.spin_seconds, threading.main_thread().ident or 0)
         self.snapshot = Snapshot(settings.timeout)
-        self.on_post: Callable[[], None] = lambda: None
+        self.on_post: Callable[[], None] | None = None
         self._settings = settings
         self._listener = listener
         self._pump = self.queue.pump
@@ -112,7 +112,8 @@ class Engine:
             self._pump.interrupt()
             with contextlib.suppress(RuntimeError):
                 self._arrival.release()
-            self.on_post()
+            if on_post := self.on_post:
+                on_post()
 
     def _report_probe(self, probe: Probe, target: int, answer: Answer) -> None:
         links = self.snapshot.links
@@ -187,6 +188,7 @@ class Engine:
             self._has_left = True
             # In this order, peers hear why a link closed before they see it close.
             self.session.close(Leave(self._agreement.finished, reason))
+            self._prober.close()
             self._drop_links()
 
     def _publish(self) -> None:

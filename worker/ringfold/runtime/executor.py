@@ -4,13 +4,14 @@ The thread that has the turn owns it.
 """
 
 import functools
+import time
 from collections.abc import Callable, Generator, Hashable, Iterator
 from dataclasses import replace
 from typing import Any
 
 from ringfold import _native
 from ringfold.collectives.comparison import compare_folds
-from ringfold.collectives.requests import AttemptAborted, Round
+from ringfold.collectives.requests import AttemptAborted, Pause, Round
 from ringfold.lowering.programs import lower
 from ringfold.lowering.transfers import Site
 from ringfold.runtime.calls import Call
@@ -92,10 +93,15 @@ class Executor:
             prepared.programs[key] = make()
         return prepared.programs[key]
 
-    def _run_rounds(self, prepared: PreparedCall, rounds: Iterator[Round]) -> bool:
+    def _run_rounds(self, prepared: PreparedCall, rounds: Iterator[Round | Pause]) -> bool:
         """Returns whether the closing barrier has run."""
         has_closed = False
         for each in rounds:
+            if isinstance(each, Pause):
+                self._check_abort()
+                if each.seconds:
+                    time.sleep(each.seconds)
+                continue
             make = functools.partial(self._lower_round, each)
             self._run(self._program(prepared, each.key, make), each.arrays)
             has_closed = each.is_last

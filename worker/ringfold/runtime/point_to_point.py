@@ -14,7 +14,6 @@ import socket
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,8 +22,9 @@ from ringfold.agreement.membership import Outcome
 from ringfold.collectives.requests import RankAndSize
 from ringfold.process.settings import Settings
 from ringfold.runtime.calls import Call
+from ringfold.runtime.completion import Completion, wait_for_all
 from ringfold.runtime.engine import CLOSED
-from ringfold.runtime.queue import MOST_PENDING, Finished
+from ringfold.runtime.queue import MOST_PENDING
 from ringfold.runtime.snapshot import Snapshot
 from ringfold.runtime.traces import Trace
 from ringfold.transport import descriptors, dialing, health
@@ -100,7 +100,7 @@ class _Pending:
     call: Call
     transfer: _native.Transfer
     start_ns: int
-    future: Future[Finished] | None = None
+    completion: Completion | None = None
     watched_since: float | None = None
     peer_gone_since: float | None = None
     port: dialing.PortWatch | None = None
@@ -156,19 +156,18 @@ class PointToPoint:
             route.deliver(self._outcome(route, call, self._failure_of(route, transfer), start_ns))
         return call.value()
 
-    def start(self, route: Route, call: Call) -> Future[Finished]:
-        future: Future[Finished] = Future()
-        future.set_running_or_notify_cancel()
+    def start(self, route: Route, call: Call) -> Completion:
+        completion = Completion()
         if len(self._unawaited) >= MOST_PENDING:
             self._await_room()
         with self._lock:
             if failure := self._failures.get(route.stream):
-                future.set_result((None, self._outcome(route, call, failure, time.time_ns())))
-                return future
+                completion.finish((None, self._outcome(route, call, failure, time.time_ns())))
+                return completion
             messenger, transfer = self._transfer(route, call, is_awaited=False)
-            self._unawaited[transfer] = _Pending(route, call, transfer, time.time_ns(), future)
+            self._unawaited[transfer] = _Pending(route, call, transfer, time.time_ns(), completion)
             messenger.post(transfer, 0)
-        return future
+        return completion
 
     def accept(self, sender: int, connection: Connection) -> None:
         """On the listener's thread."""
@@ -200,9 +199,9 @@ class PointToPoint:
 
     def drain(self, deadline: float) -> None:
         with self._lock:
-            futures = [each.future for each in self._unawaited.values() if each.future]
+            completions = [each.completion for each in self._unawaited.values() if each.completion]
         if threading.current_thread() not in self._threads:
-            wait(futures, max(deadline - time.monotonic(), 0))
+            wait_for_all(completions, deadline)
         # Once a socket is closed, any answer from the receiver would discard what it still holds.
         while time.monotonic() < deadline and self._has_undelivered_bytes():
             time.sleep(dialing.POLL_SECONDS)
@@ -270,7 +269,10 @@ class PointToPoint:
 
     def _outcome(self, route: Route, call: Call, failure: Failure | None, start_ns: int) -> Outcome:
         self._count += 1
-        outcome = Outcome(self._count, self._snapshot().plan, failure)
+        snapshot = self._snapshot()
+        if failure is not None and failure.kind is FailureKind.WORKER_LOST and snapshot.is_evicted:
+            failure = snapshot.ending  # Its peers have dropped this worker, and are not to blame.
+        outcome = Outcome(self._count, snapshot.plan, failure)
         if self._trace is not None:
             track = f"{'to' if route.sends else 'from'} {route.peer.name}"
             self._trace.record(track, call, outcome, start_ns)
@@ -281,8 +283,7 @@ class PointToPoint:
         route, now, snapshot = pending.route, time.monotonic(), self._snapshot()
         assert snapshot.plan is not None and snapshot.credentials is not None
         pending.watched_since = pending.watched_since or now
-        is_evicted = snapshot.ending is not None and snapshot.ending.kind is FailureKind.EVICTED
-        if is_evicted or route.peer.id in snapshot.lost or route.peer.id not in snapshot.plan.ranks:
+        if snapshot.has_parted_from(route.peer.id):
             pending.peer_gone_since = pending.peer_gone_since or now
         self._peers.setdefault(route.peer.id)
         self._awaited_at[route.peer.id] = now
@@ -420,16 +421,16 @@ class PointToPoint:
                 watch_at = time.monotonic() + _TICK_SECONDS
 
     def _finish(self, pending: _Pending) -> None:
-        route, call, future = pending.route, pending.call, pending.future
-        assert future is not None
+        route, call, completion = pending.route, pending.call, pending.completion
+        assert completion is not None
         failure = self._failure_of(route, pending.transfer)
         outcome = self._outcome(route, call, failure, pending.start_ns)
         try:
             value = None if failure else call.value()
         except Exception as error:
-            future.set_exception(error)
+            completion.finish(error)
         else:
-            future.set_result((value, outcome))
+            completion.finish((value, outcome))
 
     def _watch_unawaited(self) -> None:
         """A message's time runs only from when it is the first of its stream."""

@@ -6,13 +6,12 @@ the group's progress thread, which starts when it is first needed.
 
 import threading
 import time
-from concurrent.futures import Future, wait
-from typing import Any
 
 from ringfold import _native
 from ringfold.agreement.membership import Outcome
 from ringfold.process.forking import kept_from_children
 from ringfold.runtime.calls import Call
+from ringfold.runtime.completion import Completion, Finished, wait_for_all
 from ringfold.runtime.engine import Abort, Engine
 from ringfold.runtime.traces import Trace
 from ringfold_protos.errors import RingfoldError
@@ -23,9 +22,6 @@ MOST_PENDING = 65_536
 _STOP_SECONDS = 5.0
 _ROOM_SECONDS = 0.01
 
-Finished = tuple[Any, Outcome]
-"""A call's value, or None after a failure, and its outcome."""
-
 
 class CallQueue:
     """Any thread may use it. `_lock` guards the admission of calls against closing."""
@@ -35,7 +31,7 @@ class CallQueue:
         self._engine = engine
         self._trace = trace
         self._lock = threading.RLock()
-        self._pending: set[Future[Finished]] = set()
+        self._pending: set[Completion] = set()
         self._refusal: str | None = None
         self._thread: threading.Thread | None = None
         self._has_left = False
@@ -47,28 +43,27 @@ class CallQueue:
         """`status` is given if native code has already made its attempt, on this thread."""
         if status is None or status == _native.QUEUED:
             self.check_not_interrupting()
-        future = None
+        completion = None
         try:
             if status is None:
                 status = self.native.run(call.prepared, call.signature, call.label, call.arrays)
             if status == _native.QUEUED:
-                future = self.submit(call)
-                while threading.current_thread() is self._thread and not future.done():
-                    self._serve_one()  # A future's callback is making this call.
-                return future.result()
+                completion = self.submit(call)
+                while threading.current_thread() is self._thread and not completion.is_done:
+                    self._serve_one()  # A callback is making this call.
+                return completion.result()
             outcome = self._conclude(call, status)
             self.native.release_turn()
             return (None if outcome.failure else call.value()), outcome
         except BaseException as error:
-            self.abandon(error, call.label, future)
+            self.abandon(error, call.label, completion)
             raise
 
-    def submit(self, call: Call) -> Future[Finished]:
+    def submit(self, call: Call) -> Completion:
         self.check_open()
         while len(self._pending) >= MOST_PENDING:
             self._await_room()
-        future: Future[Finished] = Future()
-        future.set_running_or_notify_cancel()  # The other workers count on it, so none may cancel.
+        completion = Completion()
         if call.prepared.plan is not self._engine.snapshot.plan and self.native.try_take_turn():
             try:
                 self._engine.bind_early(call)
@@ -77,22 +72,22 @@ class CallQueue:
         with self._lock:
             self.check_open()
             self._start_thread()
-            self._pending.add(future)
-            task = call, future
+            self._pending.add(completion)
+            task = call, completion
             self.native.submit(task, call.prepared, call.signature, call.label, call.arrays)
-        return future
+        return completion
 
     def abandon(
-        self, error: BaseException, label: str, future: Future[Finished] | None = None
+        self, error: BaseException, label: str, completion: Completion | None = None
     ) -> None:
         """After an exception in a blocking call. A worker that is interrupted in one leaves."""
-        is_queued = future is not None and not future.done()
+        is_queued = completion is not None and not completion.is_done
         if is_queued or self.native.has_turn or isinstance(error, KeyboardInterrupt | SystemExit):
             self._engine.post(Abort(f"{type(error).__name__} in {label}"))
             self.native.release_turn()
-        if future is not None and threading.current_thread() is not self._thread:
+        if completion is not None and threading.current_thread() is not self._thread:
             # The caller may free the call's buffers, as XLA does, so the pump must stop first.
-            wait([future], _STOP_SECONDS)
+            completion.wait(time.monotonic() + _STOP_SECONDS)
 
     def check_open(self) -> None:
         if self._refusal is not None:
@@ -116,7 +111,7 @@ class CallQueue:
             self._refuse("the group is closed")
             pending = list(self._pending)
         if self._may_wait:
-            wait(pending, max(deadline - time.monotonic(), 0))
+            wait_for_all(pending, deadline)
 
     def stop(self, reason: str) -> None:
         """Leaves the run, and fails the calls that are still pending."""
@@ -131,7 +126,7 @@ class CallQueue:
 
     @property
     def _may_wait(self) -> bool:
-        """A future's callback or a signal's handler may itself be holding up the queue."""
+        """A callback or a signal's handler may itself be holding up the queue."""
         return threading.current_thread() is not self._thread and not self.native.has_turn
 
     def _await_room(self) -> None:
@@ -172,6 +167,7 @@ class CallQueue:
     def _serve(self) -> None:
         while not (self._has_left and self._refusal and not self._pending):
             self._serve_one()
+        self._engine.on_post = None  # Without this cycle, the pump's descriptor is freed at once.
 
     def _serve_one(self) -> None:
         task, status = self.native.serve()
@@ -182,16 +178,16 @@ class CallQueue:
             finally:
                 self.native.release_turn()
             return
-        call, future = task
+        call, completion = task
         try:
             try:
                 # The next call may read this one's `out`, so that is filled before the turn goes.
                 outcome = self._conclude(call, status)
                 finished = (None if outcome.failure else call.value()), outcome
             finally:
-                self._pending.discard(future)
+                self._pending.discard(completion)
                 self.native.release_turn()
         except Exception as error:
-            future.set_exception(error)
+            completion.finish(error)
         else:
-            future.set_result(finished)
+            completion.finish(finished)

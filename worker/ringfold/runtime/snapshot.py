@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from ringfold.transport.credentials import Credentials
 from ringfold.transport.linkset import LinkSet
-from ringfold_protos.protocol.messages import Failure
+from ringfold_protos.protocol.messages import Failure, FailureKind
 from ringfold_protos.protocol.plan import Plan
 
 
@@ -19,3 +19,11 @@ class Snapshot:
     links: LinkSet | None = None
     lost: tuple[int, ...] = ()
     """The members that the latest verdict went without. One that ends a run changes no plan."""
+
+    @property
+    def is_evicted(self) -> bool:
+        return self.ending is not None and self.ending.kind is FailureKind.EVICTED
+
+    def has_parted_from(self, peer: int) -> bool:
+        assert self.plan is not None
+        return self.is_evicted or peer in self.lost or peer not in self.plan.ranks

@@ -47,6 +47,9 @@ class _State:
         self._stateful = stateful
         self._states: list[Any] = []
 
+    def is_ready(self) -> bool:
+        return not torch.cuda.is_initialized() or torch.cuda.current_stream().query()
+
     def export(self) -> tuple[bytes, list[Array]]:
         return manifests.pack(list(map(_state_of, self._stateful)))
 

@@ -51,6 +51,10 @@ class Prober:
                 threading.Thread(target=self._serve, name="ringfold-probe", daemon=True).start()
                 self._is_running = True
 
+    def close(self) -> None:
+        """Drops `report`, so that its owner needs no garbage collection to be freed."""
+        self._report = lambda *_: None
+
     def _serve(self) -> None:
         running: dict[int, _Running] = {}
         while True:

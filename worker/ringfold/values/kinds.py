@@ -19,6 +19,10 @@ class Kind:
     def spec(self, leaf: Any) -> Spec:
         return Spec(tuple(leaf.shape), _sendable(leaf.dtype))
 
+    def is_ready(self, leaf: Any) -> bool:
+        """False while a device is still computing it."""
+        return True
+
     def to_host(self, leaf: Any, spec: Spec) -> Array:
         """The values in row-major order. It copies only what is strided or on a device."""
         return np.asarray(leaf, spec.dtype, order="C")
@@ -75,6 +79,10 @@ class _ShapeOnly(Kind):
 
 
 class _Jax(Kind):
+    def is_ready(self, leaf: Any) -> bool:
+        is_traced = isinstance(leaf, sys.modules["jax"].core.Tracer)
+        return is_traced or leaf.is_deleted() or bool(leaf.is_ready())
+
     def to_host(self, leaf: Any, spec: Spec) -> Array:
         if isinstance(leaf, sys.modules["jax"].core.Tracer):
             raise TypeError("it is being traced: inside jax.jit or jax.grad, use ringfold.jax")
@@ -96,6 +104,9 @@ class _Jax(Kind):
 
 class _JaxKey(_Jax):
     """Random keys travel as their raw words."""
+
+    def is_ready(self, leaf: Any) -> bool:
+        return super().is_ready(sys.modules["jax"].random.key_data(leaf))
 
     def spec(self, leaf: Any) -> Spec:
         return super().spec(sys.modules["jax"].random.key_data(leaf))

@@ -52,6 +52,10 @@ class Tree:
         )
         """Whether every leaf is a NumPy array in this machine's byte order."""
 
+    def is_ready(self, leaves: Sequence[Any]) -> bool:
+        """Whether `to_host` would wait for no computation."""
+        return all(kind.is_ready(leaf) for kind, leaf in zip(self.kinds, leaves, strict=True))
+
     def to_host(self, leaves: Sequence[Any]) -> list[Array]:
         if self.is_plain:
             return list(map(np.ascontiguousarray, leaves))
