@@ -11,12 +11,13 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   FuzzedDataProvider input(data, size);
   std::map<TransferPtr, std::unique_ptr<std::byte[]>> arrays;
   std::vector<TransferPtr> posted, finished;
+  Inbox inbox;
   std::unique_ptr<Peer> peer;
   std::unique_ptr<Channel> channel;
   if (input.ConsumeBool()) {
     channel = std::make_unique<SendChannel>(finished);
   } else {
-    channel = std::make_unique<ReceiveChannel>(finished);
+    channel = std::make_unique<ReceiveChannel>(finished, inbox, 0);
   }
 
   const auto free_finished = [&] {

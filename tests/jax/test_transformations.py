@@ -11,27 +11,20 @@ import numpy as np
 import optax
 import pytest
 from jax import lax
-from jax.interpreters import mlir
 
 import ringfold.jax as rj
 from ringfold import MembershipChangedError, MismatchError
-from ringfold.jax import primitive
+from ringfold.jax import compat
+from tests.jax.programs import COUNTERPARTS, TRANSFORMATIONS, choose_way, with_devices
 
 SIZE, COLUMNS = 3, 50_000
-DEVICES = {"XLA_FLAGS": f"--xla_force_host_platform_device_count={SIZE}"}
+DEVICES = with_devices(SIZE)
 
 
 @pytest.fixture(scope="module", params=["in place", "on one core", "through host memory"])
 def team(request, lasting_cluster):
-    def prepare(_, way):
-        if way == "on one core":
-            os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
-        if way == "through host memory":  # As on a GPU or a TPU.
-            rule = primitive._lower_through_host
-            mlir.register_lowering(primitive.collective_p, rule, platform="cpu", cacheable=False)
-
     team = lasting_cluster.team(SIZE, env=DEVICES)
-    team.run(prepare, request.param)
+    team.run(choose_way, request.param)
     return team
 
 
@@ -39,41 +32,8 @@ def numbers(rank):
     return np.random.default_rng(rank).integers(-3, 4, (SIZE, COLUMNS)).astype(np.float32)
 
 
-def ramp(x):
-    return jnp.arange(x.size, dtype=x.dtype).reshape(x.shape) % 5
-
-
-def lax_broadcast(x):
-    return lax.psum(jnp.where(lax.axis_index("i") == 1, x, 0), "i")
-
-
-COUNTERPARTS = {
-    "sum": (rj.all_reduce, lambda x: lax.psum(x, "i")),
-    "mean": (lambda x, g: rj.all_reduce(x, g, "mean"), lambda x: lax.pmean(x, "i")),
-    "reduce_scatter": (rj.reduce_scatter, lambda x: lax.psum_scatter(x, "i", tiled=True)),
-    "all_gather": (rj.all_gather, lambda x: lax.all_gather(x, "i")),
-    "concat": (
-        lambda x, g: rj.all_gather(x, g, concat=True),
-        lambda x: lax.all_gather(x, "i", tiled=True),
-    ),
-    "broadcast": (lambda x, g: rj.broadcast(x, g, root=1), lax_broadcast),
-    "all_to_all": (rj.all_to_all, lambda x: lax.all_to_all(x, "i", 0, 0)),
-}
-
-
 def transformed(collective, x):
-    def loss(x):
-        y = collective(x)
-        return (y * y * ramp(y)).sum()
-
-    return {
-        "value": collective(x),
-        "grad": jax.grad(loss)(x),
-        "jvp": jax.jvp(collective, (x,), (2 * x + 1,))[1],
-        "second": jax.grad(lambda x: (jax.grad(loss)(x) * x).sum())(x),
-        "remat": jax.grad(jax.checkpoint(loss))(x),
-        "vmap": jax.vmap(collective, in_axes=1)(jnp.stack([x, x + 1], axis=1)),
-    }
+    return {name: transform(collective, x) for name, transform in TRANSFORMATIONS.items()}
 
 
 @pytest.fixture(scope="module")
@@ -189,6 +149,36 @@ def test_the_optax_transformation_averages(team):
     assert team.run(update) == [{-2}] * SIZE
 
 
+def test_a_wrapped_optimizer_skips_and_accumulates_as_one_process_would(team):
+    def optimizer():
+        inner = optax.chain(optax.adam(0.1), optax.contrib.reduce_on_plateau(0.5, patience=1))
+        return optax.MultiSteps(optax.apply_if_finite(inner, 9), 2)
+
+    def train(optimizer, gradients, losses):
+        def step(carry, given):
+            updates, state = optimizer.update(given[0], carry[1], carry[0], value=given[1])
+            return (carry[0] + updates, state), None
+
+        weights = jnp.zeros(2)
+        return lax.scan(step, (weights, optimizer.init(weights)), (gradients, losses))[0][0]
+
+    dice = np.random.default_rng(0)
+    gradients, losses = dice.normal(size=(SIZE, 12, 2)), dice.uniform(size=(SIZE, 12))
+    gradients[1, 11, 0] = np.inf
+
+    def wrapped(group):
+        found = train(
+            rj.average_gradients(group, optimizer()), gradients[group.rank], losses[group.rank]
+        )
+        np.testing.assert_allclose(
+            found, train(optimizer(), gradients.mean(0), losses.mean(0)), 1e-4
+        )
+        return found.tolist()
+
+    first, *others = team.run(wrapped)
+    assert others == [first] * 2 and np.isfinite(first).all()
+
+
 def test_a_name_is_in_the_instruction_and_nothing_is_copied(cluster):
     def compiled(group):
         program = jax.jit(lambda x: rj.all_reduce(x, group, name="my_grads")).lower(numbers(0))
@@ -198,13 +188,19 @@ def test_a_name_is_in_the_instruction_and_nothing_is_copied(cluster):
     assert re.search(r'custom-call\(.*op_name="[^"]*my_grads', text) and scratch < 1024
 
 
-def test_shard_map_over_several_devices_is_refused(team):
-    def sharded(group):
-        mesh = jax.make_mesh((SIZE,), ("i",), (jax.sharding.AxisType.Auto,))
-        specs = {"in_specs": jax.P("i"), "out_specs": jax.P("i"), "check_vma": False}
-        jax.jit(jax.shard_map(lambda x: rj.all_reduce(x, group), mesh=mesh, **specs))(numbers(0))
+def test_a_program_that_goes_on_after_a_failure_sends_nothing_more_and_the_host_raises(cluster):
+    def as_on_a_tpu(group):
+        choose_way(group, "through host memory")
+        compat.lowering.callback_can_fail_program = lambda _: False
+        total = jax.jit(lambda x: rj.all_reduce(rj.all_reduce(x, group)[0], group))
+        void = total(jnp.ones(2 + group.rank))
+        with pytest.raises(MismatchError):
+            total(jnp.ones(2))
+        with pytest.raises(MismatchError), rj.typed_errors():
+            total(jnp.ones(2 + group.rank))
+        return bool(jnp.isnan(void)), float(total(jnp.ones(2)))
 
-    assert all("more than 1 device" in str(error) for error in team.attempt(sharded))
+    assert cluster.team(2).run(as_on_a_tpu) == [(True, 4)] * 2
 
 
 def test_after_a_loss_all_reduce_needs_no_retrace_and_calls_by_rank_fail_clearly(cluster):

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ringfold import Network, Rings
+from ringfold import MismatchError, Network, Rings
 from tests.support.values import DTYPES, OPS, Leaf, assert_same, reduction, trees
 
 TEAMS = {
@@ -170,3 +170,67 @@ def test_each_op_takes_every_dtype_that_it_can_and_refuses_the_rest(pair, op):
             call, "all_reduce", lambda _, d=dtype: Leaf(d, ()), lambda _: {"op": op}
         ):
             assert isinstance(error, TypeError) and f"no sense for {dtype}" in str(error)
+
+
+@few
+@given(trees(DTYPES), st.permutations(range(4)), st.sets(st.integers(0, 3)))
+def test_permute(team, tree, targets, senders):
+    pairs = [(s, t) for s, t in enumerate(targets) if s in senders and max(s, t) < len(team)]
+    sources = {target: source for source, target in pairs}
+
+    def definition(inputs, rank):
+        return inputs[sources[rank]] if rank in sources else np.zeros_like(inputs[rank])
+
+    check(team, "permute", lambda _: tree, definition, lambda _: {"pairs": pairs})
+
+
+def test_permute_refuses_what_is_no_permutation(team):
+    def refusals(group):
+        for pairs in ([(0, 0), (0, 0)], [(0, 9)], [(0.0, 0)], [0], 3):
+            with pytest.raises((TypeError, ValueError), match=r"pairs|rank|source"):
+                group.permute(1, pairs)
+        return group.permute_async(np.ones(10**6), zip([0], [0], strict=True)).result().sum()
+
+    assert team.run(refusals) == [10**6] + [0] * (len(team) - 1)
+
+
+plain_values = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.complex_numbers() | st.floats()
+    | st.text(st.characters()) | st.binary(),
+    lambda inner: st.lists(inner) | st.dictionaries(st.text() | st.integers() | st.binary(), inner),
+    max_leaves=9,
+)  # fmt: skip
+
+
+@few
+@given(st.lists(plain_values, min_size=4, max_size=4), ranks)
+def test_objects(team, values, root):
+    def calls(group):
+        mine = values[group.rank]
+        copy = group.broadcast_object(mine if group.rank == root else object(), root=root)
+        return [copy, *group.all_gather_object(mine)]
+
+    root %= len(team)
+    for found in team.run(calls):
+        assert list(map(exactly, found)) == list(map(exactly, [values[root], *values[: len(team)]]))
+
+
+def test_an_integer_of_any_length(team):
+    assert all(team.run(lambda group: group.broadcast_object(-(7**9000)) == -(7**9000)))
+
+
+def exactly(value):
+    """Tells 1 from 1.0 and 0.0 from -0.0, and finds NaN equal to itself."""
+    if isinstance(value, list | dict):
+        items = value.items() if isinstance(value, dict) else enumerate(value)
+        return type(value), [(exactly(key), exactly(item)) for key, item in items]
+    return value if type(value) is int else (type(value), repr(value))
+
+
+def test_an_object_that_would_need_pickle_is_refused_and_the_others_hear_of_it(team):
+    def gather(group):
+        return group.all_gather_object({"seen": [{1} if group.rank == 0 else None]})
+
+    first, *others = team.attempt(gather)
+    assert isinstance(first, TypeError) and "value['seen'][0]: a set cannot be sent" in str(first)
+    assert all(isinstance(error, MismatchError) for error in others)

@@ -43,6 +43,58 @@ def test_messages_keep_their_order_within_a_tag_and_tags_do_not_block_each_other
     assert received == ([0, 1, 2, 3, 4], 2**23) and team[0].result() is None
 
 
+@pytest.mark.parametrize("count", [1, 2**20])
+def test_a_recv_from_any_source_takes_each_senders_messages_in_order(team, count):
+    def gather(group):
+        if group.rank:
+            return [group.send(np.full(count, 10.0 * group.rank + n), 0, tag=9) for n in range(3)]
+        early = [group.recv_async(np.empty(count), None, tag=9) for _ in range(4)]
+        found = [handle.result() for handle in early]
+        found += [group.recv(np.empty(count), None, tag=9) for _ in range(5)]
+        return {rank: [x[-1] for x, source in found if source == rank] for rank in (1, 2, 3)}
+
+    assert team.run(gather)[0] == {1: [10, 11, 12], 2: [20, 21, 22], 3: [30, 31, 32]}
+
+
+def test_the_earliest_recv_that_fits_gets_a_message(team):
+    def post(group):
+        if group.rank == 0:
+            handles = [group.recv_async(0, source, tag=8) for source in (2, None, 1, None)]
+        group.barrier()
+        for number in range(3 * (group.rank == 1)):
+            group.send(number, 0, tag=8)
+        found = [handle.result() for handle in handles[1:]] if group.rank == 0 else None
+        group.barrier()
+        if group.rank == 2:
+            group.send(7, 0, tag=8)
+        return found and [handles[0].result(), *found]
+
+    assert team.run(post)[0] == [7, (0, 1), 1, (2, 1)]
+
+
+def test_a_recv_from_any_source_reports_each_loss_once_and_outlives_a_leaver(cluster):
+    def listen(group):
+        return group.recv(0, None)
+
+    server, leaver, victim, last = cluster.team(4, min_workers=1)
+    leaver.run(lambda group: (group.send(1, 0), group.close()))
+    assert server.run(listen) == (1, 1)
+    server.start(listen)
+    victim.kill()
+    error = server.outcome()
+    assert isinstance(error, WorkerLostError) and "w2" in str(error)
+    last.run(lambda group: (group.send(3, 0), group.close()))
+    assert server.run(listen) == (3, 3)
+    assert "every other worker" in str(server.start(listen).outcome())
+
+
+def test_a_recv_from_any_source_can_time_out_and_be_tried_again(cluster):
+    receiver, sender = cluster.team(2, timeout=2)
+    assert isinstance(receiver.start(lambda group: group.recv(0, None)).outcome(), CallTimeoutError)
+    sender.run(lambda group: group.send(5, 0))
+    assert receiver.run(lambda group: group.recv(0, None)) == (5, 1)
+
+
 def test_a_pending_recv_holds_up_no_collective(team):
     def ring(group):
         handle = group.recv_async(0, (group.rank - 1) % 4)

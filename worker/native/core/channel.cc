@@ -193,9 +193,7 @@ void SendChannel::lose_all() {
 // The receiver.
 
 void ReceiveChannel::post(TransferPtr transfer) {
-  const auto message = std::ranges::find_if(messages_, [&](const Message& each) {
-    return !each.is_matched && each.envelope.tag == transfer->envelope.tag;
-  });
+  const Position message = find_unmatched(transfer->envelope.tag);
   if (message != messages_.end()) {
     match(*message, std::move(transfer));
     retire_if_complete(message);
@@ -203,15 +201,20 @@ void ReceiveChannel::post(TransferPtr transfer) {
     finish(transfer, State::kLost);
   } else {
     remember(transfer->envelope.tag);
-    posted_.push_back(std::move(transfer));
+    inbox_.posted.push_back(std::move(transfer));
   }
 }
 
 void ReceiveChannel::cancel(const TransferPtr& transfer) {
-  if (!std::erase(posted_, transfer)) {
+  if (!std::erase(inbox_.posted, transfer)) {
     std::ranges::find(messages_, transfer, &Message::transfer)->transfer = nullptr;
   }
   finish(transfer, State::kCancelled);
+}
+
+std::optional<uint64_t> ReceiveChannel::arrival_for(const Transfer& recv) {
+  const Position message = serves(recv) ? find_unmatched(recv.envelope.tag) : messages_.end();
+  return message == messages_.end() ? std::nullopt : std::optional(message->arrival);
 }
 
 bool ReceiveChannel::read() {
@@ -255,13 +258,14 @@ bool ReceiveChannel::read_envelope(const Header& header) {
                         kept_credit_ <= kCreditBytes));
 
   remember(envelope.tag);
-  messages_.push_back({header.call, envelope, is_eager, envelope.bytes, credit});
+  messages_.push_back({header.call, inbox_.arrivals++, envelope, is_eager, envelope.bytes, credit});
   Message& message = messages_.back();
-  const auto recv = std::ranges::find_if(
-      posted_, [&](const TransferPtr& each) { return each->envelope.tag == envelope.tag; });
-  if (recv != posted_.end()) {
+  const auto recv = std::ranges::find_if(inbox_.posted, [&](const TransferPtr& each) {
+    return each->envelope.tag == envelope.tag && serves(*each);
+  });
+  if (recv != inbox_.posted.end()) {
     match(message, std::move(*recv));
-    posted_.erase(recv);
+    inbox_.posted.erase(recv);
   }
   if (is_eager && !message.transfer) {
     message.kept = std::make_unique_for_overwrite<std::byte[]>(envelope.bytes);
@@ -302,7 +306,19 @@ ReceiveChannel::Position ReceiveChannel::find(int64_t number) {
   return std::prev(found.base());
 }
 
+ReceiveChannel::Position ReceiveChannel::find_unmatched(int64_t tag) {
+  return std::ranges::find_if(
+      messages_, [&](const Message& each) { return !each.is_matched && each.envelope.tag == tag; });
+}
+
+bool ReceiveChannel::serves(const Transfer& recv) const {
+  return recv.sources.empty() ? recv.peer == peer_
+                              : std::ranges::binary_search(recv.sources, peer_);
+}
+
 void ReceiveChannel::match(Message& message, TransferPtr transfer) {
+  transfer->peer = peer_;
+  transfer->sources.clear();
   const Envelope& expected = transfer->envelope;
   const bool agrees =
       message.envelope.signature == expected.signature && message.envelope.bytes == expected.bytes;
@@ -363,7 +379,11 @@ void ReceiveChannel::lose_all() {
     if (message.remaining || !message.is_eager) broken_tags.push_back(message.envelope.tag);
     return std::ranges::count(broken_tags, message.envelope.tag) > 0;
   });
-  for (const TransferPtr& transfer : std::exchange(posted_, {})) finish(transfer, State::kLost);
+  std::erase_if(inbox_.posted, [&](const TransferPtr& recv) {
+    const bool is_lost = recv->peer == peer_;  // One from any source can still hear from others.
+    if (is_lost) finish(recv, State::kLost);
+    return is_lost;
+  });
   // A new link starts with full credit.
   for (Message& message : messages_) message.credit = 0;
   kept_credit_ = owed_credit_ = 0;

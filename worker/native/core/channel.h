@@ -25,6 +25,7 @@
 #include <list>
 #include <map>
 #include <memory>
+#include <optional>
 #include <unordered_set>
 
 #include "core/link.h"
@@ -43,17 +44,28 @@ struct Envelope {
 struct Transfer : std::enable_shared_from_this<Transfer> {
   enum class State { kPending, kDone, kMismatch, kLost, kCancelled };
 
-  uint64_t peer;
+  // No worker has this id, since ids have 63 bits.
+  static constexpr uint64_t kAnySource = UINT64_MAX;
+
+  std::atomic<uint64_t> peer;
   bool sends;
   bool is_awaited;  // By the thread that posted it. Otherwise Messenger::collect() returns it.
   Envelope envelope;
   Spans data;
+  // A recv from any source has these, in order, until a message gives it its `peer`.
+  std::vector<uint64_t> sources;
 
   std::atomic<State> state = State::kPending;
   Envelope received = {};  // After kMismatch, the envelope that came.
 };
 
 using TransferPtr = std::shared_ptr<Transfer>;
+
+// What a worker's receiving channels share, so that a recv can take a message from any of them.
+struct Inbox {
+  std::list<TransferPtr> posted;  // In order, so the earliest recv that fits gets a message.
+  uint64_t arrivals = 0;
+};
 
 class Channel : public std::enable_shared_from_this<Channel> {
  public:
@@ -151,16 +163,20 @@ class SendChannel final : public Channel {
 
 class ReceiveChannel final : public Channel {
  public:
-  using Channel::Channel;
+  ReceiveChannel(std::vector<TransferPtr>& finished, Inbox& inbox, uint64_t peer)
+      : Channel(finished), inbox_(inbox), peer_(peer) {}
 
   void post(TransferPtr transfer) override;
   void cancel(const TransferPtr& transfer) override;
   bool has_frames_to_write() const override { return !replies_.empty(); }
+  // When the message came that `recv` would take if it were posted here, if there is one.
+  std::optional<uint64_t> arrival_for(const Transfer& recv);
 
  private:
   // A message whose envelope has come.
   struct Message {
     int64_t number;
+    uint64_t arrival;
     Envelope envelope;
     bool is_eager;
     uint64_t remaining;
@@ -181,11 +197,14 @@ class ReceiveChannel final : public Channel {
   bool read_data(const Header& header);
   void read_last_word(const Header& header);
   Position find(int64_t number);
+  Position find_unmatched(int64_t tag);
+  bool serves(const Transfer& recv) const;
   void match(Message& message, TransferPtr transfer);
   void retire_if_complete(Position message);
   void retire(Position message);
 
-  std::list<TransferPtr> posted_;
+  Inbox& inbox_;
+  const uint64_t peer_;
   std::list<Message> messages_;  // In the order sent.
   std::deque<Header> replies_;
   uint64_t kept_credit_ = 0;  // What the sender has spent, and has not been given back.

@@ -33,7 +33,7 @@ void Messenger::connect(ChannelKey key, const LinkMaker& make_link) {
 
 void Messenger::post(const TransferPtr& transfer) {
   const Lock held = lock();
-  const ChannelKey key{transfer->peer, transfer->sends};
+  const ChannelKey key = key_for(*transfer);
   Channel& target = channel(key);
   const bool is_first_unawaited = !transfer->is_awaited && unawaited_++ == 0;
   update(key, target, [&] { target.post(transfer); });
@@ -66,9 +66,9 @@ bool Messenger::wait(const Transfer& transfer, Clock::duration timeout) {
   return !is_pending(transfer);
 }
 
-void Messenger::cancel(const TransferPtr& transfer) {
+void Messenger::cancel(const TransferPtr& transfer, bool unless_matched) {
   const Lock held = lock();
-  if (!is_pending(*transfer)) return;
+  if (!is_pending(*transfer) || (unless_matched && transfer->peer != Transfer::kAnySource)) return;
   const ChannelKey key{transfer->peer, transfer->sends};
   Channel& target = channel(key);
   update(key, target, [&] { target.cancel(transfer); });
@@ -114,10 +114,24 @@ void Messenger::stop() {
 
 // Channels.
 
+// A recv from any source goes to the channel that has kept a message for it longest. With none, it
+// goes to the channel of kAnySource, which never has a link, and so waits in the inbox.
+Messenger::ChannelKey Messenger::key_for(const Transfer& transfer) {
+  ChannelKey best{transfer.peer, transfer.sends};
+  if (transfer.sources.empty()) return best;
+  uint64_t earliest = UINT64_MAX;
+  for (auto& [key, each] : channels_) {
+    if (key.second) continue;
+    const auto arrival = static_cast<ReceiveChannel&>(*each).arrival_for(transfer);
+    if (arrival && *arrival < earliest) std::tie(best, earliest) = std::pair(key, *arrival);
+  }
+  return best;
+}
+
 Channel& Messenger::channel(ChannelKey key) {
   std::shared_ptr<Channel>& found = channels_[key];
   if (!found && key.second) found = std::make_shared<SendChannel>(just_finished_);
-  if (!found) found = std::make_shared<ReceiveChannel>(just_finished_);
+  if (!found) found = std::make_shared<ReceiveChannel>(just_finished_, inbox_, key.first);
   if (is_stopped_) found->close();
   return *found;
 }

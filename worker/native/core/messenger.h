@@ -31,9 +31,10 @@ class Messenger {
   // Transfers may be posted before their channel has its link. An earlier link counts as lost.
   void connect(ChannelKey key, const LinkMaker& make_link);
   void post(const TransferPtr& transfer);
-  // Returns whether the transfer has ended.
+  // Returns whether the transfer has ended. It is not for a recv from any source.
   bool wait(const Transfer& transfer, Clock::duration timeout);
-  void cancel(const TransferPtr& transfer);
+  // With `unless_matched`, a recv from any source goes on if a message has begun to arrive.
+  void cancel(const TransferPtr& transfer, bool unless_matched);
   void close(ChannelKey key);
   // Closes both channels of a peer, and frees them with whatever messages they have kept.
   void forget(uint64_t peer);
@@ -50,6 +51,7 @@ class Messenger {
   Lock lock();
   void hand_back(const Channel& channel);
   bool spin(Lock& lock, Spinner& spinner, bool has_moved);
+  ChannelKey key_for(const Transfer& transfer);
   Channel& channel(ChannelKey key);
   template <typename Action>
   void update(ChannelKey key, Channel& channel, Action action);
@@ -65,6 +67,7 @@ class Messenger {
   Wakeup wakeup_;
   Traffic traffic_;
 
+  Inbox inbox_;
   std::map<ChannelKey, std::shared_ptr<Channel>> channels_;
   std::vector<TransferPtr> just_finished_;
   News news_;

@@ -69,7 +69,6 @@ Program::Program(std::vector<uint64_t> links, std::vector<Space> spaces, std::ve
   for (size_t index = 0; index < is_written.size(); ++index) {
     for (const Extent& extent : this->spaces[index].extents) {
       if (extent.buffer < 0) {
-        require(extent.offset + extent.bytes <= Extent::kMostPaddingBytes, "padding is too long");
         require(extent.buffer != Extent::kZeros || !is_written[index], "zeros would be written");
         continue;
       }

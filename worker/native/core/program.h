@@ -49,7 +49,8 @@ struct Phase {
 struct Extent {
   static constexpr int32_t kZeros = -1;    // Padding that is read.
   static constexpr int32_t kDiscard = -2;  // Padding that is written.
-  static constexpr uint64_t kMostPaddingBytes = 2048;
+  static constexpr uint64_t kPaddingRunBytes = 16
+                                               << 10;  // Longer padding repeats this much memory.
 
   int32_t buffer;
   uint64_t offset;

@@ -137,14 +137,18 @@ void Pump::locate(const Lane& lane, const Operand& operand, Spans& spans) {
   const Space& space = program_->spaces[operand.index];
   uint64_t at = operand.offset + operand.format.bytes(lane.slice * phase_->slice_elements);
   size_t index = std::ranges::upper_bound(space.ends, at) - space.ends.begin();
-  for (; bytes > 0; ++index) {
+  while (bytes > 0) {
     const Extent& extent = space.extents[index];
     const uint64_t left = space.ends[index] - at;
-    const uint64_t taken = std::min(bytes, left);
-    Arena& padding = extent.buffer == Extent::kZeros ? zeros_ : discard_;
-    std::byte* buffer = extent.buffer >= 0 ? buffers_[extent.buffer].data()
-                                           : padding.take(Extent::kMostPaddingBytes);
-    spans.emplace_back(buffer + extent.offset + extent.bytes - left, taken);
+    uint64_t taken = std::min(bytes, left);
+    if (extent.buffer >= 0) {
+      spans.push_back(buffers_[extent.buffer].subspan(extent.offset + extent.bytes - left, taken));
+    } else {
+      Arena& padding = extent.buffer == Extent::kZeros ? zeros_ : discard_;
+      taken = std::min(taken, Extent::kPaddingRunBytes);
+      spans.emplace_back(padding.take(Extent::kPaddingRunBytes), taken);
+    }
+    index += taken == left;
     at += taken;
     bytes -= taken;
   }

@@ -36,11 +36,18 @@ nb::bytes summary_of(const Envelope& envelope) {
 void bind_messenger(nb::module_& m) {
   using State = Transfer::State;
   using Released = nb::call_guard<nb::gil_scoped_release>;
+  m.attr("ANY_SOURCE") = Transfer::kAnySource;
   m.attr("MESSAGE_FRAME_BYTES") = Channel::kFrameBytes;
 
   // The messenger holds transfers by their own shared_ptr, so that its thread never needs the GIL.
   nb::class_<Transfer>(m, "Transfer")
       .def(nb::new_(&make_transfer))
+      .def("accept_from",
+           [](Transfer& self, std::vector<uint64_t> sources) {
+             std::ranges::sort(sources);
+             self.sources = std::move(sources);
+           })
+      .def_prop_ro("peer", [](const Transfer& self) { return self.peer.load(); })
       .def_prop_ro("is_done", [](const Transfer& self) { return self.state == State::kDone; })
       .def_prop_ro("is_mismatch",
                    [](const Transfer& self) { return self.state == State::kMismatch; })
@@ -74,8 +81,10 @@ void bind_messenger(nb::module_& m) {
           Released())
       .def(
           "cancel",
-          [](Messenger& self, Transfer& transfer) { self.cancel(transfer.shared_from_this()); },
-          Released())
+          [](Messenger& self, Transfer& transfer, bool unless_matched) {
+            self.cancel(transfer.shared_from_this(), unless_matched);
+          },
+          nb::arg(), nb::arg("unless_matched") = false, Released())
       .def(
           "close",
           [](Messenger& self, uint64_t peer, bool sends) {

@@ -1,19 +1,30 @@
 """`Group`, the face of a run. It only names the calls, and `runtime.dispatcher` takes them on."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from types import TracebackType
 from typing import Any, Self
 
 from ringfold.api.handles import Handle, Started
-from ringfold.collectives.movements import AllGather, AllToAll, Broadcast, Gather, Scatter, Split
+from ringfold.collectives.movements import (
+    AllGather,
+    AllToAll,
+    Broadcast,
+    Gather,
+    Permute,
+    Scatter,
+    Split,
+)
+from ringfold.collectives.objects import AllGatherObject, BroadcastObject
 from ringfold.collectives.reductions import AllReduce, Reduce, ReduceScatter
 from ringfold.collectives.requests import Barrier
 from ringfold.fold.ops import Op
 from ringfold.runtime.attachment import Attachment
 from ringfold.runtime.calls import Call
-from ringfold.runtime.dispatcher import NO_VALUE
+from ringfold.runtime.dispatcher import NO_VALUE, RequestFields
 from ringfold.runtime.engine import topology_of
 from ringfold_protos.topology import Topology
+
+Pairs = Iterable[Sequence[int]]
 
 
 class Group:
@@ -126,6 +137,23 @@ class Group:
         """`y[j]` is rank j's `x[rank]`. With `sizes`, rank j gets that many rows of axis 0."""
         return self._dispatcher.run((AllToAll, AllToAll.hashable(sizes)), x, out, name)
 
+    def permute(self, x: Any, pairs: Pairs, *, out: Any = None, name: str | None = None) -> Any:
+        """For each `(source, target)`, the target gets the source's `x`. Any other gets zeros."""
+        return self._dispatcher.run((Permute, Permute.hashable(pairs)), x, out, name)
+
+    def broadcast_object(self, value: Any, *, root: int = 0, name: str | None = None) -> Any:
+        """A copy of root's `value`, which is what `all_gather_object` takes."""
+        with self._dispatcher.refusing(BroadcastObject.word):
+            data = BroadcastObject.encoded(*([value] if root == self.rank else []))
+        gathered = self._dispatcher.run((BroadcastObject, root), data, None, name)
+        return BroadcastObject.decoded(gathered)[0]
+
+    def all_gather_object(self, value: Any, *, name: str | None = None) -> list[Any]:
+        """The values by rank: None, numbers, strings, bytes, and lists and dicts of them."""
+        with self._dispatcher.refusing(AllGatherObject.word):
+            data = AllGatherObject.encoded(value)
+        return AllGatherObject.decoded(self._dispatcher.run((AllGatherObject,), data, None, name))
+
     def barrier(self, *, name: str | None = None) -> None:
         """Returns once every worker has called it."""
         self._dispatcher.run((Barrier,), NO_VALUE, None, name)
@@ -135,9 +163,18 @@ class Group:
         self._dispatcher.run_message(True, x, to, tag, None, name)
 
     def recv(
-        self, like: Any, source: int, *, tag: int = 0, out: Any = None, name: str | None = None
+        self,
+        like: Any,
+        source: int | None,
+        *,
+        tag: int = 0,
+        out: Any = None,
+        name: str | None = None,
     ) -> Any:
-        """The next message from `source` with this tag. It must match `like` in shape and dtype."""
+        """The next message from `source` with this tag. It must match `like` in shape and dtype.
+
+        With None, it takes the first to come from any source, and returns `(value, source)`.
+        """
         return self._dispatcher.run_message(False, like, source, tag, out, name)
 
     def split(self, color: int | None, key: int = 0, *, name: str | None = None) -> "Group | None":
@@ -172,29 +209,27 @@ class Group:
         compress: str | None = None,
         name: str | None = None,
     ) -> Handle:
-        return self._start(
-            self._dispatcher.prepare((AllReduce, op, algorithm, compress), x, out, name)
-        )
+        return self._start((AllReduce, op, algorithm, compress), x, out, name)
 
     def all_reduce_devices_async(
         self, xs: Sequence[Any], op: Op = "sum", *, out: Any = None, name: str | None = None
     ) -> Handle:
-        return self._start(self._dispatcher.prepare_devices(xs, op, out, name))
+        return self._handle(self._dispatcher.prepare_devices(xs, op, out, name, may_defer=True))
 
     def reduce_async(
         self, x: Any, op: Op = "sum", *, root: int = 0, out: Any = None, name: str | None = None
     ) -> Handle:
-        return self._start(self._dispatcher.prepare((Reduce, op, root), x, out, name))
+        return self._start((Reduce, op, root), x, out, name)
 
     def reduce_scatter_async(
         self, x: Any, op: Op = "sum", *, out: Any = None, name: str | None = None
     ) -> Handle:
-        return self._start(self._dispatcher.prepare((ReduceScatter, op), x, out, name))
+        return self._start((ReduceScatter, op), x, out, name)
 
     def all_gather_async(
         self, x: Any, *, concat: bool = False, out: Any = None, name: str | None = None
     ) -> Handle:
-        return self._start(self._dispatcher.prepare((AllGather, concat), x, out, name))
+        return self._start((AllGather, concat), x, out, name)
 
     def gather_async(
         self,
@@ -205,17 +240,17 @@ class Group:
         out: Any = None,
         name: str | None = None,
     ) -> Handle:
-        return self._start(self._dispatcher.prepare((Gather, concat, root), x, out, name))
+        return self._start((Gather, concat, root), x, out, name)
 
     def broadcast_async(
         self, x: Any, *, root: int = 0, out: Any = None, name: str | None = None
     ) -> Handle:
-        return self._start(self._dispatcher.prepare((Broadcast, root), x, out, name))
+        return self._start((Broadcast, root), x, out, name)
 
     def scatter_async(
         self, x: Any, *, root: int = 0, out: Any = None, name: str | None = None
     ) -> Handle:
-        return self._start(self._dispatcher.prepare((Scatter, root), x, out, name))
+        return self._start((Scatter, root), x, out, name)
 
     def all_to_all_async(
         self,
@@ -225,18 +260,27 @@ class Group:
         out: Any = None,
         name: str | None = None,
     ) -> Handle:
-        return self._start(
-            self._dispatcher.prepare((AllToAll, AllToAll.hashable(sizes)), x, out, name)
-        )
+        return self._start((AllToAll, AllToAll.hashable(sizes)), x, out, name)
+
+    def permute_async(
+        self, x: Any, pairs: Pairs, *, out: Any = None, name: str | None = None
+    ) -> Handle:
+        return self._start((Permute, Permute.hashable(pairs)), x, out, name)
 
     def barrier_async(self, *, name: str | None = None) -> Handle:
-        return self._start(self._dispatcher.prepare((Barrier,), NO_VALUE, None, name))
+        return self._start((Barrier,), NO_VALUE, None, name)
 
     def send_async(self, x: Any, to: int, *, tag: int = 0, name: str | None = None) -> Handle:
         return Handle(Started(*self._dispatcher.start_message(True, x, to, tag, None, name)))
 
     def recv_async(
-        self, like: Any, source: int, *, tag: int = 0, out: Any = None, name: str | None = None
+        self,
+        like: Any,
+        source: int | None,
+        *,
+        tag: int = 0,
+        out: Any = None,
+        name: str | None = None,
     ) -> Handle:
         return Handle(Started(*self._dispatcher.start_message(False, like, source, tag, out, name)))
 
@@ -256,7 +300,10 @@ class Group:
         settings = self._attachment.settings
         return f"<ringfold.Group job={settings.job!r} name={settings.name!r}>"
 
-    def _start(self, call: Call) -> Handle:
+    def _start(self, fields: RequestFields, x: Any, out: Any, name: str | None) -> Handle:
+        return self._handle(self._dispatcher.prepare(fields, x, out, name, may_defer=True))
+
+    def _handle(self, call: Call) -> Handle:
         return Handle(Started(*self._dispatcher.start_call(call), self._dispatcher.queue))
 
 

@@ -1,12 +1,13 @@
 """The collectives that only move bytes. All the leaves travel together."""
 
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from ringfold import _native
 from ringfold.collectives.pieces import Rows, by_rows, require_axis, whole
 from ringfold.collectives.requests import Allocate, Collective, RankAndSize, Request, Round
 from ringfold.collectives.signatures import Signature
@@ -23,6 +24,7 @@ _Move = Callable[[Site, list[int], list[int]], Schedule]
 @dataclass(frozen=True)
 class Broadcast(Request):
     word = "broadcast"
+    copies_values = True
 
     root: int
 
@@ -39,6 +41,33 @@ class Broadcast(Request):
         return Collective(
             signature, specs, transfers, reads_input=place.rank == root, plain_bytes=size_of(output)
         )
+
+
+@dataclass(frozen=True)
+class Permute(Request):
+    word = "permute"
+    copies_values = True
+
+    pairs: Any
+
+    def compile(self, tree: Tree, place: RankAndSize) -> Collective:
+        targets, specs = _checked_pairs(self.pairs, place), tree.specs
+        sources = {target: source for source, target in targets.items()}
+        length = size_of(whole(specs))
+        inputs = [whole(specs), [(_native.ZEROS, 0, length)]]
+
+        def transfers(site: Site) -> list[Transfer]:
+            ends = targets.get(place.rank), sources.get(place.rank)
+            schedule = direct.permute(site.layout, length, *ends)
+            return [Transfer(schedule, inputs, [whole(specs, first=len(specs))])]
+
+        signature = Signature.of(self.word, tree.describe(), pairs=sorted(targets.items()))
+        return Collective(signature, specs, transfers, plain_bytes=length)
+
+    @staticmethod
+    def hashable(pairs: Any) -> Any:
+        """`pairs` as part of a cache key. What is wrong with it is found, and refused, later."""
+        return tuple(map(AllToAll.hashable, pairs)) if isinstance(pairs, Iterable) else pairs
 
 
 @dataclass(frozen=True)
@@ -69,10 +98,35 @@ class AllGather(Request):
     concat: bool = False
 
     def compile(self, tree: Tree, place: RankAndSize) -> Collective:
-        def move(site: Site, sent: list[int], received: list[int]) -> Schedule:
-            return _spread(site, ring.all_gather(site.layout, received), max(received))
+        return _gather(self.word, tree, place, _round_the_ring, bool(self.concat))
 
-        return _gather(self.word, tree, place, move, bool(self.concat))
+
+@dataclass(frozen=True)
+class AllGatherRows(Request):
+    """Joins rows whose numbers every worker knows, and so needs no round to find them out."""
+
+    word = "all_gather"
+
+    rows: Rows
+
+    def compile(self, tree: Tree, place: RankAndSize) -> Collective:
+        specs = tree.specs
+        for path, spec, rows in zip(tree.paths, specs, self.rows[place.rank], strict=True):
+            if spec.shape[0] != rows:
+                raise ValueError(f"{path} has {spec.shape[0]} rows, but its place takes {rows}")
+        totals = map(sum, zip(*self.rows, strict=True))
+        results = [spec.row.stacked(total) for spec, total in zip(specs, totals, strict=True)]
+        received = by_rows(results, self.rows, first=len(specs))
+
+        def transfers(site: Site) -> list[Transfer]:
+            schedule = _round_the_ring(site, [], list(map(size_of, received)))
+            return [Transfer(schedule, [whole(specs)], received)]
+
+        signature = Signature.of(self.word, tree.describe(any_rows=True), rows=self.rows)
+        return Collective(signature, results, transfers, plain_bytes=max(map(size_of, received)))
+
+    def for_leaves(self, indices: Sequence[int]) -> Request:
+        return AllGatherRows(tuple(tuple(rows[i] for i in indices) for rows in self.rows))
 
 
 @dataclass(frozen=True)
@@ -129,7 +183,7 @@ class AllToAll(Request):
             require_axis(tree, place.size, f"there are {place.size} workers")
         return _joining(
             Signature.of(
-                self.word, _describe(tree, rows_vary), sizes="uneven" if rows_vary else None
+                self.word, tree.describe(any_rows=rows_vary), sizes="uneven" if rows_vary else None
             ),
             tree.specs,
             place,
@@ -155,7 +209,7 @@ def _gather(
     if concat:
         require_axis(tree)
     return _joining(
-        Signature.of(word, _describe(tree, concat), root=root, concat=concat or None),
+        Signature.of(word, tree.describe(any_rows=concat), root=root, concat=concat or None),
         tree.specs,
         place,
         move,
@@ -215,13 +269,6 @@ def _joining(
     )
 
 
-def _describe(tree: Tree, rows_vary: bool) -> list[str]:
-    def with_any_rows(spec: Spec) -> str:
-        return f"{spec.dtype}[{', '.join(['any', *map(str, spec.shape[1:])])}]"
-
-    return tree.describe(with_any_rows) if rows_vary else tree.describe()
-
-
 def _checked_sizes(sizes: Any, size: int) -> list[int]:
     try:
         rows = [operator.index(count) for count in sizes]
@@ -232,8 +279,25 @@ def _checked_sizes(sizes: Any, size: int) -> list[int]:
     return rows
 
 
+def _checked_pairs(pairs: Any, place: RankAndSize) -> dict[int, int]:
+    """Each source's target."""
+    is_list = isinstance(pairs, tuple | list)
+    if not is_list or not all(isinstance(p, tuple | list) and len(p) == 2 for p in pairs):
+        raise TypeError(f"pairs must be a list of (source, target) ranks, not {pairs!r:.80}")
+    targets = {
+        place.checked_rank("a source", s): place.checked_rank("a target", t) for s, t in pairs
+    }
+    if len(set(targets.values())) != len(pairs):
+        raise ValueError(f"a rank may be a source once and a target once, not as in {pairs!r:.80}")
+    return targets
+
+
 def _one_row_each(place: RankAndSize, specs: Sequence[Spec]) -> Rows:
     return [[1] * len(specs)] * place.size
+
+
+def _round_the_ring(site: Site, sent: list[int], received: list[int]) -> Schedule:
+    return _spread(site, ring.all_gather(site.layout, received), max(received))
 
 
 def _spread(site: Site, schedule: Schedule, chunk_bytes: int) -> Schedule:

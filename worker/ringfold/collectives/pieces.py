@@ -29,10 +29,21 @@ def by_rows(
     return pieces
 
 
+def split_rows(totals: Iterable[int], size: int) -> tuple[tuple[int, ...], ...]:
+    """As `numpy.array_split` does, the first ranks get the rows that are left over."""
+    splits = [divmod(total, size) for total in totals]
+    return tuple(tuple(share + (rank < extra) for share, extra in splits) for rank in range(size))
+
+
 def require_axis(tree: Tree, length: int | None = None, why: str = "") -> None:
     """Every leaf must have an axis 0, and one of `length` rows if that is given."""
     for path, spec in zip(tree.paths, tree.specs, strict=True):
-        if not spec.shape:
+        if not spec.shape or (spec.carries == "float0" and len(spec.shape) == 1):
             raise ValueError(f"{path}: a 0-d value has no axis 0")
+        if not spec.has_all_rows:
+            raise ValueError(
+                f"{path}: this call cuts or joins axis 0, but other processes hold some of its "
+                "rows. Shard it on another axis"
+            )
         if length is not None and spec.shape[0] != length:
             raise ValueError(f"{path}: axis 0 has {spec.shape[0]} rows, but {why}")

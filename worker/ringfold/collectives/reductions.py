@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ringfold import _native
-from ringfold.collectives.pieces import by_rows, require_axis, whole
+from ringfold.collectives.pieces import Rows, by_rows, require_axis, split_rows, whole
 from ringfold.collectives.requests import Allocate, Collective, RankAndSize, Request, Round
 from ringfold.collectives.signatures import Signature
 from ringfold.fold.forms import BLOCK_ELEMENTS
@@ -184,13 +184,13 @@ class ReduceScatter(Request):
     word = "reduce_scatter"
 
     op: Op
+    rows: Rows | None = None
+    """For a front end that chooses the pieces itself."""
 
     def compile(self, tree: Tree, place: RankAndSize) -> Collective:
         require_axis(tree)
         specs, buckets = tree.specs, _buckets(tree, self.op)
-        # As numpy.array_split does, the first ranks get the rows that are left over.
-        splits = [divmod(spec.shape[0], place.size) for spec in specs]
-        rows = [[share + (j < extra) for share, extra in splits] for j in range(place.size)]
+        rows = self.rows or split_rows((spec.shape[0] for spec in specs), place.size)
         results = [s.row.stacked(count) for s, count in zip(specs, rows[place.rank], strict=True)]
 
         def transfer(site: Site, bucket: _Bucket) -> Transfer:
@@ -201,7 +201,7 @@ class ReduceScatter(Request):
             return _on_rings(site, schedule, size_of(inputs[0]), bucket, inputs, outputs)
 
         return Collective(
-            Signature.of(self.word, tree.describe(), op=_op_name(self.op, buckets)),
+            Signature.of(self.word, tree.describe(), op=_op_name(self.op, buckets), rows=self.rows),
             results,
             lambda site: [transfer(site, each) for each in buckets],
             plain_bytes=sum(each.nbytes for each in buckets),

@@ -92,10 +92,16 @@ class Request:
     by_rank: ClassVar[bool] = True
     """Whether the meaning of the call depends on who has which rank."""
     is_sync: ClassVar[bool] = False
+    copies_values: ClassVar[bool] = False
+    """Whether each result is one worker's whole value, and so means what that value meant."""
 
     def compile(self, tree: Tree, place: RankAndSize) -> Collective:
         """Raises `TypeError` or `ValueError`, naming the leaf, if the call cannot be made."""
         return Collective(Signature.of(self.word))
+
+    def for_leaves(self, indices: Sequence[int]) -> "Request":
+        """The same request, for a tree of only these leaves."""
+        return self
 
 
 @dataclass(frozen=True)
@@ -138,6 +144,7 @@ class Message(Request):
     """A `send` or a `recv`. Its two ends have the same signature."""
 
     word = "message"
+    copies_values = True
     sends: bool
 
     def compile(self, tree: Tree, place: RankAndSize) -> Collective:

@@ -22,7 +22,7 @@ from ringfold.schedules import ring
 from ringfold.schedules.steps import Layout
 from ringfold.values.dtypes import Array
 from ringfold.values.pool import allocate
-from ringfold.values.tree import Tree
+from ringfold.values.tree import Tree, unflatten
 from ringfold_protos.protocol.messages import Cause
 
 _DIGEST_BYTES = 32
@@ -48,18 +48,26 @@ class State(Protocol):
 class TreeState:
     def __init__(self, value: Any, leaves: list[Any], tree: Tree) -> None:
         self._value, self._leaves, self._tree = value, leaves, tree
+        self._weak_types = b""
 
     def is_ready(self) -> bool:
         return self._tree.is_ready(self._leaves)
 
     def export(self) -> tuple[bytes, list[Array]]:
-        return b"", self._tree.to_host(self._leaves)
+        """Weak types go too, since they change in training and decide what dtypes are computed."""
+        weak_types = bytes(getattr(leaf, "weak_type", False) for leaf in self._leaves)
+        return weak_types, self._tree.to_host(self._leaves)
 
     def allocate(self, manifest: bytes) -> list[Array]:
+        self._weak_types = manifest
         return list(map(allocate, self._tree.specs))
 
     def result(self, received: list[Array] | None) -> Any:
-        return self._value if received is None else self._tree.from_host(received, self._leaves)
+        if received is None:
+            return self._value
+        parts = zip(self._tree.kinds, received, self._leaves, self._weak_types, strict=True)
+        leaves = [kind.with_weak_type(kind.from_host(a, x), bool(w)) for kind, a, x, w in parts]
+        return unflatten(self._tree.structure, leaves)
 
 
 @dataclass(frozen=True)
@@ -69,6 +77,7 @@ class Sync(Request):
     word = "sync"
     by_rank = False
     is_sync = True
+    copies_values = True
 
     lines: tuple[str, ...] | None = None
     """What the workers' states must have in common, if that is not the tree that is passed."""

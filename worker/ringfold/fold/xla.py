@@ -16,6 +16,7 @@ from typing import Any
 import jax
 import numpy as np
 from google.protobuf import empty_pb2, proto
+from jax._src import core
 from jaxlib import xla_client
 from jaxlib.mlir import ir
 
@@ -48,15 +49,29 @@ def _device() -> Any:
 def private_tracing(*, x64: bool) -> Iterator[None]:
     """Keeps this thread's JAX work off the user's devices, and apart from their settings."""
     with (
+        _outside_traces(),
         jax.default_device(_device()),
         jax.enable_x64(x64),
         jax.numpy_dtype_promotion("standard"),
         jax.numpy_rank_promotion("allow"),
         jax.transfer_guard("allow"),
         jax.disable_jit(False),
-        jax.set_mesh(None),
+        jax.debug_nans(False),
+        jax.debug_infs(False),
     ):
         yield
+
+
+@contextmanager
+def _outside_traces() -> Iterator[None]:
+    """A first call can come from inside any transformation, and under any mesh."""
+    axes = core.get_axis_env()
+    core.trace_ctx.set_axis_env(core.top_axis_env)
+    try:
+        with core.eval_context(), jax.set_mesh(None):
+            yield
+    finally:
+        core.trace_ctx.set_axis_env(axes)
 
 
 def lower(function: Callable[..., Any], *arguments: Any, donates: Sequence[int] = ()) -> Any:

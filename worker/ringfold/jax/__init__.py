@@ -10,6 +10,7 @@ from ringfold.jax.collectives import (
     all_to_all,
     average_gradients,
     broadcast,
+    ppermute,
     reduce_scatter,
 )
 from ringfold.jax.errors import typed_errors
@@ -22,6 +23,7 @@ __all__ = [
     "all_to_all",
     "average_gradients",
     "broadcast",
+    "ppermute",
     "reduce_scatter",
     "typed_errors",
 ]

@@ -6,13 +6,14 @@ from typing import Any
 
 import jax
 
-from ringfold.api.group import Group, attachment_of
-from ringfold.collectives.movements import AllGather, AllToAll, Broadcast
+from ringfold.api.group import Group, Pairs, attachment_of
+from ringfold.collectives.movements import AllGather, AllToAll, Broadcast, Permute
 from ringfold.collectives.pieces import require_axis
 from ringfold.collectives.reductions import AllReduce, ReduceScatter
 from ringfold.collectives.requests import RankAndSize, Request
 from ringfold.fold.ops import Op, check_op
-from ringfold.jax import compat, primitive
+from ringfold.jax import primitive
+from ringfold.jax.compat import ordering
 from ringfold.jax.expression import Expression
 from ringfold.jax.operation import Operation
 from ringfold.values.tree import Tree, blaming_leaf, flatten, unflatten
@@ -58,14 +59,40 @@ def all_to_all(x: Any, group: Group, *, name: str | None = None) -> Any:
     return _call(x, group, name, AllToAll())
 
 
-def average_gradients(group: Group, *, compress: str | None = None, name: str | None = None) -> Any:
-    """An optax transformation that averages gradients over the group. Chain it first."""
+def ppermute(x: Any, group: Group, pairs: Pairs, *, name: str | None = None) -> Any:
+    """As `Group.permute`."""
+    return _call(x, group, name, Permute(Permute.hashable(pairs)))
+
+
+def average_gradients(
+    group: Group, optimizer: Any = None, *, compress: str | None = None, name: str | None = None
+) -> Any:
+    """Wraps an optax optimizer, so that all of it sees the gradients' mean over the group.
+
+    Every worker then skips the same steps under `apply_if_finite`, and the state is the
+    optimizer's own. Without an optimizer, it is a transformation to chain first.
+    """
     import optax
 
-    def average(updates: Any, _: Any) -> Any:
-        return all_reduce(updates, group, "mean", compress=compress, name=name)
+    def mean(x: Any) -> Any:
+        return all_reduce(x, group, "mean", compress=compress, name=name)
 
-    return optax.stateless(average)
+    if optimizer is None:
+        return optax.stateless(lambda gradients, _: mean(gradients))
+    if isinstance(optimizer, optax.GradientTransformation):
+        optimizer = optax.with_extra_args_support(optimizer)
+    elif not isinstance(optimizer, optax.MultiSteps):
+        raise TypeError(f"optimizer must be one of optax's, not a {type(optimizer).__name__}")
+
+    def update(gradients: Any, state: Any, params: Any = None, **extras: Any) -> Any:
+        if "value_fn" in extras:
+            raise TypeError("a line search would see only this worker's loss: take fixed steps")
+        # The loss steers schedules such as reduce_on_plateau, which must not drift apart either.
+        local = {key: extras[key] for key in ("value", "grad") if key in extras}
+        gradients, means = mean((gradients, local)) if local else (mean(gradients), {})
+        return optimizer.update(gradients, state, params, **extras | means)
+
+    return optax.GradientTransformationExtraArgs(optimizer.init, update)
 
 
 def _call(x: Any, group: Group, name: str | None, request: Request) -> Any:
@@ -86,8 +113,8 @@ def _call(x: Any, group: Group, name: str | None, request: Request) -> Any:
                 operands.append(references[index][...])
 
     dispatcher = attachment_of(group).dispatcher
-    dispatcher.fence = compat.await_programs
-    compat.traced_queues.add(dispatcher.queue)
+    dispatcher.fence = ordering.await_programs
+    ordering.traced_queues.add(dispatcher.queue)
     # A joiner may compile an all_reduce before its sync, so that the others never wait for that.
     place, membership, rows = RankAndSize(0, 1), 0, None
     if request.by_rank:
@@ -96,7 +123,7 @@ def _call(x: Any, group: Group, name: str | None, request: Request) -> Any:
     # Checked here, since vmap would give a number an axis.
     joins_rows = request == AllGather(concat=True)
     if joins_rows or isinstance(request, ReduceScatter | AllToAll):
-        require_axis(Tree(list(map(jax.typeof, operands)), structure))
+        require_axis(Tree([jax.ShapeDtypeStruct(x.shape, int) for x in operands], structure))
         rows = tuple(place.size * len(x) for x in operands) if joins_rows else None
     operation = Operation(dispatcher, place, membership, request, name, structure, rows)
     with jax.named_scope(name) if name else contextlib.nullcontext():

@@ -1,22 +1,12 @@
-"""XLA carries only an error's text out of a program. This finds the error again."""
+"""`typed_errors`, which finds Ringfold's own error behind that of a failed program."""
 
-import collections
 import contextlib
-from collections.abc import Callable, Iterator
-from typing import NoReturn
+from collections.abc import Iterator
 
 import jax
 
-from ringfold.jax import compat
-
-_recent: collections.deque[tuple[str, Callable[[], NoReturn]]] = collections.deque(maxlen=64)
-
-
-def remember(error: BaseException, raise_again: Callable[[], NoReturn]) -> str:
-    """Returns the text for XLA to fail with. Any thread may call it."""
-    text = f"{type(error).__name__}: {error}".encode(errors="backslashreplace").decode()
-    _recent.appendleft((text, raise_again))
-    return text
+from ringfold.jax import failures
+from ringfold.jax.compat import ordering
 
 
 @contextlib.contextmanager
@@ -26,11 +16,11 @@ def typed_errors() -> Iterator[None]:
     Outside it, the same failure is a `jax.errors.JaxRuntimeError` when a result is first used.
     """
     try:
-        with compat.first_failure_raised():
+        with ordering.first_failure_raised():
             yield
-    except (jax.errors.JaxRuntimeError, ValueError) as failure:
-        compat.await_programs()
-        for text, raise_again in list(_recent):
-            if text in str(failure):
-                raise_again()
+    except (jax.errors.JaxRuntimeError, ValueError) as error:
+        ordering.await_programs()
+        for failure in list(failures.recent):
+            if failure.text in str(error):
+                failure.raise_again()
         raise

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ringfold.jax import compat
+from ringfold.jax.compat import constants
 
 Kind = Literal["invalid", "constant", "xla_op", "resource"]
 
@@ -50,6 +50,9 @@ class Expression:
             traced: jax.Array = self._value
             return traced
         _check_not_narrowed(self._value)
+        if getattr(self._value, "dtype", None) == jax.dtypes.float0:
+            nothing: jax.Array = self._value  # JAX itself keeps these as NumPy arrays.
+            return nothing
         return jnp.copy(self._value)
 
     def resolve_constant(self) -> Any:
@@ -57,7 +60,7 @@ class Expression:
         self._require_valid()
         if self._kind == "constant":
             return self._value
-        resolve = compat.unwritten_value if self._kind == "resource" else compat.constant_of
+        resolve = constants.unwritten_value if self._kind == "resource" else constants.constant_of
         return None if (value := resolve(self._value)) is None else np.asarray(value)
 
     def __str__(self) -> str:

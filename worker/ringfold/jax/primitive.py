@@ -1,26 +1,24 @@
-"""The one primitive behind every collective: its lowering, derivatives and batching."""
+"""The one primitive behind every collective: its types, derivatives and batching."""
 
-import collections
-import weakref
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from ringfold import _native
-from ringfold.collectives.movements import AllGather, Broadcast
-from ringfold.collectives.reductions import AllReduce, Reduce, ReduceScatter
-from ringfold.jax import compat
+from ringfold.collectives.movements import AllGather, Broadcast, Permute
+from ringfold.collectives.reductions import Reduce, ReduceScatter
+from ringfold.jax import lowering
+from ringfold.jax.compat import ordering
+from ringfold.jax.compat.lowering import needs_devices
+from ringfold.jax.jit_call import JitCall
 from ringfold.jax.operation import Operation
-from ringfold.values.dtypes import Array
-from ringfold.values.kinds import kind_of
-
-_TARGET = "ringfold_collective"
+from ringfold.values.dtypes import FLOAT0
+from ringfold.values.jax_arrays import kept_partitions, spec_of
+from ringfold.values.tree import Tree
 
 collective_p: Any = Primitive("ringfold")
 collective_p.multiple_results = True
@@ -31,55 +29,31 @@ def bind(operation: Operation, leaves: Sequence[Any]) -> list[Any]:
     return results
 
 
-def _shapes(*avals: Any, operation: Operation) -> tuple[list[Any], set[Any]]:
-    pairs = zip(avals, operation.compiled(avals).outputs, strict=True)
-    return [jax.core.ShapedArray(s.shape, s.dtype, a.weak_type) for a, s in pairs], {compat.ORDER}
+def _types(*avals: Any, operation: Operation) -> tuple[list[Any], frozenset[Any]]:
+    inputs = list(map(spec_of, avals))
+    results = []
+    for aval, given, result in zip(avals, inputs, operation.outputs_for(inputs), strict=True):
+        if aval.sharding.spec.unreduced:
+            raise TypeError("an unreduced array cannot be sent: reshard it first")
+        shape = result.shape[: aval.ndim + len(result.shape) - len(given.shape)]
+        partitions = kept_partitions(aval.sharding, aval.shape, shape)
+        results.append(aval.update(shape=shape, sharding=aval.sharding.update(spec=partitions)))
+    return results, ordering.EFFECTS
 
 
 def _eagerly(*leaves: Any, operation: Operation) -> list[Any]:
-    compat.await_programs()
-    arrays = list(map(jnp.asarray, leaves))
-    results = operation.compiled(arrays).run_eagerly([np.asarray(x, order="C") for x in arrays])
-    return [kind_of(x).from_host(result, x) for x, result in zip(arrays, results, strict=True)]
+    ordering.await_programs()
+    arrays = [x if getattr(x, "dtype", None) == FLOAT0 else jnp.asarray(x) for x in leaves]
+    tree = Tree(arrays, operation.structure)
+    results = JitCall(operation, tree.specs).run_eagerly(tree.to_host(arrays))
+    return [kind.from_host(r, x) for kind, r, x in zip(tree.kinds, results, arrays, strict=True)]
 
 
-collective_p.def_effectful_abstract_eval(_shapes)
+collective_p.def_effectful_abstract_eval(_types)
 collective_p.def_impl(_eagerly)
-
-
-# Lowering.
-
-
-class _Keepalive:
-    """JAX drops this with the compiled program, even while that is still waiting to run.
-
-    So the registration then joins those that were dropped most recently, and lives on for a while.
-    """
-
-    _dropped: ClassVar[collections.deque[_native.JitRegistration]] = collections.deque(maxlen=4096)
-
-    def __init__(self, registration: _native.JitRegistration) -> None:
-        weakref.finalize(self, self._dropped.append, registration)
-
-
-def _lower_in_place(ctx: Any, *operands: Any, operation: Operation) -> list[Any]:
-    registration = _native.JitRegistration(operation.compiled(ctx.avals_in))
-    ctx.module_context.add_keepalive(_Keepalive(registration))
-    return compat.emit_in_place(ctx, operands, _TARGET, call=np.int64(registration.number))
-
-
-def _lower_through_host(ctx: Any, *operands: Any, operation: Operation) -> list[Any]:
-    call = operation.compiled(ctx.avals_in)
-
-    def run(*inputs: Array) -> tuple[Array, ...]:
-        return tuple(call.run_through_host([np.asarray(x, order="C") for x in inputs]))
-
-    return compat.emit_through_host(ctx, operands, run)
-
-
-jax.ffi.register_ffi_target(_TARGET, _native.jit_handler, platform="cpu")
-mlir.register_lowering(collective_p, _lower_in_place, platform="cpu", cacheable=False)
-mlir.register_lowering(collective_p, _lower_through_host, cacheable=False)
+needs_devices(collective_p)
+mlir.register_lowering(collective_p, lowering.in_place, platform="cpu", cacheable=False)
+mlir.register_lowering(collective_p, lowering.through_host, cacheable=False)
 
 
 # Derivatives. Zeros are sent like any value, since they may be zeros on this worker alone.
@@ -117,9 +91,19 @@ def _transpose(cotangents: Sequence[Any], *primals: Any, operation: Operation) -
         results = bind(operation.on_leaves(len(leaves), Reduce("sum", request.root)), leaves)
     elif isinstance(request, Reduce):
         results = bind(operation.on_leaves(len(leaves), Broadcast(request.root)), leaves)
+    elif isinstance(request, Permute):
+        backwards = Permute(tuple((target, source) for source, target in request.pairs))
+        results = bind(replace(operation, request=backwards), leaves)
     else:
         results = bind(operation, leaves)  # Sums, means and all_to_all are their own transposes.
-    return [r if ad.is_undefined_primal(x) else None for r, x in zip(results, primals, strict=True)]
+    pairs = zip(results, primals, strict=True)
+    return [_sharded_as(x.aval, r) if ad.is_undefined_primal(x) else None for r, x in pairs]
+
+
+def _sharded_as(aval: Any, cotangent: Any) -> Any:
+    """A result whose rows did not divide among the devices has lost their explicit sharding."""
+    is_alike = jax.typeof(cotangent).sharding.spec == aval.sharding.spec
+    return cotangent if is_alike else jax.sharding.reshard(cotangent, aval.sharding)
 
 
 ad.primitive_jvps[collective_p] = _jvp
@@ -130,7 +114,7 @@ ad.primitive_transposes[collective_p] = _transpose
 
 
 def _batch(_: Any, leaves: Sequence[Any], axes: Sequence[Any], *, operation: Operation) -> Any:
-    place = 0 if isinstance(operation.request, AllReduce | Broadcast | Reduce) else -1
+    place = 0 if operation.is_elementwise else -1
     pairs = zip(leaves, axes, strict=True)
     results = bind(operation, [x if a is None else jnp.moveaxis(x, a, place) for x, a in pairs])
     found = zip(results, axes, strict=True)

@@ -1,5 +1,6 @@
 """One use of a prepared call: its name, its arrays, and how they become the caller's result."""
 
+import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -9,16 +10,20 @@ from ringfold.collectives.sync import State, sync_rounds
 from ringfold.lowering.transfers import Site
 from ringfold.runtime.prepared import PreparedCall
 from ringfold.values.dtypes import Array, Spec
+from ringfold.values.leaves import kind_of
 from ringfold.values.out import Out
 from ringfold.values.pool import allocate
 from ringfold.values.tree import Tree
+
+_POLL_SECONDS = 0.0005
 
 
 class Call:
     """Raises `TypeError` or `ValueError` if the name, a leaf or `out` cannot be used.
 
     `membership` is the one that its caller had acknowledged. `outputs` gives the results' memory,
-    if the caller has that already.
+    if the caller has that already. With `may_defer`, it waits for no leaf that a device is still
+    computing, and whoever runs it must call `await_inputs` first.
     """
 
     def __init__(
@@ -29,6 +34,8 @@ class Call:
         out: Any = None,
         name: str | None = None,
         outputs: list[Array] | None = None,
+        *,
+        may_defer: bool = False,
     ) -> None:
         collective = prepared.collective
         self.prepared = prepared
@@ -36,7 +43,11 @@ class Call:
         self.name = name
         self.signature, self.label = collective.signature.named(name)
         self.leaves = leaves
-        self.inputs: list[Any] = self._to_host() if collective.reads_input else [None] * len(leaves)
+        self._unready: dict[int, Any] = {}
+        self.inputs: list[Any] = [None] * len(leaves)
+        if collective.reads_input:
+            self.inputs = self._to_host(may_defer)
+        self.is_deferred = bool(self._unready)
         self.outputs = outputs
         self._out = None
         if out is not None and collective.results is not None:
@@ -64,6 +75,17 @@ class Call:
     def description(self) -> tuple[str, ...]:
         return self.prepared.collective.signature.describe(self.name)
 
+    def await_inputs(self, seconds: float) -> bool:
+        """Returns whether all have come. Raises if one of them never will."""
+        if not all(kind_of(leaf).is_ready(leaf) for leaf in self._unready.values()):
+            time.sleep(min(seconds, _POLL_SECONDS))
+            return False
+        for index, leaf in self._unready.items():
+            kind = kind_of(leaf)
+            self.inputs[index] = self.arrays[index] = kind.to_host(leaf, kind.spec(leaf))
+        self._unready.clear()
+        return True
+
     def rounds(self, site: Site, *, sync_needs_verdict: bool) -> Iterator[Round | Pause]:
         """Those of one attempt."""
         rounds = self.prepared.collective.rounds
@@ -78,8 +100,12 @@ class Call:
             return self._out.fill(self.outputs)
         return self.prepared.tree.from_host(self.outputs, self.leaves)
 
-    def _to_host(self) -> list[Array]:
-        return self.prepared.tree.to_host(self.leaves)
+    def _to_host(self, may_defer: bool) -> list[Any]:
+        tree = self.prepared.tree
+        if may_defer and not tree.is_plain:
+            leaves = enumerate(zip(tree.kinds, self.leaves, strict=True))
+            self._unready = {i: kind.snapshot(x) for i, (kind, x) in leaves if not kind.is_ready(x)}
+        return tree.to_host(self.leaves, but=self._unready)
 
     def _allocate(self, results: Sequence[Spec] | None) -> list[Any]:
         if results is None:
@@ -131,4 +157,4 @@ def out_of_date_call(membership: int, label: str) -> Call:
 
 
 def without_data(request: Request) -> PreparedCall:
-    return PreparedCall(request, Tree([], None), RankAndSize(0, 1))
+    return PreparedCall.compile(request, Tree([], None), RankAndSize(0, 1))

@@ -32,6 +32,10 @@ class Completion:
         self._end = end
         self._run_callbacks()
 
+    def finish_as(self, other: "Completion") -> None:
+        assert other._end is not None
+        self.finish(other._end)
+
     def when_done(self, callback: Callable[[], object]) -> None:
         """The callback may run on the thread that moves the group's calls. It must not raise."""
         self._callbacks.append(callback)

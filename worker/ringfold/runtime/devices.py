@@ -12,7 +12,7 @@ from ringfold.fold.tracing import TracedReducer, trace
 from ringfold.runtime.calls import Call
 from ringfold.runtime.prepared import PreparedCall
 from ringfold.values.dtypes import Array
-from ringfold.values.kinds import kind_of
+from ringfold.values.leaves import kind_of
 from ringfold.values.out import Out
 from ringfold.values.tree import Structure, Tree, flatten, unflatten
 
@@ -27,10 +27,12 @@ class DevicesCall(Call):
         by_device: list[list[jax.Array]],
         out: Any,
         name: str | None,
+        *,
+        may_defer: bool,
     ) -> None:
         self._by_device = by_device
         self._outs = None if out is None else _checked_outs(out, len(by_device), prepared.tree)
-        super().__init__(prepared, membership, name=name)
+        super().__init__(prepared, membership, name=name, may_defer=may_defer)
 
     def value(self) -> Any:
         assert self.outputs is not None
@@ -45,11 +47,14 @@ class DevicesCall(Call):
                 results.append(self._outs[index].fill([np.asarray(leaf) for leaf in leaves]))
         return results
 
-    def _to_host(self) -> list[Array]:
+    def _to_host(self, may_defer: bool) -> list[Any]:
         request, specs = self.prepared.request, self.prepared.tree.specs
         assert isinstance(request, AllReduceDevices)
         pairs = zip(specs, zip(*self._by_device, strict=True), strict=True)
-        partials = (_fold_on_first_device(trace(request.op, s.dtype), xs) for s, xs in pairs)
+        partials = [_fold_on_first_device(trace(request.op, s.dtype), xs) for s, xs in pairs]
+        if may_defer:
+            self._unready = dict(enumerate(partials))
+            return [None] * len(partials)
         return [np.asarray(partial, order="C") for partial in partials]
 
 

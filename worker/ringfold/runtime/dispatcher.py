@@ -15,9 +15,11 @@ from ringfold.agreement.membership import ANY_MEMBERSHIP, KnownMembers, Outcome
 from ringfold.collectives.reductions import AllReduceDevices
 from ringfold.collectives.requests import Attach, Message, RankAndSize, Request, SplitVote
 from ringfold.collectives.sync import State, Sync, TreeState
+from ringfold.runtime.addressing import AnySource, Route, checked_route
 from ringfold.runtime.calls import Call, RefusedCall, SyncCall, out_of_date_call, without_data
 from ringfold.runtime.completion import Completion, Finished
-from ringfold.runtime.point_to_point import PointToPoint, Route
+from ringfold.runtime.deferred_sends import DeferredSends
+from ringfold.runtime.point_to_point import PointToPoint
 from ringfold.runtime.prepared import MOST_CACHED, PreparedCall
 from ringfold.runtime.queue import CallQueue
 from ringfold.values.dtypes import Array, Spec
@@ -44,13 +46,16 @@ class Dispatcher(_native.Dispatcher):
     framework's own queue. Given a deadline, it gives up then and raises nothing.
     """
 
-    def __init__(self, queue: CallQueue, own_id: int, messages: PointToPoint) -> None:
+    def __init__(
+        self, queue: CallQueue, own_id: int, messages: PointToPoint, deferred_sends: DeferredSends
+    ) -> None:
         super().__init__(queue.native, _native.CallCache(MOST_CACHED))
         self.queue = queue
         self.has_state = False
         """Whether a `sync` has returned."""
         self._id = own_id
         self._messages = messages
+        self._deferred_sends = deferred_sends
         self._members = KnownMembers()
         """Native code knows the epoch that was last seen as `_seen_epoch`."""
 
@@ -88,7 +93,9 @@ class Dispatcher(_native.Dispatcher):
         call = Call(prepared, self.acknowledged_plan.membership, [x], outputs=[result])
         return self.run_call(call, status)[0]
 
-    def prepare(self, fields: RequestFields, x: Any, out: Any, name: str | None) -> Call:
+    def prepare(
+        self, fields: RequestFields, x: Any, out: Any, name: str | None, *, may_defer: bool = False
+    ) -> Call:
         """Raises at once if the call cannot be made. It then still takes its number."""
         # This spells out `refusing`, since a context manager would add a microsecond to each call.
         if self.fence is not None:
@@ -97,29 +104,34 @@ class Dispatcher(_native.Dispatcher):
         if kind.by_rank and membership != self.plan.membership:
             return out_of_date_call(membership, kind.word)
         try:
-            leaves, structure = ([], None) if x is NO_VALUE else flatten(x)
-            return Call(self._prepared(fields, leaves, structure), membership, leaves, out, name)
+            leaves, structure = (
+                ([], None) if x is NO_VALUE else flatten(x, copies_values=kind.copies_values)
+            )
+            prepared = self._prepared(fields, leaves, structure)
+            return Call(prepared, membership, leaves, out, name, may_defer=may_defer)
         except Exception as error:
             self._refuse(kind.word, error)
             raise
 
-    def prepare_devices(self, xs: Sequence[Any], op: Any, out: Any, name: str | None) -> Call:
+    def prepare_devices(
+        self, xs: Sequence[Any], op: Any, out: Any, name: str | None, *, may_defer: bool = False
+    ) -> Call:
         from ringfold.runtime.devices import DevicesCall, on_devices  # It imports JAX.
 
         with self.refusing(AllReduceDevices.word):
             membership = self.acknowledged_plan.membership
             structure, by_device = on_devices(xs)
             prepared = self._prepared((AllReduceDevices, op, len(xs)), by_device[0], structure)
-            return DevicesCall(prepared, membership, by_device, out, name)
+            return DevicesCall(prepared, membership, by_device, out, name, may_defer=may_defer)
 
     def prepare_traced(
         self, request: Request, specs: list[Spec], structure: Structure, place: RankAndSize
     ) -> PreparedCall:
         """For a call in a compiled program, which stays prepared for `place` for good."""
-        fields, shapes = (request, place), cache_key(specs, structure)
+        fields, shapes = (request, place), (structure, *map(str, specs))
         prepared: PreparedCall | None = self._cache.find(fields, shapes)
         if prepared is None:
-            prepared = PreparedCall(request, Tree(specs, structure), place)
+            prepared = PreparedCall.compile(request, Tree(specs, structure), place)
             self._cache.add(fields, shapes, prepared)
         return prepared
 
@@ -174,7 +186,7 @@ class Dispatcher(_native.Dispatcher):
 
     def sync_tree(self, value: Any, out: Any, name: str | None) -> Any:
         with self.refusing(Sync.word):
-            leaves, structure = flatten(value)
+            leaves, structure = flatten(value, copies_values=True)
             prepared = self._prepared((Sync,), leaves, structure, root="state")
             tree = prepared.tree
             if not self.has_state and self._members.acknowledged is not None:
@@ -188,7 +200,7 @@ class Dispatcher(_native.Dispatcher):
         value = self._run_sync(call)
         if target is None:
             return value
-        arrays = zip(tree.to_host(flatten(value)[0]), tree.specs, strict=True)
+        arrays = zip(tree.to_host(flatten(value, copies_values=True)[0]), tree.specs, strict=True)
         return target.fill([array.reshape(spec.shape) for array, spec in arrays])
 
     def sync(self, lines: Sequence[str], state: State) -> Any:
@@ -205,20 +217,30 @@ class Dispatcher(_native.Dispatcher):
     # Messages.
 
     def run_message(self, *arguments: Any) -> Any:
-        return self._messages.run(*self._prepare_message(*arguments))
+        route, call = self._prepare_message(*arguments)
+        self._deferred_sends.await_earlier(route)
+        return self._messages.run(route, call)
 
     def start_message(self, *arguments: Any) -> tuple[Completion, Deliver]:
-        route, call = self._prepare_message(*arguments)
-        return self._messages.start(route, call), route.deliver
+        route, call = self._prepare_message(*arguments, may_defer=True)
+        return self._deferred_sends.start(route, call), route.deliver
 
     def _prepare_message(
-        self, sends: bool, x: Any, rank: Any, tag: Any, out: Any, name: str | None
-    ) -> tuple[Route, Call]:
+        self,
+        sends: bool,
+        x: Any,
+        rank: Any,
+        tag: Any,
+        out: Any,
+        name: str | None,
+        *,
+        may_defer: bool = False,
+    ) -> tuple[Route | AnySource, Call]:
         self.queue.check_open()
-        route = Route.checked(self.plan, self._id, sends, rank, tag)
-        leaves, structure = flatten(x)
+        route = checked_route(self.plan, self._id, sends, rank, tag)
+        leaves, structure = flatten(x, copies_values=True)
         prepared = self._prepared((Message, sends), leaves, structure)
-        return route, Call(prepared, ANY_MEMBERSHIP, leaves, out, name)
+        return route, Call(prepared, ANY_MEMBERSHIP, leaves, out, name, may_defer=may_defer)
 
     def _prepared(
         self, fields: RequestFields, leaves: list[Any], structure: Structure, root: str = "x"
@@ -230,7 +252,8 @@ class Dispatcher(_native.Dispatcher):
         if prepared is None:
             # A joiner has no rank yet, and `sync` needs none.
             place = self.place_in(acknowledged) if acknowledged else RankAndSize(0, 1)
-            prepared = PreparedCall(fields[0](*fields[1:]), Tree(leaves, structure, root), place)
+            request, tree = fields[0](*fields[1:]), Tree(leaves, structure, root)
+            prepared = PreparedCall.compile(request, tree, place)
             cache.add(fields, shapes, prepared)
         return prepared
 

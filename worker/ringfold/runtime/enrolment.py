@@ -15,6 +15,7 @@ import weakref
 from dataclasses import dataclass
 
 from ringfold.process.settings import Settings
+from ringfold.runtime.deferred_sends import DeferredSends
 from ringfold.runtime.dispatcher import Dispatcher
 from ringfold.runtime.engine import Engine, reason_for
 from ringfold.runtime.monitor import Monitor
@@ -81,11 +82,12 @@ class Enrolment:
                 held.callback(Monitor(engine, messages, listener, self._close_if_dropped).stop)
                 unless_watched.pop_all()
             self.engine, self._messages, self._held = engine, messages, held.pop_all()
+        self._deferred_sends = DeferredSends(messages)
         self._siblings.add(self)
 
     def open_for_calls(self) -> Dispatcher:
         self._queue = CallQueue(self.engine, self._trace)
-        dispatcher = Dispatcher(self._queue, self.engine.id, self._messages)
+        dispatcher = Dispatcher(self._queue, self.engine.id, self._messages, self._deferred_sends)
         self._dispatcher = weakref.ref(dispatcher)
         return dispatcher
 
@@ -115,6 +117,7 @@ class Enrolment:
                 dispatcher.fence(deadline)
         if self._queue is not None:
             self._queue.drain(deadline)
+        self._deferred_sends.close(deadline)
         self._messages.drain(deadline)
 
     def _close_if_dropped(self) -> None:
@@ -123,7 +126,8 @@ class Enrolment:
             return
         assert self._queue is not None
         may_go = self._is_subgroup or self.engine.snapshot.ending is not None
-        if may_go and self._queue.is_idle and self._messages.is_idle:
+        is_idle = self._queue.is_idle and self._deferred_sends.is_idle and self._messages.is_idle
+        if may_go and is_idle:
             threading.Thread(target=self.close, name="ringfold-close", daemon=True).start()
 
 

@@ -19,8 +19,9 @@ from typing import Any
 
 from ringfold import _native
 from ringfold.agreement.membership import Outcome
-from ringfold.collectives.requests import RankAndSize
 from ringfold.process.settings import Settings
+from ringfold.runtime.addressing import AnySource, Channel, Route
+from ringfold.runtime.any_source import AnySourceWatch
 from ringfold.runtime.calls import Call
 from ringfold.runtime.completion import Completion, wait_for_all
 from ringfold.runtime.engine import CLOSED
@@ -33,11 +34,9 @@ from ringfold.transport.handshake import MESSAGE_EPOCH, Connection
 from ringfold.transport.listener import Listener
 from ringfold_protos.errors import RingfoldError
 from ringfold_protos.protocol.messages import Failure, FailureKind
-from ringfold_protos.protocol.plan import Member, Plan
+from ringfold_protos.protocol.plan import Plan
 from ringfold_protos.protocol.timing import Timing
 from ringfold_protos.text import printable
-
-MAX_TAG = 2**63 - 1
 
 _SEGMENT = _native.SegmentShape(3, _native.MESSAGE_FRAME_BYTES)
 _TICK_SECONDS = 0.1
@@ -46,57 +45,12 @@ _IN_FLIGHT_SECONDS = 1.0
 _STOP_SECONDS = 5.0
 _INTERRUPTED = Failure(FailureKind.CLOSED, "an earlier message with this tag was interrupted")
 
-_Channel = tuple[int, bool]
-"""The peer's id, and whether this worker is the sender."""
-
-
-@dataclass(slots=True)
-class Route:
-    """Where a message goes or comes from."""
-
-    me: Member
-    peer: Member
-    rank: int
-    sends: bool
-    tag: int
-
-    @classmethod
-    def checked(cls, plan: Plan, my_id: int, sends: bool, rank: Any, tag: Any) -> "Route":
-        my_rank, size = plan.ranks[my_id], len(plan.members)
-        if type(rank) is not int or not 0 <= rank < size:
-            rank = RankAndSize(my_rank, size).checked_rank("to" if sends else "source", rank)
-        if type(tag) is not int and (isinstance(tag, bool) or not hasattr(tag, "__index__")):
-            raise TypeError(f"tag must be an integer, not {type(tag).__name__}")
-        if not 0 <= tag <= MAX_TAG:
-            raise ValueError(f"tag must be from 0 to {MAX_TAG}, not {tag}")
-        if rank == my_rank:
-            raise ValueError("a worker cannot send to itself")
-        return cls(plan.members[my_rank], plan.members[rank], rank, sends, int(tag))
-
-    @property
-    def channel(self) -> _Channel:
-        return self.peer.id, self.sends
-
-    @property
-    def stream(self) -> tuple[int, bool, int]:
-        """The messages among which order is kept."""
-        return self.peer.id, self.sends, self.tag
-
-    def deliver(self, outcome: Outcome) -> None:
-        if outcome.failure is not None:
-            what = "send to" if self.sends else "recv from"
-            raise outcome.failure.error(f"{what} rank {self.rank} (tag {self.tag})")
-
-    def lost(self, how: str) -> Failure:
-        advice = "Messages are never sent again, so the last may not have arrived"
-        return Failure(FailureKind.WORKER_LOST, f"{printable(self.peer.name)} {how}. {advice}")
-
 
 @dataclass
 class _Pending:
     """A message that is being waited for. Its call keeps alive the arrays of its transfer."""
 
-    route: Route
+    asked: Route | AnySource
     call: Call
     transfer: _native.Transfer
     start_ns: int
@@ -105,6 +59,15 @@ class _Pending:
     peer_gone_since: float | None = None
     port: dialing.PortWatch | None = None
     detector: health.CutDetector | None = None
+    failure: Failure | None = None
+    """Why a `recv` from any source was given up."""
+
+    @property
+    def route(self) -> Route | AnySource:
+        """A `recv` from any source has a peer once a message has begun to arrive."""
+        if isinstance(self.asked, Route):
+            return self.asked
+        return self.asked.routes.get(self.transfer.peer, self.asked)
 
 
 class PointToPoint:
@@ -130,15 +93,18 @@ class PointToPoint:
         """Those for which anything is kept, and since when no caller can name each."""
         self._awaited_at: dict[int, float] = {}
         self._dialled: set[int] = set()
-        self._sockets: dict[_Channel, list[socket.socket]] = {}
+        self._sockets: dict[Channel, list[socket.socket]] = {}
         """The last is the channel's link. Any before it are lost, and native code will say so."""
         self._unawaited: dict[_native.Transfer, _Pending] = {}
         self._failures: dict[Any, Failure] = {}
         """Why a channel, or one stream of it, was closed by this end."""
+        self._any_sources = AnySourceWatch()
         self._count = 0
         self._is_closed = False
 
-    def run(self, route: Route, call: Call) -> Any:
+    def run(self, route: Route | AnySource, call: Call) -> Any:
+        if isinstance(route, AnySource):
+            return self._run_from_any(route, call)
         start_ns = time.time_ns() if self._trace else 0
         if self._failures and (failure := self._failures.get(route.stream)):
             route.deliver(self._outcome(route, call, failure, start_ns))
@@ -146,9 +112,9 @@ class PointToPoint:
         try:
             if not messenger.post(transfer, _TICK_SECONDS):
                 pending = _Pending(route, call, transfer, start_ns)
-                self._watch(pending)
+                self._watch(route, pending)
                 while not messenger.wait(transfer, _TICK_SECONDS):
-                    self._watch(pending)
+                    self._watch(route, pending)
         except BaseException:
             self._close_stream(route, _INTERRUPTED, transfer)
             raise
@@ -156,7 +122,7 @@ class PointToPoint:
             route.deliver(self._outcome(route, call, self._failure_of(route, transfer), start_ns))
         return call.value()
 
-    def start(self, route: Route, call: Call) -> Completion:
+    def start(self, route: Route | AnySource, call: Call) -> Completion:
         completion = Completion()
         if len(self._unawaited) >= MOST_PENDING:
             self._await_room()
@@ -168,6 +134,11 @@ class PointToPoint:
             self._unawaited[transfer] = _Pending(route, call, transfer, time.time_ns(), completion)
             messenger.post(transfer, 0)
         return completion
+
+    def close_stream(self, route: Route | AnySource, cause: Exception) -> None:
+        """After a send that could not be started. The next would otherwise arrive in its place."""
+        message = f"an earlier message with this tag could not be sent: {cause}"
+        self._failures.setdefault(route.stream, Failure(FailureKind.CLOSED, message))
 
     def accept(self, sender: int, connection: Connection) -> None:
         """On the listener's thread."""
@@ -195,6 +166,7 @@ class PointToPoint:
                     self._failures = {k: v for k, v in self._failures.items() if k[0] != peer}
                     self._dialled.discard(peer)
                     self._awaited_at.pop(peer, None)
+                    self._any_sources.forget(peer)
                     del self._peers[peer]
 
     def drain(self, deadline: float) -> None:
@@ -221,6 +193,20 @@ class PointToPoint:
 
     # Transfers.
 
+    def _run_from_any(self, route: AnySource, call: Call) -> Any:
+        completion = self.start(route, call)
+        try:
+            value, outcome = completion.result()
+        except BaseException:
+            with self._lock:
+                for pending in self._unawaited.values():
+                    if pending.completion is completion:
+                        self._give_up(pending, _INTERRUPTED)
+            completion.wait(time.monotonic() + _STOP_SECONDS)
+            raise
+        route.deliver(outcome)
+        return value
+
     def _await_room(self) -> None:
         deadline = time.monotonic() + self._timeout
         while len(self._unawaited) >= MOST_PENDING:
@@ -237,16 +223,26 @@ class PointToPoint:
         return max(self._settings.timeout, self._snapshot().timeout)
 
     def _transfer(
-        self, route: Route, call: Call, *, is_awaited: bool
+        self, route: Route | AnySource, call: Call, *, is_awaited: bool
     ) -> tuple[_native.Messenger, _native.Transfer]:
-        messenger, peer = self._messenger, route.peer.id
-        if messenger is None or peer not in (self._dialled if route.sends else self._peers):
-            messenger = self._open(route)
+        messenger = self._messenger
+        if isinstance(route, AnySource):
+            messenger, peer, sends = self._started_messenger(), _native.ANY_SOURCE, False
+        else:
+            peer, sends = route.channel
+            if messenger is None or peer not in (self._dialled if sends else self._peers):
+                messenger = self._open(route)
         summary = call.prepared.collective.signature.summary(call.name)
-        arrays = call.inputs if route.sends else call.outputs or []
-        return messenger, _native.Transfer(
-            peer, route.sends, is_awaited, route.tag, call.signature, summary, arrays
+        arrays = call.inputs if sends else call.outputs or []
+        transfer = _native.Transfer(
+            peer, sends, is_awaited, route.tag, call.signature, summary, arrays
         )
+        if isinstance(route, AnySource):
+            transfer.accept_from(list(self._open_routes(route)))
+        return messenger, transfer
+
+    def _open_routes(self, route: AnySource) -> dict[int, Route]:
+        return {p: each for p, each in route.routes.items() if each.stream not in self._failures}
 
     def _failure_of(self, route: Route, transfer: _native.Transfer) -> Failure | None:
         if transfer.is_done:
@@ -267,20 +263,21 @@ class PointToPoint:
         self._close_stream(route, failure)
         return failure
 
-    def _outcome(self, route: Route, call: Call, failure: Failure | None, start_ns: int) -> Outcome:
+    def _outcome(
+        self, route: Route | AnySource, call: Call, failure: Failure | None, start_ns: int
+    ) -> Outcome:
         self._count += 1
         snapshot = self._snapshot()
         if failure is not None and failure.kind is FailureKind.WORKER_LOST and snapshot.is_evicted:
             failure = snapshot.ending  # Its peers have dropped this worker, and are not to blame.
         outcome = Outcome(self._count, snapshot.plan, failure)
         if self._trace is not None:
-            track = f"{'to' if route.sends else 'from'} {route.peer.name}"
-            self._trace.record(track, call, outcome, start_ns)
+            self._trace.record(route.track, call, outcome, start_ns)
         return outcome
 
-    def _watch(self, pending: _Pending) -> None:
+    def _watch(self, route: Route, pending: _Pending) -> None:
         """Ends a transfer that cannot finish, or that has taken too long."""
-        route, now, snapshot = pending.route, time.monotonic(), self._snapshot()
+        now, snapshot = time.monotonic(), self._snapshot()
         assert snapshot.plan is not None and snapshot.credentials is not None
         pending.watched_since = pending.watched_since or now
         if snapshot.has_parted_from(route.peer.id):
@@ -304,10 +301,31 @@ class PointToPoint:
             with contextlib.suppress(RingfoldError):  # Closing ends the transfer too.
                 self._open(route)
         elif not links:
-            self._watch_for_dialer(pending)
+            self._watch_for_dialer(route, pending)
 
-    def _watch_for_dialer(self, pending: _Pending) -> None:
-        route = pending.route
+    def _watch_any_source(self, route: AnySource, pending: _Pending) -> None:
+        now, routes = time.monotonic(), self._open_routes(route)
+        pending.watched_since = pending.watched_since or now
+        for peer in routes:
+            self._peers.setdefault(peer)
+            self._awaited_at[peer] = now
+        failure = self._any_sources.failure(routes, self._snapshot(), now - _IN_FLIGHT_SECONDS, now)
+        try:
+            self._listener.check_descriptors()
+        except descriptors.OutOfDescriptorsError as error:
+            failure = Failure(FailureKind.CLOSED, str(error))
+        if failure is None and now - pending.watched_since >= self._timeout:
+            late = f"no message came within {self._timeout:g} s"
+            failure = Failure(FailureKind.TIMEOUT, f"{late}. Check the senders' ranks and the tag")
+        if failure is not None:
+            self._give_up(pending, failure)
+
+    def _give_up(self, pending: _Pending, failure: Failure) -> None:
+        pending.failure = failure
+        if messenger := self._messenger:
+            messenger.cancel(pending.transfer, unless_matched=failure is not _INTERRUPTED)
+
+    def _watch_for_dialer(self, route: Route, pending: _Pending) -> None:
         pending.port = pending.port or dialing.PortWatch(route.peer.address)
         try:
             self._listener.check_descriptors()
@@ -374,7 +392,7 @@ class PointToPoint:
         else:
             self._connect(route.channel, connection, within_host=me.host == peer.host)
 
-    def _connect(self, channel: _Channel, connection: Connection, *, within_host: bool) -> None:
+    def _connect(self, channel: Channel, connection: Connection, *, within_host: bool) -> None:
         link, credentials = connection.socket, self._snapshot().credentials
         with self._lock, connection.lending_segment():
             try:
@@ -390,7 +408,7 @@ class PointToPoint:
                 if self._messenger is not None:
                     self._messenger.close(*channel)
 
-    def _close_oldest_socket(self, channel: _Channel) -> None:
+    def _close_oldest_socket(self, channel: Channel) -> None:
         self._sockets[channel].pop(0).close()
         if not self._sockets[channel]:
             del self._sockets[channel]
@@ -423,13 +441,19 @@ class PointToPoint:
     def _finish(self, pending: _Pending) -> None:
         route, call, completion = pending.route, pending.call, pending.completion
         assert completion is not None
-        failure = self._failure_of(route, pending.transfer)
+        failure: Failure | None = pending.failure or CLOSED
+        if isinstance(route, Route):
+            if failure is _INTERRUPTED and not pending.transfer.is_done:
+                self._close_stream(route, _INTERRUPTED)
+            failure = self._failure_of(route, pending.transfer)
         outcome = self._outcome(route, call, failure, pending.start_ns)
         try:
             value = None if failure else call.value()
         except Exception as error:
             completion.finish(error)
         else:
+            if route is not pending.asked and isinstance(route, Route):
+                value = value, route.rank
             completion.finish((value, outcome))
 
     def _watch_unawaited(self) -> None:
@@ -437,4 +461,7 @@ class PointToPoint:
         with self._lock:
             firsts = {each.route.stream: each for each in reversed(self._unawaited.values())}
         for pending in firsts.values():
-            self._watch(pending)
+            if isinstance(route := pending.route, Route):
+                self._watch(route, pending)
+            else:
+                self._watch_any_source(route, pending)

@@ -3,7 +3,7 @@
 from collections.abc import Hashable
 
 from ringfold import _native
-from ringfold.collectives.requests import RankAndSize, Request
+from ringfold.collectives.requests import Collective, RankAndSize, Request
 from ringfold.values.tree import Tree
 from ringfold_protos.protocol.plan import Plan
 
@@ -16,10 +16,10 @@ class PreparedCall(_native.PreparedCall):
     The thread that has the turn owns `plan` and `programs`. The rest never changes.
     """
 
-    def __init__(self, request: Request, tree: Tree, place: RankAndSize) -> None:
+    def __init__(self, request: Request, tree: Tree, collective: Collective) -> None:
         self.request = request
         self.tree = tree
-        self.collective = collective = request.compile(tree, place)
+        self.collective = collective
         super().__init__(*collective.signature.named(None))
         self.plan: Plan | None = None
         """The plan that `programs` were lowered for."""
@@ -27,3 +27,9 @@ class PreparedCall(_native.PreparedCall):
         is_one_array = tree.structure is None and tree.is_plain
         if is_one_array and collective.results and not collective.rounds:
             self.set_result(collective.results[0].shape, collective.results[0].dtype)
+
+    @classmethod
+    def compile(cls, request: Request, tree: Tree, place: RankAndSize) -> "PreparedCall":
+        if not request.copies_values:
+            tree.check_is_dense(request.word)
+        return cls(request, tree, request.compile(tree, place))

@@ -10,7 +10,7 @@ import time
 from ringfold import _native
 from ringfold.agreement.membership import Outcome
 from ringfold.process.forking import kept_from_children
-from ringfold.runtime.calls import Call
+from ringfold.runtime.calls import Call, RefusedCall
 from ringfold.runtime.completion import Completion, Finished, wait_for_all
 from ringfold.runtime.engine import Abort, Engine
 from ringfold.runtime.traces import Trace
@@ -21,6 +21,7 @@ MOST_PENDING = 65_536
 
 _STOP_SECONDS = 5.0
 _ROOM_SECONDS = 0.01
+_EVENT_SECONDS = 0.01
 
 
 class CallQueue:
@@ -73,8 +74,9 @@ class CallQueue:
             self.check_open()
             self._start_thread()
             self._pending.add(completion)
-            task = call, completion
-            self.native.submit(task, call.prepared, call.signature, call.label, call.arrays)
+            # Native code starts no call that is short of arrays.
+            task, arrays = (call, completion), [] if call.is_deferred else call.arrays
+            self.native.submit(task, call.prepared, call.signature, call.label, arrays)
         return completion
 
     def abandon(
@@ -100,6 +102,10 @@ class CallQueue:
                 "this thread is already in a call of this group, which a signal's handler has "
                 "interrupted. Let the handler set a flag, and make the call from the main program"
             )
+
+    @property
+    def timeout(self) -> float:
+        return self._engine.snapshot.timeout
 
     @property
     def is_idle(self) -> bool:
@@ -169,6 +175,16 @@ class CallQueue:
             self._serve_one()
         self._engine.on_post = None  # Without this cycle, the pump's descriptor is freed at once.
 
+    def _await_inputs(self, call: Call) -> None:
+        """Goes on answering the coordinator meanwhile."""
+        try:
+            while not call.await_inputs(_EVENT_SECONDS) and not self._engine.poll():
+                pass
+        except Exception as error:
+            refusal = RefusedCall(call.membership, call.prepared.request.word, error)
+            self._engine.perform(refusal, _native.NOT_STARTED)
+            raise
+
     def _serve_one(self) -> None:
         task, status = self.native.serve()
         if task is None:
@@ -181,6 +197,8 @@ class CallQueue:
         call, completion = task
         try:
             try:
+                if call.is_deferred and status == _native.NOT_STARTED:
+                    self._await_inputs(call)
                 # The next call may read this one's `out`, so that is filled before the turn goes.
                 outcome = self._conclude(call, status)
                 finished = (None if outcome.failure else call.value()), outcome

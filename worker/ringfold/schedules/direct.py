@@ -85,6 +85,14 @@ def scatter(layout: Layout, length: int, root: int) -> Schedule:
     return _transfer_each(layout, pieces, {root: (Output(), length)})
 
 
+def permute(layout: Layout, length: int, target: int | None, source: int | None) -> Schedule:
+    """Input piece 0 goes to `target`. Without a `source`, input piece 1 becomes the output."""
+    sends = {} if target is None else {target: (Input(), length)}
+    if source is None:
+        return [*_transfer_each(layout, sends, {}), [Step(length, (Input(1),), (Output(),))]]
+    return _transfer_each(layout, sends, {source: (Output(), length)})
+
+
 def _transfer_each(
     layout: Layout,
     sends: Mapping[int, tuple[Input, int]],

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from ringfold.values.dtypes import Array
-from ringfold.values.kinds import kind_of
+from ringfold.values.leaves import kind_of
 
 _CONTAINERS: dict[str, Any] = {
     each.__name__: each

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from ringfold.values.dtypes import Array, Spec
-from ringfold.values.kinds import kind_of
+from ringfold.values.leaves import kind_of
 from ringfold.values.tree import Tree, flatten
 
 
@@ -44,7 +44,7 @@ class Out:
         view = self._views[index]
         if view is None or not (self._is_apart and self._specs[index] == result):
             return None
-        return view if view.flags.c_contiguous and view.dtype.isnative else None
+        return view if view.flags.c_contiguous and view.dtype == result.dtype else None
 
     def fill(self, results: Sequence[Array]) -> Any:
         """After the commit, copies in the results that were not written in place."""

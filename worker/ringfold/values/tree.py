@@ -3,23 +3,36 @@
 import contextlib
 import functools
 import re
-from collections.abc import Callable, Iterator, Sequence
+import sys
+from collections.abc import Container, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from ringfold.values.dtypes import Array, Spec
-from ringfold.values.kinds import NUMPY, Kind, kind_of
+from ringfold.values.kinds import NUMPY, Kind
+from ringfold.values.leaves import kind_of
 
 Structure = Any
 """A `jax.tree_util.PyTreeDef`, or None for a lone array."""
 
+_NUMBERS = {bool, int, float, complex}
 
-def flatten(value: Any) -> tuple[list[Any], Structure]:
+
+def flatten(value: Any, *, copies_values: bool = False) -> tuple[list[Any], Structure]:
+    """`copies_values` is that of the call's request."""
     if type(value) is np.ndarray:
         return [value], None
     leaves, structure = _jax_tree().flatten(value)
-    return leaves, None if len(leaves) == 1 and leaves[0] is value else structure
+    if len(leaves) == 1 and leaves[0] is value:
+        return leaves, None
+    others = {type(leaf) for leaf in leaves if not hasattr(leaf, "dtype")}
+    if others and ("equinox" in sys.modules or not others <= _NUMBERS):
+        from ringfold.values.statics import without_statics
+
+        value = without_statics(leaves, structure, sends_numbers=copies_values)
+        leaves, structure = _jax_tree().flatten(value)
+    return leaves, structure
 
 
 def unflatten(structure: Structure, leaves: Sequence[Any]) -> Any:
@@ -29,7 +42,13 @@ def unflatten(structure: Structure, leaves: Sequence[Any]) -> Any:
 def cache_key(leaves: list[Any], structure: Structure) -> tuple[Any, ...]:
     """Equal only for values that one `Tree` can stand for. It is far cheaper to make than one."""
     return structure, *[
-        (type(leaf), getattr(leaf, "shape", None), getattr(leaf, "dtype", None)) for leaf in leaves
+        (
+            type(leaf),
+            getattr(leaf, "shape", None),
+            getattr(leaf, "dtype", None),
+            getattr(leaf, "sharding", None),
+        )
+        for leaf in leaves
     ]
 
 
@@ -47,22 +66,23 @@ class Tree:
                 self.kinds.append(kind_of(leaf))
                 self.specs.append(self.kinds[-1].spec(leaf))
         self.is_plain = all(
-            kind is NUMPY and leaf.dtype.isnative
-            for kind, leaf in zip(self.kinds, leaves, strict=True)
+            kind is NUMPY and leaf.dtype == spec.dtype
+            for kind, leaf, spec in zip(self.kinds, leaves, self.specs, strict=True)
         )
-        """Whether every leaf is a NumPy array in this machine's byte order."""
+        """Whether every leaf is a NumPy array that is sent in its own dtype."""
 
     def is_ready(self, leaves: Sequence[Any]) -> bool:
         """Whether `to_host` would wait for no computation."""
         return all(kind.is_ready(leaf) for kind, leaf in zip(self.kinds, leaves, strict=True))
 
-    def to_host(self, leaves: Sequence[Any]) -> list[Array]:
+    def to_host(self, leaves: Sequence[Any], but: Container[int] = ()) -> list[Any]:
+        """The leaves whose indices are in `but` give None."""
         if self.is_plain:
             return list(map(np.ascontiguousarray, leaves))
-        arrays: list[Array] = []
+        arrays: list[Array | None] = []
         try:
             for kind, leaf, spec in zip(self.kinds, leaves, self.specs, strict=True):
-                arrays.append(kind.to_host(leaf, spec))
+                arrays.append(None if len(arrays) in but else kind.to_host(leaf, spec))
         except (TypeError, ValueError) as error:
             raise _blame(self.paths[len(arrays)], error) from None
         return arrays
@@ -74,10 +94,14 @@ class Tree:
             arrays = [kind.from_host(array, like) for kind, array, like in parts]
         return unflatten(self.structure, arrays)
 
-    def describe(self, show: Callable[[Spec], str] = str) -> list[str]:
-        lines = [
-            f"{path} = {show(spec)}" for path, spec in zip(self.paths, self.specs, strict=True)
-        ]
+    def check_is_dense(self, word: str) -> None:
+        """A sparse array's leaves are its values and its indices, which mean nothing apart."""
+        if "jax.experimental.sparse" in sys.modules and (found := _sparse_class(self.structure)):
+            raise TypeError(f"{self.root}: {word} cannot take a {found.__name__}: make it dense")
+
+    def describe(self, *, any_rows: bool = False) -> list[str]:
+        pairs = zip(self.paths, self.specs, strict=True)
+        lines = [f"{path} = {spec.text(any_rows=any_rows)}" for path, spec in pairs]
         if self.structure is not None:
             lines.append(f"the structure {_outline(self.structure)}")
         return lines
@@ -113,9 +137,19 @@ def _jax_tree() -> Any:
 def _paths(structure: Structure) -> list[str]:
     if structure is None:
         return [""]
-    numbered = structure.unflatten(range(structure.num_leaves))
-    paths = [path for path, _ in _jax_tree().leaves_with_path(numbered)]
+    # Static leaves come back with the structure, and a marker tells the others from them.
+    marked = structure.unflatten([marker := object()] * structure.num_leaves)
+    paths = [path for path, leaf in _jax_tree().leaves_with_path(marked) if leaf is marker]
     return ["".join(map(_show_key, path)) for path in paths]
+
+
+def _sparse_class(structure: Structure) -> type | None:
+    if structure is None or (node := structure.node_data()) is None:
+        return None
+    container: type = node[0]
+    if issubclass(container, sys.modules["jax.experimental.sparse"].JAXSparse):
+        return container
+    return next(filter(None, map(_sparse_class, structure.children())), None)
 
 
 def _show_key(entry: Any) -> str:
@@ -128,6 +162,8 @@ def _outline(structure: Structure) -> str:
     if node is None:
         return "*"
     container, details = node
+    if container.__module__ == "ringfold.values.statics":
+        return _without_addresses(str(details))
     children = [_outline(child) for child in structure.children()]
     if container is dict:
         children = [f"{_literal(k)}: {c}" for k, c in zip(details, children, strict=True)]

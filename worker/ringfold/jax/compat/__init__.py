@@ -1,0 +1,1 @@
+"""Every unstable JAX import of the front end stands in this folder."""
