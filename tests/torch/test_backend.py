@@ -2,10 +2,13 @@ import os
 import signal
 import sys
 import tempfile
+import threading
+import time
+from datetime import timedelta
 
 import pytest
 
-from ringfold import MismatchError, WorkerLostError
+from ringfold import CallTimeoutError, MismatchError, WorkerLostError
 from tests.support.cluster import Team, wait_until
 from tests.support.commands import is_running, needs_hosts, run
 from tests.support.hosts import Hosts
@@ -17,7 +20,8 @@ dist = torch.distributed
 def initialise(_, store, rank):
     import ringfold.torch  # noqa: F401
 
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    # The backend must ignore the second, since DDP divides by the size that it began with.
+    os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "RINGFOLD_MIN_WORKERS": "1"}
     torch.set_num_threads(1)
     dist.init_process_group("ringfold", f"file://{store}", rank=rank, world_size=2)
 
@@ -59,6 +63,7 @@ def test_ddp_ends_with_gloos_very_bits(pair):
 
 @pytest.mark.parametrize("is_async", [False, True])
 def test_every_collective_gives_what_gloo_gives(pair, is_async):
+    @torch.inference_mode(is_async)
     def calls(_, backend):
         rank, options = dist.get_rank(), {"group": dist.new_group(backend=backend)}
         found = []
@@ -72,6 +77,7 @@ def test_every_collective_gives_what_gloo_gives(pair, is_async):
         keep(dist.all_reduce, mine().reshape(2, 2).T, dist.ReduceOp.MAX)
         keep(dist.all_reduce, mine() > 11)
         keep(dist.broadcast, mine().bfloat16(), 1)
+        keep(dist.broadcast, mine()[1] if rank else torch.zeros(1), 1)
         keep(dist.all_gather, [mine(), mine()], mine())
         keep(dist.all_gather_single, torch.empty(8), mine())
         keep(dist.reduce_scatter_single, torch.empty(2), mine())
@@ -84,6 +90,193 @@ def test_every_collective_gives_what_gloo_gives(pair, is_async):
         return found, rank or (total.tolist(), torch.cat(parts).tolist())
 
     assert pair.run(calls, "ringfold") == pair.run(calls, "gloo")
+
+
+def test_what_only_nccl_accepts(pair):
+    def calls(_):
+        rank, found = dist.get_rank(), {}
+
+        def keep(name, function, output, *arguments):
+            function(output, *arguments)
+            found[name] = [x.tolist() for x in output] if type(output) is list else output.tolist()
+
+        keep("premul", dist.all_reduce, mine(), dist._make_nccl_premul_sum(0.5 + rank))
+        integers = torch.tensor([100, -3, rank], dtype=torch.int8) - rank
+        keep("mean", dist.all_reduce, integers, dist.ReduceOp.AVG)
+        parts = [torch.empty(1), torch.empty(3, 1)]
+        keep("uneven gather", dist.all_gather, parts, mine()[: 1 + 2 * rank])
+        keep("stacked gather", dist.all_gather_single, torch.empty(2, 2).T, mine()[:2])
+        own = torch.empty(1 + 2 * rank)
+        keep("uneven scatter", dist.reduce_scatter, own, list(mine().split([1, 3])))
+        keep("flat scatter", dist.reduce_scatter_single, torch.empty(2, 1), mine())
+        parts = [torch.empty(1 + 2 * rank) for _ in range(2)]
+        keep("lists", dist.all_to_all, parts, list(mine().split([1, 3])))
+        return found
+
+    assert pair.run(calls)[1] == {
+        "premul": [15, 17, 19, 21],
+        "mean": [99, -3, 0],
+        "uneven gather": [[0], [[10], [11], [12]]],
+        "stacked gather": [[0, 1], [10, 11]],
+        "uneven scatter": [12, 14, 16],
+        "flat scatter": [[14], [16]],
+        "lists": [[1, 2, 3], [11, 12, 13]],
+    }
+
+
+def test_a_receiver_whose_sizes_are_not_the_senders_is_told(pair):
+    def calls(_):
+        rank = dist.get_rank()
+        with pytest.raises(ValueError, match=r"sent \[2, 2\] elements here, not \[1, 3\]"):
+            dist.all_to_all_single(torch.empty(4), mine(), [1, 3], [2, 2])
+        with pytest.raises(MismatchError):
+            dist.all_gather([torch.empty(1 + rank), torch.empty(3 - rank)], mine()[: 1 + rank])
+        with pytest.raises(MismatchError if rank else ValueError):
+            dist.gather(mine(), None if rank else [torch.empty(3), torch.empty(5)])
+        with pytest.raises(MismatchError if rank else ValueError):
+            dist.all_gather_single(torch.empty(6 + 2 * rank), mine())
+        dist.barrier()
+
+    pair.run(calls)
+
+
+def test_a_process_groups_short_forms_and_the_functional_collectives(pair):
+    def calls(_, backend):
+        from torch.distributed import _functional_collectives as functional
+
+        group, parts = dist.new_group(backend=backend), [mine(), mine()]
+        group.allreduce(largest := mine(), dist.ReduceOp.MAX).wait()
+        group.broadcast(copy := mine(), 1).wait()
+        group.allgather(parts, mine()).wait()
+        found = [largest, copy, *parts, functional.broadcast(mine(), 1, group)]
+        found.append(
+            functional.all_reduce(functional.all_reduce(mine(), "sum", group), "max", group)
+        )
+        found.append(functional.all_gather_single(mine(), 0, group))
+        found.append(functional.reduce_scatter_single(mine(), "sum", 0, group))
+        found.append(functional.all_to_all_single(mine(), None, None, group))
+        dist.all_reduce(pending := functional.all_reduce(mine(), "sum", group), group=group)
+        return [(x + 0).tolist() for x in (*found, pending)]
+
+    assert pair.run(calls, "ringfold") == pair.run(calls, "gloo")
+
+
+def test_a_callback_may_wait_for_later_calls_and_holds_none_up(pair, tmp_path):
+    def calls(_):
+        def nested(_):
+            assert released.wait(30)
+            return dist.all_reduce(mine(), async_op=True).get_future().wait()
+
+        released = threading.Event()
+        if dist.get_rank():
+            wait_until((tmp_path / "attached").exists)
+            dist.all_reduce(mine())
+        else:
+            future = dist.all_reduce(mine(), async_op=True).get_future().then(nested)
+            (tmp_path / "attached").touch()
+        dist.barrier()
+        released.set()
+        return (nested(None) if dist.get_rank() else future.wait())[0].tolist()
+
+    assert pair.run(calls) == [[10, 12, 14, 16]] * 2
+
+
+def test_storages_stay_resizable_and_calls_show_in_the_profiler(pair):
+    def calls(_):
+        tensors, other = [mine() for _ in range(5)], 1 - dist.get_rank()
+        with torch.profiler.profile() as profile:
+            dist.all_reduce(tensors[0])
+            dist.all_gather(tensors[1:3], tensors[3], async_op=True).wait()
+            sending = dist.isend(tensors[3], other)
+            assert dist.recv(tensors[4]) == other and sending.wait()
+        for tensor in tensors:
+            tensor.untyped_storage().resize_(0)
+        with pytest.raises(ValueError, match="its storage has been freed"):
+            dist.all_reduce(tensors[0])
+        return {event.name for event in profile.events() if event.name.startswith("ringfold:")}
+
+    names = {f"ringfold:{word}" for word in ("all_reduce", "all_gather", "send", "recvAnySource")}
+    assert pair.run(calls) == [names] * 2
+
+
+def test_each_group_has_its_own_timeout_and_a_monitored_barrier_names_the_late(pair, tmp_path):
+    def calls(_):
+        hasty = dist.new_group(timeout=timedelta(seconds=2))
+        dist.monitored_barrier()
+        if dist.get_rank():
+            wait_until((tmp_path / "given up").exists)
+        with pytest.raises(RuntimeError, match="Rank 1 failed to pass monitoredBarrier"):
+            dist.monitored_barrier(timeout=timedelta(seconds=0.1))
+        with pytest.raises(CallTimeoutError, match="within 2 s"):
+            dist.barrier(hasty)
+        (tmp_path / "given up").touch()
+        dist.monitored_barrier()
+
+    pair.run(calls)
+
+
+def test_compiled_ddp_and_an_asynchronous_checkpoint(pair, tmp_path):
+    def train(_):
+        from torch.distributed import checkpoint
+
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1, bias=False))
+        compiled = torch.compile(model, backend="eager")
+        for _ in range(3):
+            compiled(mine()).backward()
+        checkpoint.async_save({"w": model.module.weight.grad}, checkpoint_id=tmp_path).result()
+        checkpoint.load(loaded := {"w": torch.zeros(1, 4)}, checkpoint_id=tmp_path)
+        return loaded["w"].tolist()
+
+    assert pair.run(train) == [[[15, 18, 21, 24]]] * 2
+
+
+def test_another_backend_keeps_its_devices_or_the_pair_is_refused(pair):
+    def make(_):
+        from ringfold.torch.compat import HAS_PYTHON_BACKENDS
+
+        if not HAS_PYTHON_BACKENDS:
+            with pytest.raises(ValueError, match="cannot put ringfold and gloo in one"):
+                dist.new_group(backend="cpu:ringfold,cuda:gloo")
+            return
+        group = dist.new_group(backend="cpu:ringfold,cuda:gloo")
+        names = [group._get_backend(torch.device(each)).name() for each in ("cpu", "cuda")]
+        dist.all_reduce(total := mine(), group=group)
+        assert (names, total[0]) == (["ringfold", "gloo"], 10)
+
+    pair.run(make)
+
+
+def test_a_restart_is_not_misled_by_the_keys_that_its_store_has_kept(cluster):
+    def total(_, port, rank):
+        import ringfold.torch  # noqa: F401
+
+        time.sleep(0.5 * (rank == 0))  # So that rank 1 finds the old keys first.
+        dist.init_process_group(
+            "ringfold", store=dist.TCPStore("127.0.0.1", port), rank=rank, world_size=2
+        )
+        dist.all_reduce(x := mine())
+        return x[0].item()
+
+    store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    for restarts in ("00", "01"):
+        workers = [cluster.worker({"TORCHELASTIC_RESTART_COUNT": count}) for count in restarts]
+        assert (
+            Team(w.start(total, store.port, r) for r, w in enumerate(workers)).results() == [10] * 2
+        )
+        for worker in workers:
+            worker.kill()
+
+
+def test_torch_finds_the_backend_by_its_entry_point_and_imports_no_jax():
+    code = """
+import sys, torch
+from importlib.metadata import entry_points
+assert "ringfold" not in sys.modules
+entry_points(group="torch.distributed.backends")["ringfold"].load()()
+assert "ringfold" in torch.distributed.Backend.backend_list and "jax" not in sys.modules
+"""
+    finished = run(sys.executable, "-c", code)
+    assert finished.returncode == 0, finished.stderr
 
 
 def test_objects_messages_and_subgroups(pair):

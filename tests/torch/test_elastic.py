@@ -2,7 +2,7 @@ import jax
 import numpy as np
 import pytest
 
-from ringfold import AttachError
+from ringfold import AttachError, MismatchError
 
 torch = pytest.importorskip("torch")
 
@@ -50,7 +50,12 @@ def test_a_joiner_receives_state_that_it_has_yet_to_create_and_a_misfit_is_refus
     assert received == team[0].result() and "exp_avg_sq" in received[1]
 
 
-def test_gradients_are_averaged_and_frameworks_share_a_group(cluster):
+@pytest.fixture(scope="module")
+def team(lasting_cluster):
+    return lasting_cluster.team(2)
+
+
+def test_gradients_are_averaged_and_frameworks_share_a_group(team):
     def average(group):
         import ringfold.torch
 
@@ -59,8 +64,96 @@ def test_gradients_are_averaged_and_frameworks_share_a_group(cluster):
         ringfold.torch.average_gradients(group, model)
         return [None if p.grad is None else p.grad.item() for p in model]
 
-    team = cluster.team(2)
     assert team.run(average) == [[0.5, 0.5, None]] * 2
     team[0].start(lambda group: group.all_reduce([torch.ones(2)])[0].tolist())
     team[1].start(lambda group: group.all_reduce([jax.numpy.ones(2)])[0].tolist())
     assert team.results() == [[2, 2]] * 2
+
+
+def test_gradients_and_moments_keep_their_parameters_memory_format(team):
+    def train(group):
+        import ringfold.torch
+
+        def stepped(model, optimizer, average):
+            model(torch.linspace(-1, 1, 150).reshape(2, 3, 5, 5)).square().sum().backward()
+            average(model)
+            optimizer.step()
+            return model, optimizer
+
+        def new(memory_format):
+            torch.manual_seed(0)
+            model = torch.nn.Conv2d(3, 4, 3).to(memory_format=memory_format)
+            return model, torch.optim.AdamW(model.parameters(), fused=True)
+
+        own = new(torch.channels_last if group.rank else torch.contiguous_format)
+        alone = stepped(*stepped(*new(torch.contiguous_format), id), id)
+        stepped(*own, id)
+        if group.rank:
+            own[1].state.clear()
+        ringfold.torch.sync(group := group.split(0), *own)
+        stepped(*own, lambda model: ringfold.torch.average_gradients(group, model))
+        torch.testing.assert_close(own[0].weight, alone[0].weight)
+        return own[0].weight.grad.stride() == own[0].weight.stride()
+
+    assert team.run(train) == [True, True]
+
+
+def test_sparse_gradients_and_state_stay_sparse(team):
+    def train(group):
+        import ringfold.torch
+
+        table = torch.nn.Embedding(4, 1, sparse=True)
+        optimizer = torch.optim.SGD(table.parameters(), momentum=0.5)
+        if group.rank == 0:
+            (table(torch.tensor([1, 3]))[:, 0] @ torch.tensor([1.0, 0.0])).backward()
+            optimizer.step()
+        ringfold.torch.sync(group.split(0), table, optimizer)
+        ringfold.torch.average_gradients(group, table)
+        gradient, momentum = table.weight.grad, optimizer.state[table.weight]["momentum_buffer"]
+        return gradient.indices().tolist(), gradient.values().tolist(), momentum.is_sparse
+
+    assert team.run(train) == [([[1, 3]], [[0.5], [0]], True)] * 2
+
+
+def test_the_tensors_in_a_dict_are_filled_in_place(team):
+    def fill(group):
+        import ringfold.torch
+
+        torch.manual_seed(group.rank)
+        model, scale = torch.nn.Linear(2, 2), torch.nn.Parameter(torch.rand(()))
+        extras = {"nested": [{"scale": scale}], "history": torch.ones(2 - group.rank)}
+        ringfold.torch.sync(group.split(0), model.state_dict(), extras)
+        with pytest.raises(MismatchError, match=r"\['weight'\] = float32\[2, 3\]"):
+            ringfold.torch.sync(group, torch.nn.Linear(2 + group.rank, 2).state_dict())
+        return model.weight.tolist(), scale.item(), extras["history"].tolist()
+
+    first, second = team.run(fill)
+    assert first == second
+
+
+def test_replicas_of_sharded_models_meet_shard_by_shard(cluster, tmp_path):
+    def train(group):
+        from torch.distributed.fsdp import fully_shard
+
+        import ringfold.torch
+
+        replica, index = divmod(group.rank, 2)
+        store = f"file://{tmp_path}/{replica}"
+        torch.distributed.init_process_group("ringfold", store, rank=index, world_size=2)
+        torch.manual_seed(replica)
+        model, across = fully_shard(torch.nn.Linear(2, 3)), group.split(index)
+        optimizer = torch.optim.Adam(model.parameters())
+        if replica == 0:
+            model(torch.ones(2)).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        with pytest.raises(MismatchError, match=r"Shard\(dim=0\) at 1 of 2"):
+            ringfold.torch.sync(group, model)
+        ringfold.torch.sync(across, model, optimizer)
+        model(torch.full((2,), float(replica))).sum().backward()
+        ringfold.torch.average_gradients(across, model)
+        optimizer.step()
+        return model.weight.grad.full_tensor().tolist(), model.weight.full_tensor().tolist()
+
+    first, *others = cluster.team(4).run(train)
+    assert first[0] == [[0.5, 0.5]] * 3 and others == [first] * 3

@@ -1,4 +1,4 @@
-"""Runs the backend tests that ship in PyTorch's wheel against "ringfold".
+"""Runs the backend tests that ship in PyTorch's wheel against "ringfold", those for Gloo too.
 
 They run on 4 workers, or on 8 if they ask for more. The exit status says whether exactly those of
 KNOWN fail. Arguments choose tests by name.
@@ -6,6 +6,7 @@ KNOWN fail. Arguments choose tests by name.
 
 import multiprocessing
 import os
+import re
 import sys
 import tempfile
 import unittest
@@ -14,15 +15,14 @@ from collections import Counter
 os.environ |= {"BACKEND": "ringfold", "WORLD_SIZE": "4", "GLOO_SOCKET_IFNAME": "lo"}
 os.environ["OMP_NUM_THREADS"] = "1"
 
+import torch.distributed as dist
 from torch.testing._internal import common_distributed, common_utils
 
 import ringfold.fold.table
 import ringfold.torch  # noqa: F401
 
-# Ringfold's recv always names its source.
-KNOWN = {f"test_send_recv_any_source{way}" for way in ("", "_autograd_profiler", "_torch_profiler")}
 # These build their model only if the backend's name is mpi, gloo or nccl.
-KNOWN |= {
+KNOWN = {
     f"test_accumulate_gradients_no_sync{way}"
     for way in ("", "_allreduce_hook", "_allreduce_with_then_hook", "_grad_is_view")
 }
@@ -32,12 +32,25 @@ LIFTED = (
     "get_future is only supported on",
     "Only Gloo backend supports sparse",
     "GLOO Batch Send Recv CPU",
+    "Only gloo backend supports",
 )
 
 skip_if = common_utils.skip_but_pass_in_sandcastle_if
 common_utils.skip_but_pass_in_sandcastle_if = lambda condition, reason: skip_if(
     condition and not reason.startswith(LIFTED), reason
 )
+skip = common_utils.skip_but_pass_in_sandcastle
+common_utils.skip_but_pass_in_sandcastle = lambda reason: (
+    (lambda test: test) if re.search("to be one of .*'gloo'", reason) else skip(reason)
+)
+
+
+def new_group(*arguments, backend=None, real=dist.new_group, **options):
+    """A test that is kept for Gloo often makes a Gloo group, and would then only test that."""
+    return real(*arguments, backend=None if backend == "gloo" else backend, **options)
+
+
+dist.new_group = new_group
 for feature in ("ddp", "gpu", "plugin", "subgroup"):
     common_distributed.DistTestCases.backend_feature[feature].add("ringfold")
 

@@ -271,6 +271,8 @@ class _Recovery:
             return self._retry(committed, retries)
         suspect = {*retries.links, *freeze.failed_probes}
         losses = eviction.losses_for_cuts(cuts, suspect, self._plan, committed)
+        if not self._is_anyone_waiting(losses):
+            return self._retry(committed, retries)  # Its peer may yet turn out to be late.
         return self._conclude(committed, losses)
 
     def _retry(self, committed: int, retries: Retries) -> Conclude:

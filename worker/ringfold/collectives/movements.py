@@ -255,7 +255,7 @@ def _joining(
 
         rows = tuple(map(tuple, theirs.tolist()))
         results = [part.stacked(n) for part, n in zip(parts, theirs.sum(0).tolist(), strict=True)]
-        arrays = allocate(results if receives else None)
+        arrays = allocate(results if receives else None, rows)
         yield Round(lambda: data(site, rows), arrays, key=rows, is_last=True)
 
     results = [part.stacked(place.size) for part in parts] if receives else None

@@ -6,8 +6,9 @@ leaves, and then its output leaves.
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
+from ringfold.collectives.pieces import Rows
 from ringfold.collectives.signatures import Signature
 from ringfold.lowering.transfers import Site, Transfer
 from ringfold.values.dtypes import Spec
@@ -53,8 +54,12 @@ class Pause:
     seconds: float = 0.0
 
 
-Allocate = Callable[[Sequence[Spec] | None], list[Any]]
-"""Finds memory for these results, and returns the call's row of arrays."""
+class Allocate(Protocol):
+    def __call__(self, results: Sequence[Spec] | None, rows: Rows | None = None) -> list[Any]:
+        """Finds memory for these results, and returns the call's row of arrays.
+
+        `rows` are those that each rank is about to send, where they vary.
+        """
 
 
 class AttemptAborted(Exception):

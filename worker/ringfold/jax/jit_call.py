@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from ringfold import _native
+from ringfold.collectives.pieces import Rows
 from ringfold.jax import failures
 from ringfold.jax.failures import Failure
 from ringfold.jax.operation import Operation
@@ -91,7 +92,7 @@ class _PlacedCall(Call):
     def _to_host(self, may_defer: bool) -> list[Array]:
         return list(self.leaves)
 
-    def _allocate(self, results: Sequence[Spec] | None) -> list[Any]:
+    def _allocate(self, results: Sequence[Spec] | None, rows: Rows | None = None) -> list[Any]:
         """Only a collective whose rows vary asks, and it must finish even if they do not fit."""
         fits = [spec.shape for spec in results or ()] == [each.shape for each in self._buffers]
         self._misfit = None if fits else results

@@ -109,18 +109,19 @@ def resolve_network(given: Network | None) -> Network:
 
 def resolve(
     *,
-    coordinator: str | None,
-    job: str | None,
-    workers: int | None,
-    min_workers: int | None,
-    on_loss: str,
-    rank: int | None,
-    name: str | None,
-    task: int | None,
-    devices: Sequence[int] | None,
-    rings: Rings | None,
-    network: Network | None,
-    timeout: float | None,
+    coordinator: str | None = None,
+    job: str | None = None,
+    workers: int | None = None,
+    min_workers: int | None = None,
+    on_loss: str = "continue",
+    rank: int | None = None,
+    name: str | None = None,
+    task: int | None = None,
+    devices: Sequence[int] | None = None,
+    rings: Rings | None = None,
+    network: Network | None = None,
+    timeout: float | None = None,
+    may_be_elastic: bool = True,
 ) -> Settings:
     launch = launchers.launch()
     environment.allows_direct_kernels()  # A bad value is refused now, not at the first reduction.
@@ -135,6 +136,8 @@ def resolve(
     if not isinstance(rings, Rings | None) or not isinstance(network, Network | None):
         raise SettingError("rings must be a ringfold.Rings, and network a ringfold.Network")
 
+    if min_workers is None and may_be_elastic:
+        min_workers = environment.integer("RINGFOLD_MIN_WORKERS")
     shared = _job_settings(workers, min_workers, on_loss, rings or Rings(), launch)
     if rank is None and (rank := environment.integer("RINGFOLD_RANK")) is None:
         rank = launch.rank if launch.workers in (None, shared.workers) else None
@@ -183,8 +186,6 @@ def _job_settings(
     rings: Rings,
     launch: Launch,
 ) -> JobSettings:
-    if min_workers is None:
-        min_workers = environment.integer("RINGFOLD_MIN_WORKERS")
     if min_workers is not None:
         min_workers = _check_range("min_workers", min_workers, 1, MAX_WORKERS)
     if workers is None:

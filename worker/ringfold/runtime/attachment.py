@@ -43,13 +43,14 @@ class Attachment:
             unless_enrolled.pop_all()
         return cls(enrolment, is_subgroup=False)
 
-    def subgroup(self, key: str, ranks: list[int]) -> "Attachment":
+    def subgroup(self, key: str, ranks: list[int], timeout: float) -> "Attachment":
         """A child run of `ranks`, in that order. Only they call it, with one key."""
-        return Attachment(self._enrol(key, ranks), is_subgroup=True)
+        return Attachment(self._enrol(key, ranks, timeout), is_subgroup=True)
 
     def split(self, key: str, ranks: list[int]) -> "Attachment | None":
         """As `subgroup`, but with one outcome. Every member calls it, if only with no `ranks`."""
         enrolment, child, problem = None, None, None
+        timeout = max(self._enrolment.engine.snapshot.timeout, self.settings.timeout)
         with contextlib.ExitStack() as unless_agreed:
             for step in splitting.STEPS:
                 if step is Step.VOTE:
@@ -57,7 +58,7 @@ class Attachment:
                     continue
                 try:
                     if step is Step.ENROL and ranks:
-                        enrolment = self._enrol(key, ranks)
+                        enrolment = self._enrol(key, ranks, timeout)
                         unless_agreed.enter_context(_closed_on_error(enrolment))
                         enrolment.engine.await_enrolment()
                     elif enrolment is not None:
@@ -69,14 +70,14 @@ class Attachment:
     def close(self, error: BaseException | None = None) -> None:
         self._enrolment.close(error)
 
-    def _enrol(self, key: str, ranks: list[int]) -> Enrolment:
+    def _enrol(self, key: str, ranks: list[int], timeout: float) -> Enrolment:
         plan, shared = self.dispatcher.plan, self.settings.shared
-        rank, timeout = self.dispatcher.place.rank, self._enrolment.engine.snapshot.timeout
+        rank = self.dispatcher.place.rank
         settings = replace(
             self.settings,
             job=f"{plan.job}/{plan.run_id[:8]}-{key}",
             shared=replace(shared, workers=len(ranks), min_workers=1 if shared.elastic else None),
-            timeout=max(timeout, self.settings.timeout),
+            timeout=timeout,
             rank=ranks.index(rank),
             task=plan.members[rank].task,
             devices=plan.members[rank].devices,

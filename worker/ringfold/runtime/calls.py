@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ringfold.agreement.membership import ANY_MEMBERSHIP
+from ringfold.collectives.pieces import Rows
 from ringfold.collectives.requests import OutOfDate, Pause, RankAndSize, Refused, Request, Round
 from ringfold.collectives.sync import State, sync_rounds
 from ringfold.lowering.transfers import Site
@@ -25,6 +26,10 @@ class Call:
     if the caller has that already. With `may_defer`, it waits for no leaf that a device is still
     computing, and whoever runs it must call `await_inputs` first.
     """
+
+    expected_rows: Rows | None = None
+    """What the caller takes each rank to send, if it has said. Anything else is then an error."""
+    _rows: Rows | None = None
 
     def __init__(
         self,
@@ -96,6 +101,11 @@ class Call:
         """What the caller gets, once the call has committed."""
         if self.outputs is None:
             return None
+        if self.expected_rows is not None and self._rows != self.expected_rows:
+            sent, expected = (
+                [counts[0] for counts in rows or ()] for rows in (self._rows, self.expected_rows)
+            )
+            raise ValueError(f"{self.label}: the ranks sent {sent} elements here, not {expected}")
         if self._out is not None:
             return self._out.fill(self.outputs)
         return self.prepared.tree.from_host(self.outputs, self.leaves)
@@ -107,7 +117,8 @@ class Call:
             self._unready = {i: kind.snapshot(x) for i, (kind, x) in leaves if not kind.is_ready(x)}
         return tree.to_host(self.leaves, but=self._unready)
 
-    def _allocate(self, results: Sequence[Spec] | None) -> list[Any]:
+    def _allocate(self, results: Sequence[Spec] | None, rows: Rows | None = None) -> list[Any]:
+        self._rows = rows
         if results is None:
             return self.inputs
         if self._out is None:

@@ -4,13 +4,10 @@ Elastic jobs go without DDP, whose buckets a joiner could not match. They attach
 use `sync` and `average_gradients`.
 """
 
-import torch.distributed as _dist
-
 from ringfold.torch import backend as _backend
-from ringfold.torch.elastic import average_gradients, sync
+from ringfold.torch.gradients import average_gradients
+from ringfold.torch.state import sync
 
-_dist.Backend.register_backend(
-    _backend.NAME, _backend.create, extended_api=True, devices=["cpu", "cuda"]
-)
+_backend.register()
 
 __all__ = ["average_gradients", "sync"]

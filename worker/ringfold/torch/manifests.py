@@ -1,68 +1,100 @@
-"""State dicts as JSON and a list of arrays, so that nothing is ever unpickled."""
+"""State dicts as JSON and a list of arrays, so that nothing is ever unpickled.
 
-import collections
+A manifest has two lines: the arrays' dtypes and shapes, and the state, which names them by number.
+"""
+
 import json
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from ringfold.values.dtypes import Array
+from ringfold.torch.buffers import host
+from ringfold.torch.tensors import is_dtensor, sharding_of
+from ringfold.values import objects
+from ringfold.values.dtypes import Array, dtype_named
 from ringfold.values.leaves import kind_of
 
-_CONTAINERS: dict[str, Any] = {
-    each.__name__: each
-    for each in (collections.Counter, collections.OrderedDict, dict, list, tuple)
-}
+_BLOCKED = (torch.sparse_bsr, torch.sparse_bsc)
 
 
 def pack(state: Any) -> tuple[bytes, list[Array]]:
     arrays: list[Array] = []
+    headings: list[Any] = []
 
-    def encode(value: Any, path: str) -> Any:
-        if isinstance(value, np.generic):
-            return ["scalar", value.dtype.str, value.tobytes().hex()]
-        if isinstance(value, torch.Tensor | np.ndarray):
+    def numbered(array: Array, is_tensor: bool) -> int:
+        arrays.append(array)
+        headings.append([is_tensor, array.dtype.name, array.shape])
+        return len(arrays) - 1
+
+    def encode(value: Any) -> Any:
+        if isinstance(value, np.ndarray):
             kind = kind_of(value)
-            arrays.append(kind.to_host(value, kind.spec(value)))
-            form = "tensor" if isinstance(value, torch.Tensor) else "array"
-            return [form, arrays[-1].dtype.name, list(value.shape)]
-        if value is None or isinstance(value, str | int | float):
-            return value
-        container = next((n for n, each in _CONTAINERS.items() if isinstance(value, each)), None)
-        if container is None:
-            raise TypeError(f"{path}: a {type(value).__name__} cannot be sent")
-        if isinstance(value, dict):
-            items = [[encode(k, path), encode(v, f"{path}[{k!r}]")] for k, v in value.items()]
-            return [container, items, encode(getattr(value, "_metadata", None), path)]
-        return [container, [encode(item, f"{path}[{i}]") for i, item in enumerate(value)]]
+            return ["array", numbered(kind.to_host(value, kind.spec(value)), is_tensor=False)]
+        if not isinstance(value, Tensor):
+            raise TypeError(f"a {type(value).__name__} cannot be sent")
+        value = value.detach()
+        if is_dtensor(value):
+            return [
+                "dtensor",
+                encode(value.to_local()),
+                sharding_of(value),
+                value.shape,
+                value.stride(),
+            ]
+        if value.layout != torch.strided:
+            whole = value.to_sparse_coo().coalesce()
+            blocks = value.values().shape[1:3] if value.layout in _BLOCKED else None
+            parts = [encode(whole.indices()), encode(whole.values())]
+            return ["sparse", *parts, value.shape, str(value.layout), blocks]
+        # Its elements go in the order in which they lie, which keeps its memory format.
+        order = sorted(range(value.ndim), key=value.stride, reverse=True)
+        return ["tensor", numbered(host(value.permute(order)), is_tensor=True), order]
 
-    return json.dumps(encode(state, "stateful")).encode(), arrays
+    encoded = objects.encode(state, "stateful", encode)
+    return json.dumps(headings).encode() + b"\n" + encoded, arrays
 
 
-def unpack(manifest: bytes) -> tuple[Any, list[Array]]:
-    """The state with its arrays still empty, and views through which to fill them."""
-    arrays: list[Array] = []
+class Unpacker:
+    """Fill `arrays`, and then ask for the state."""
 
-    def decode(item: Any) -> Any:
-        if not isinstance(item, list):
-            return item
-        form, *parts = item
-        if form == "tensor":
-            tensor = torch.empty(parts[1], dtype=getattr(torch, parts[0]))
-            kind = kind_of(tensor)
-            arrays.append(kind.to_host(tensor, kind.spec(tensor)))
-            return tensor
-        if form == "array":
-            arrays.append(np.empty(parts[1], parts[0]))
-            return arrays[-1]
-        if form == "scalar":
-            return np.frombuffer(bytes.fromhex(parts[1]), parts[0])[0]
-        if form in ("list", "tuple"):
-            return _CONTAINERS[form](map(decode, parts[0]))
-        mapping = _CONTAINERS[form]({decode(key): decode(value) for key, value in parts[0]})
-        if parts[1] is not None:
-            mapping._metadata = decode(parts[1])  # Where a module's state dict has its versions.
-        return mapping
+    def __init__(self, manifest: bytes) -> None:
+        headings, _, self._encoded = manifest.partition(b"\n")
+        self._values: list[Any] = [
+            torch.empty(shape, dtype=getattr(torch, name))
+            if is_tensor
+            else np.empty(shape, dtype_named(name))
+            for is_tensor, name, shape in json.loads(headings)
+        ]
+        self.arrays = [host(each) if isinstance(each, Tensor) else each for each in self._values]
 
-    return decode(json.loads(manifest)), arrays
+    def state(self, dtensors: Mapping[str, Any]) -> Any:
+        """`dtensors` has one of this worker's own for each sharding, to lend its mesh."""
+
+        def decode(item: Any) -> Any:
+            match item:
+                case ["tensor", number, order]:
+                    return self._values[number].permute(np.argsort(order).tolist())
+                case ["sparse", indices, values, shape, layout, blocks]:
+                    parts = decode(indices), decode(values), shape
+                    whole = torch.sparse_coo_tensor(
+                        *parts, is_coalesced=True, check_invariants=True
+                    )
+                    layout = getattr(torch, layout.removeprefix("torch."))
+                    return (
+                        whole
+                        if whole.layout == layout
+                        else whole.to_sparse(layout=layout, blocksize=blocks)
+                    )
+                case ["dtensor", local, sharding, shape, stride]:
+                    if (like := dtensors.get(sharding)) is None:
+                        raise TypeError(f"sync: this worker has no DTensor that is {sharding}")
+                    where = {"shape": torch.Size(shape), "stride": tuple(stride)}
+                    return type(like).from_local(
+                        decode(local), like.device_mesh, like.placements, **where
+                    )
+            return self._values[item[1]]
+
+        return objects.decode(self._encoded, decode)

@@ -1,59 +1,85 @@
 """From torch's store to a `Group`. With no coordinator named, rank 0 starts one."""
 
-import collections
 import json
 import secrets
 import socket
 import subprocess
+import time
 from typing import Any
 
 import torch.distributed as dist
 
-from ringfold.api.attaching import attach as attach_group
 from ringfold.api.group import Group
 from ringfold.control.private_coordinator import PrivateCoordinator
-from ringfold.process import environment, launchers
+from ringfold.process import environment, launchers, settings
 from ringfold.process.settings import Network
+from ringfold.runtime.attachment import Attachment
 from ringfold.transport import routes
 from ringfold_protos.address import Address
 from ringfold_protos.errors import AttachError, RingfoldError
 
-_attempts: collections.Counter[str] = collections.Counter()
+_LONGEST_PAUSE_SECONDS = 0.1
 
 
 def attach(store: Any, rank: int, size: int, timeout: float, suffix: str = "") -> Group:
-    # torchrun's store outlives both a process group and a restart, and keeps their keys.
-    _attempts[suffix] += 1
-    restart = environment.text("TORCHELASTIC_RESTART_COUNT")
-    keys = dist.PrefixStore(f"ringfold/{restart}/{_attempts[suffix]}", store)
+    """torchrun's store keeps its keys over restarts, and the nodes count those differently.
+
+    So neither side trusts a key until it quotes a number that this side has just made up. Rank 0
+    publishes its own, the others answer under it with theirs, and each gets its reply under that.
+    """
+    keys = dist.PrefixStore(f"ringfold{suffix}", store)
     is_named = environment.text("RINGFOLD_COORDINATOR") is not None
-    if not is_named:
-        keys.set(f"place/{rank}", json.dumps([routes.host_identity(), _address_towards(store)]))
+    place = None if is_named else (routes.host_identity(), _address_towards(store))
     if rank == 0:
-        job = environment.text("RINGFOLD_JOB") or launchers.launch().job
-        meeting = {"job": (job or f"torch-{secrets.token_hex(4)}") + suffix}
-        try:
-            if not is_named:
-                places = [json.loads(keys.get(f"place/{each}")) for each in range(size)]
-                # It outlives rank 0, so that it can tell the others of that rank's death.
-                coordinator = PrivateCoordinator.start(
-                    _listening_host(places), one_run_within=timeout, log=subprocess.DEVNULL
-                )
-                meeting |= {"coordinator": str(coordinator.address), "token": coordinator.token}
-        except RingfoldError as error:
-            meeting["error"] = f"attach: {error}"
-        keys.set("meeting", json.dumps(meeting))
-    meeting = json.loads(keys.get("meeting"))
+        meeting = _host_meeting(keys, size, place, timeout, suffix)
+    else:
+        meeting = _await_meeting(keys, rank, place, timeout)
     if "error" in meeting:
         raise AttachError(meeting["error"])
-    return attach_group(
-        meeting.get("coordinator"),
+    resolved = settings.resolve(
+        coordinator=meeting.get("coordinator"),
         job=meeting["job"],
         workers=size,
         rank=rank,
         network=Network(token=meeting.get("token")),
-        timeout=environment.number("RINGFOLD_TIMEOUT") or timeout,
+        timeout=timeout,
+        # torch divides by the size that the group began with, so no worker may be left out.
+        may_be_elastic=False,
     )
+    return Group(Attachment.attach(resolved))
+
+
+def _host_meeting(keys: Any, size: int, place: Any, timeout: float, suffix: str) -> dict[str, str]:
+    keys.set("host", own := secrets.token_hex(8))
+    guests = [json.loads(keys.get(f"{own}/{rank}")) for rank in range(1, size)]
+    job = environment.text("RINGFOLD_JOB") or launchers.launch().job
+    meeting = {"job": (job or f"torch-{own[:8]}") + suffix}
+    try:
+        if place is not None:
+            host = _listening_host([place, *(theirs or place for _, theirs in guests)])
+            # It outlives rank 0, so that it can tell the others of that rank's death.
+            coordinator = PrivateCoordinator.start(
+                host, one_run_within=timeout, log=subprocess.DEVNULL
+            )
+            meeting |= {"coordinator": str(coordinator.address), "token": coordinator.token}
+    except RingfoldError as error:
+        meeting["error"] = f"attach: {error}"
+    for number, _ in guests:
+        keys.set(number, json.dumps(meeting))
+    return meeting
+
+
+def _await_meeting(keys: Any, rank: int, place: Any, timeout: float) -> dict[str, str]:
+    own, answered, start = secrets.token_hex(8), None, time.monotonic()
+    while not keys.check([own]):
+        if keys.check(["host"]) and (host := keys.get("host").decode()) != answered:
+            keys.set(f"{host}/{rank}", json.dumps([own, place]))
+            answered = host
+        if (waited := time.monotonic() - start) >= timeout:
+            raise AttachError(f"attach: not every rank made the process group within {timeout:g} s")
+        time.sleep(min(0.001 + waited / 10, _LONGEST_PAUSE_SECONDS))
+    meeting: dict[str, str] = json.loads(keys.get(own))
+    return meeting
 
 
 def _address_towards(store: Any) -> str | None:

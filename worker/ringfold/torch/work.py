@@ -9,18 +9,33 @@ import torch
 import torch.distributed as dist
 
 from ringfold.api.handles import Handle, when_done
+from ringfold.runtime.background import run_in_background
+from ringfold.torch.compat import hide_from_compiler
 
 
+@hide_from_compiler
 class Work(dist.Work):
-    """`finish` puts the call's result into `tensors`, on whichever thread the call ends."""
+    """`finish` puts the call's result into `tensors`, on whichever thread the call ends.
 
-    def __init__(self, tensors: Any, finish: Callable[[Any], object] | None) -> None:
+    `limit` is how long `wait` waits by default, if that is less than the group's own timeout.
+    """
+
+    def __init__(
+        self,
+        tensors: list[torch.Tensor],
+        finish: Callable[[Any], object] | None = None,
+        limit: timedelta | None = None,
+    ) -> None:
         super().__init__()
+        self.source = -1
+        """The sender's rank, for a `recv`."""
         self._tensors = tensors
         self._finish = finish
+        self._limit = limit
         self._error: Exception | None = None
         self._done = threading.Event()
-        self._future: Any = torch.futures.Future()
+        self._lock = threading.Lock()
+        self._futures: list[Any] = []
 
     def follow(self, handle: Handle) -> "Work":
         when_done(handle, lambda: self.complete(handle.result))
@@ -30,18 +45,20 @@ class Work(dist.Work):
         try:
             value = result()
             if self._finish is not None:
-                with torch.no_grad():
-                    self._finish(value)
+                self._finish(value)
         except Exception as error:
             self._error = error
-        self._done.set()
-        if self._error is None:
-            self._future.set_result(self._tensors)
-        else:
-            self._future.set_exception(self._error)
+        self._finish = None
+        with self._lock:
+            self._done.set()
+            futures, self._futures = self._futures, []
+        for future in futures:
+            # Its callbacks are the user's, and may wait for the calls that this thread moves.
+            run_in_background(lambda future=future: self._settle(future))  # type: ignore[misc]
         return self
 
     def wait(self, timeout: timedelta | None = None) -> bool:
+        timeout = timeout or self._limit
         if not self._done.wait(timeout.total_seconds() if timeout else None):
             raise dist.DistError(f"the call has not finished within {timeout}")
         if self._error is not None:
@@ -49,8 +66,14 @@ class Work(dist.Work):
         return True
 
     def get_future(self) -> Any:
+        future: Any = torch.futures.Future()
+        with self._lock:
+            if is_pending := not self._done.is_set():
+                self._futures.append(future)
+        if not is_pending:
+            self._settle(future)
         # DDP would read a future's Python exception as its value, and crash.
-        return self._future.then(lambda future: future.wait())
+        return future.then(lambda settled: settled.wait())
 
     def is_completed(self) -> bool:
         return self._done.is_set()
@@ -64,3 +87,14 @@ class Work(dist.Work):
     def result(self) -> Any:
         self.wait()
         return self._tensors
+
+    def source_rank(self) -> int:
+        return self.source
+
+    _source_rank = source_rank
+
+    def _settle(self, future: Any) -> None:
+        if self._error is None:
+            future.set_result(self._tensors)
+        else:
+            future.set_exception(self._error)
