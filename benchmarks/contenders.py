@@ -134,8 +134,8 @@ class Mpi:
         return lambda: all_reduce(in_place, x) or x
 
 
-class JaxPsum:
-    """A jitted `psum` over one CPU device in each process."""
+class JaxOnGloo:
+    """One `jax.distributed` job, whose collectives on the CPU are Gloo's."""
 
     def __init__(self, rank: int, size: int, port: int) -> None:
         import jax
@@ -144,6 +144,14 @@ class JaxPsum:
             f"127.0.0.1:{port}", size, rank, coordinator_bind_address=f"127.0.0.1:{port}"
         )
         self.jax, self.size = jax, size
+
+
+class JaxPsum(JaxOnGloo):
+    """A jitted `psum` over one CPU device in each process."""
+
+    def __init__(self, rank: int, size: int, port: int) -> None:
+        super().__init__(rank, size, port)
+        jax = self.jax
         mesh = jax.make_mesh((size,), ("workers",))
         self.sharding = jax.NamedSharding(mesh, jax.P("workers"))
         psum = jax.shard_map(

@@ -1,13 +1,16 @@
-"""A jitted all-reduce beside JAX's psum, and a DDP step beside Gloo's: 2 workers over TCP."""
+"""A jitted all-reduce, a DDP step and a sharded JAX step, beside Gloo: 2 workers over TCP."""
 
 import functools
 import hashlib
 import time
 from typing import Any
 
+import numpy as np
+
 from benchmarks import harness
 
 TURNS = 7
+DEVICES = 4
 
 
 @functools.cache
@@ -36,6 +39,48 @@ def digest(contender: Any, rank: int, size: int) -> str:
     return hashlib.sha256(b"".join(p.detach().numpy().tobytes() for p in parameters)).hexdigest()
 
 
+@functools.cache
+def _sharded_training(contender: Any, rank: int) -> tuple[Any, list[Any], Any]:
+    """Each layer's rows are sharded over a worker's devices, and each worker has its own batch.
+
+    Under `jax.distributed` one program spans both workers, and XLA adds the reduction itself.
+    """
+    jax, group = contender.jax, getattr(contender, "group", None)
+    devices = np.reshape(jax.devices(), (-1, DEVICES))
+    mesh = jax.sharding.Mesh(devices, ("workers", "model"))
+    rows, samples = (jax.NamedSharding(mesh, jax.P(axis)) for axis in ("model", "workers"))
+
+    def step(layers: list[Any], x: Any) -> list[Any]:
+        gradients = jax.grad(lambda ws: (functools.reduce(jax.numpy.dot, ws, x) ** 2).mean())(
+            layers
+        )
+        if group is not None:
+            import ringfold.jax
+
+            gradients = ringfold.jax.all_reduce(gradients, group, "mean")
+        return [w - 0.01 * gradient for w, gradient in zip(layers, gradients, strict=True)]
+
+    weights = np.random.default_rng(0).normal(0, 2048**-0.5, (6, 2048, 2048)).astype(np.float32)
+    layers = [jax.make_array_from_callback(w.shape, rows, w.__getitem__) for w in weights]
+    own = np.random.default_rng(rank).normal(size=(8, 2048)).astype(np.float32)
+    batch = jax.make_array_from_process_local_data(samples, own)
+    return jax.jit(step, donate_argnums=0, out_shardings=rows), layers, batch
+
+
+def sharded_step(contender: Any, rank: int, size: int) -> float:
+    step, layers, batch = _sharded_training(contender, rank)
+    seconds = []
+    for _ in range(3):
+        start = time.perf_counter()
+        layers[:] = contender.jax.block_until_ready(step(layers, batch))
+        seconds.append(time.perf_counter() - start)
+    return sorted(seconds)[1]
+
+
+def first_rows(contender: Any, rank: int, size: int) -> Any:
+    return np.asarray(_sharded_training(contender, rank)[1][0].addressable_data(0))
+
+
 def main() -> None:
     def report(what: str, seconds: dict[str, float]) -> None:
         ours, theirs = seconds.values()
@@ -60,6 +105,27 @@ def main() -> None:
         digests = {d for crew in (ours, gloo) for d in crew.ask("benchmarks.frameworks:digest")}
         assert len(digests) == 1, "the parameters differ"
         report("a DDP step, 25 million parameters, beside Gloo", seconds)
+
+    def with_devices(rank: int) -> tuple[list[str], dict[str, str]]:
+        return [], {"JAX_NUM_CPU_DEVICES": str(DEVICES)}
+
+    jitted = harness.crew(
+        "Ringfold", 2, contender="benchmarks.contenders:JittedRingfold", place=with_devices
+    )
+    with (
+        jitted as ours,
+        harness.crew(
+            "JAX psum", 2, contender="benchmarks.contenders:JaxOnGloo", place=with_devices
+        ) as gloo,
+    ):
+        steps = {
+            name: lambda crew=crew: max(crew.ask("benchmarks.frameworks:sharded_step"))
+            for name, crew in {"ours": ours, "Gloo": gloo}.items()
+        }
+        seconds = harness.in_turns(steps, TURNS)
+        rows = [crew.ask("benchmarks.frameworks:first_rows")[1] for crew in (ours, gloo)]
+        np.testing.assert_allclose(*rows, atol=1e-6)
+        report(f"a JAX step of that size on {DEVICES} devices a worker, beside Gloo", seconds)
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ import ringfold
 import ringfold.jax
 
 with ringfold.attach() as group:
-    optimizer = optax.chain(ringfold.jax.average_gradients(group), optax.sgd(0.1, momentum=0.9))
+    optimizer = ringfold.jax.average_gradients(group, optax.sgd(0.1, momentum=0.9))
 
     @jax.jit
     def train(params: digits.Params, state: optax.OptState, batch: tuple) -> tuple:

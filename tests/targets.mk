@@ -1,7 +1,7 @@
 # The tests that are too long for every change. ARGS go to pytest.
 
-.PHONY: test-slow test-chaos test-compose test-torch-backend test-fuzz
-.PHONY: test-sanitizers test-versions test-oldest test-newest
+.PHONY: test-slow test-chaos test-compose test-torch-backend test-frameworks test-fuzz
+.PHONY: test-sanitizers test-versions test-oldest test-newest test-newest-torch
 
 test-slow: $(VENV)/.has-test
 	$(BIN)/pytest -m slow $(ARGS)
@@ -16,6 +16,9 @@ test-compose: $(VENV)/.has-test
 
 test-torch-backend: $(VENV)/.has-test
 	$(BIN)/python -m tests.torch.upstream_suite $(ARGS)
+
+test-frameworks: $(VENV)/.has-frameworks
+	$(BIN)/pytest -m 'slow or not slow' tests/torch/test_frameworks.py tests/jax/test_leaves.py $(ARGS)
 
 # Each fuzzer runs for FUZZ_SECONDS, and keeps its corpus and its findings in build/fuzz.
 FUZZ_SECONDS ?= 300
@@ -60,14 +63,20 @@ test-oldest test-newest: test-%: build/%/.has-pump
 	build/$*/bin/pip list | grep -E '^(jax|grpcio|protobuf) '
 	build/$*/bin/pytest -n 2 --dist loadfile $(ARGS)
 
+# Several gigabytes, since the newest torch on PyPI is a CUDA build.
+test-newest-torch: build/torch/.has-pump
+	build/torch/bin/pip install --quiet --upgrade torch
+	build/torch/bin/pytest tests/torch $(ARGS)
+	build/torch/bin/python -m tests.torch.upstream_suite
+
 build/oldest/bin/python:
 	tests/make-venv.sh 3.11 build/oldest
 
 build/newest/bin/python:
 	tests/make-venv.sh 3.13 build/newest
 
-build/sanitized/bin/python:
-	$(PYTHON) -m venv build/sanitized
+build/sanitized/bin/python build/torch/bin/python: build/%/bin/python:
+	$(PYTHON) -m venv build/$*
 
 .PRECIOUS: build/%/.has-requirements
 build/%/.has-requirements: pyproject.toml tests/requirements.py | build/%/bin/python $(VENV)/.has-test

@@ -44,6 +44,13 @@ def test_the_jitted_step(alone):
     assert reports[0][0] == alone
 
 
+def test_two_slices():
+    finished = ringfold(
+        "run", "-n", 4, EXAMPLES / "two_slices.py", env={"GLOO_SOCKET_IFNAME": "lo"}
+    )
+    assert_one_good_model(training_reports(finished), 4)
+
+
 def test_diloco():
     assert_one_good_model(
         training_reports(ringfold("run", "-n", 2, EXAMPLES / "diloco_digits.py")), 2

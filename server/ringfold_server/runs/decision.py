@@ -232,7 +232,8 @@ class _Recovery:
             return self._retry(committed, replace(retries, excuses=retries.excuses + 1))
         if self._freeze.timed_out_call is None or eviction.often_failed(retries):
             return self._after_broken_links(committed)
-        if newcomers:
+        # The state passes from joiner to joiner, so one that stalled once has held up the others.
+        if len(newcomers) == 1 or (newcomers and retries.timeouts):
             loss = Loss(Fault.LATE, f"did not receive the state within {timeout:g} s")
             return self._conclude(committed, dict.fromkeys(newcomers, loss))
         if retries.timeouts == 0:

@@ -36,7 +36,7 @@ class Checks:
 
     def outcome(self, member, outcome):
         kind = outcome.failure and outcome.failure.kind
-        if kind in _UNBOUND:
+        if kind in _UNBOUND or outcome.plan is None:  # A run that never started had no calls.
             return
         contributors = outcome.plan.names if kind is None else None
         agreed = self.outcomes.setdefault((outcome.plan.run_id, outcome.call), (kind, contributors))
