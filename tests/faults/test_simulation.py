@@ -41,7 +41,7 @@ def test_survivors_agree_no_innocent_is_evicted_and_every_call_ends(schedules, m
     assert made >= {move for move in TRANSITIONS if move[1] is not Event.END}
 
 
-@pytest.mark.parametrize("seed", [6350, 20762, 25042, 52941])
+@pytest.mark.parametrize("seed", [6350, 20762, 25042, 52941, 81824])
 def test_schedules_that_only_the_long_run_reaches(seed):
     simulate([seed])
 

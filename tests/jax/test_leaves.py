@@ -1,5 +1,7 @@
 """All that JAX programs hold, in eager and in jitted calls."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -44,6 +46,10 @@ def test_keys_weak_types_float0_and_narrow_dtypes(team, way):
         with pytest.raises(Exception, match=r"MismatchError|int4\[3\]"):
             odd = x["int4"] if group.rank else jnp.zeros(3, jnp.int8)
             jax.block_until_ready(call("all_reduce", odd, group))
+        with pytest.raises(TypeError, match="a random key cannot be reduced"):
+            WAYS[way]("all_reduce", jax.random.key(0), group)
+        with pytest.raises(ValueError, match="a 0-d value has no axis 0"):
+            WAYS[way]("all_to_all", jax.random.key(0), group)
         del total["float0"]
         return jax.tree.map(lambda leaf: np.asarray(leaf, float).tolist(), total)
 
@@ -79,6 +85,8 @@ def test_an_equinox_models_settings_are_compared_and_kept(team, is_jitted):
         assert (total[0].layers[0].bias == 2 * model(0)[0].layers[0].bias).all()
         with pytest.raises(MismatchError, match="tanh"):
             call("all_reduce", model(0, jnp.tanh if group.rank else jax.nn.gelu), "mean")
+        with pytest.raises(TypeError, match="a partial cannot be sent"):
+            call("broadcast", model(0, functools.partial(jnp.multiply, jnp.ones(1))))
 
     team.run(calls)
 

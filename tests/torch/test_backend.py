@@ -297,8 +297,9 @@ def test_objects_messages_and_subgroups(pair):
 def test_errors_keep_their_type_and_the_group_stays_usable(pair):
     def disagree(_):
         work = dist.all_reduce(torch.ones(2 + dist.get_rank()), async_op=True)
-        with pytest.raises(MismatchError):
-            work.wait()
+        for kind in (MismatchError, RuntimeError):
+            with pytest.raises(kind):
+                work.wait()
         with pytest.raises(RuntimeError, match="MismatchError"):
             work.get_future().wait()
         dist.all_reduce(total := mine(), dist.ReduceOp.AVG)

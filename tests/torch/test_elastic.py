@@ -61,10 +61,12 @@ def test_gradients_are_averaged_and_frameworks_share_a_group(team):
 
         model = torch.nn.ParameterList(torch.ones(1) for _ in range(3))
         (model[0] * group.rank + (model[1] if group.rank else 0)).backward()
+        model.append(torch.ones(2))
+        model[3].grad = torch.tensor(2.0 * group.rank).expand(2)
         ringfold.torch.average_gradients(group, model)
-        return [None if p.grad is None else p.grad.item() for p in model]
+        return [None if p.grad is None else p.grad.sum().item() for p in model]
 
-    assert team.run(average) == [[0.5, 0.5, None]] * 2
+    assert team.run(average) == [[0.5, 0.5, None, 2]] * 2
     team[0].start(lambda group: group.all_reduce([torch.ones(2)])[0].tolist())
     team[1].start(lambda group: group.all_reduce([jax.numpy.ones(2)])[0].tolist())
     assert team.results() == [[2, 2]] * 2
@@ -131,9 +133,29 @@ def test_the_tensors_in_a_dict_are_filled_in_place(team):
     assert first == second
 
 
+def test_entries_that_share_memory_get_their_own_values_or_an_error():
+    from ringfold.torch.filling import fill
+
+    totals = dict.fromkeys(["loss", "count"], torch.zeros(())) | {"lists": [[]] * 2}
+    fill(totals, {"loss": torch.tensor(3.0), "count": torch.tensor(9.0), "lists": [[1], [2]]}, "s")
+    assert totals == {"loss": 3, "count": 9, "lists": [[1], [2]]}
+
+    model, first, second, wider = (torch.nn.Linear(n, 1).state_dict() for n in (1, 1, 1, 2))
+    before = model["weight"].clone()
+    with pytest.raises(ValueError, match="shares its memory"):
+        fill({"now": model, "best": model.copy()}, {"now": first, "best": second}, "s")
+    with pytest.raises(ValueError, match=r"s\['model'\]\['weight'\] has another shape"):
+        fill({"model": model}, {"model": wider}, "s")
+    assert model["weight"] == before
+    weight = model["weight"]
+    fill({"now": model, "tied": weight.detach()}, {"now": first, "tied": first["weight"]}, "s")
+    assert weight == first["weight"]
+
+
 def test_replicas_of_sharded_models_meet_shard_by_shard(cluster, tmp_path):
     def train(group):
         from torch.distributed.fsdp import fully_shard
+        from torch.distributed.tensor import DTensor, Partial
 
         import ringfold.torch
 
@@ -153,6 +175,12 @@ def test_replicas_of_sharded_models_meet_shard_by_shard(cluster, tmp_path):
         model(torch.full((2,), float(replica))).sum().backward()
         ringfold.torch.average_gradients(across, model)
         optimizer.step()
+        mesh = model.weight.device_mesh
+        norm = torch.nn.ParameterList([DTensor.from_local(torch.ones(1), mesh)])
+        if replica == 0:
+            norm[0].grad = DTensor.from_local(torch.full((1,), 2.0 + 2 * index), mesh, [Partial()])
+        ringfold.torch.average_gradients(across, norm)
+        assert norm[0].grad.full_tensor() == 3
         return model.weight.grad.full_tensor().tolist(), model.weight.full_tensor().tolist()
 
     first, *others = cluster.team(4).run(train)

@@ -7,12 +7,14 @@ KNOWN fail. Arguments choose tests by name.
 import multiprocessing
 import os
 import re
+import subprocess
 import sys
 import tempfile
 import unittest
 from collections import Counter
 
-os.environ |= {"BACKEND": "ringfold", "WORLD_SIZE": "4", "GLOO_SOCKET_IFNAME": "lo"}
+os.environ |= {"BACKEND": "ringfold", "GLOO_SOCKET_IFNAME": "lo"}
+os.environ.setdefault("WORLD_SIZE", "4")
 os.environ["OMP_NUM_THREADS"] = "1"
 
 import torch.distributed as dist
@@ -26,6 +28,9 @@ KNOWN = {
     f"test_accumulate_gradients_no_sync{way}"
     for way in ("", "_allreduce_hook", "_allreduce_with_then_hook", "_grad_is_view")
 }
+# These are kept for Gloo, and get the right error, but not in Gloo's very words.
+KNOWN |= {"test_barrier_timeout_group", "test_barrier_timeout_full_group"}
+KNOWN |= {f"test_monitored_barrier_{n}" for n in ("gloo", "gloo_rank_0_timeout", "failure_order")}
 # Skips that name other backends, though the test needs no GPU and nothing of theirs.
 LIFTED = (
     "Only MPI supports",
@@ -76,17 +81,19 @@ def main():
     os.environ["TEMP_DIR"] = tempfile.gettempdir()
     names = sys.argv[1:] or unittest.defaultTestLoader.getTestCaseNames(Suite)
     failed, skipped = run(names)
-    os.environ["WORLD_SIZE"] = "8"
     wider = [name for name, reason in skipped.items() if "small world" in reason]
-    failed_too, skipped_again = run(wider)
-    failed |= failed_too
-    skipped = {name: skipped[name] for name in skipped if name not in wider} | skipped_again
+    is_as_known = failed == KNOWN.intersection(names) - skipped.keys()
+    if wider and os.environ["WORLD_SIZE"] == "4":
+        # Newer releases read the size when their tests are imported.
+        command = [sys.executable, "-m", __spec__.name, *wider]
+        is_as_known &= subprocess.run(command, env=os.environ | {"WORLD_SIZE": "8"}).returncode == 0
 
     for reason, count in Counter(skipped.values()).most_common():
         print(f"{count:4} skipped: {reason}")
     passed = len(names) - len(failed) - len(skipped)
-    print(f"{passed} passed, {len(skipped)} skipped, {len(failed)} failed:", *sorted(failed))
-    sys.exit(failed != KNOWN.intersection(names))
+    counts = f"{passed} passed, {len(skipped)} skipped, {len(failed)} failed:"
+    print(f"On {os.environ['WORLD_SIZE']} workers, {counts}", *sorted(failed))
+    sys.exit(not is_as_known)
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ _UNBOUND = {
 _SLACK = 1.0
 
 
-def is_at_fault(process):
+def is_at_fault(process, timeout=TIMEOUT):
     """Whether the rules would let it be evicted, cuts aside."""
     suffered = process.suffered
     unheard = suffered["stopped"] + suffered["offline"]
@@ -25,7 +25,8 @@ def is_at_fault(process):
     delay = unheard + suffered["backoff"] + suffered["gil"] + suffered["late"]
     is_gone = process.is_dead or suffered["left"] or suffered["lost coordinator"]
     never_called_back = suffered["reset"] and unheard
-    return bool(is_gone or never_called_back or unheard >= DEAD_AFTER or delay >= TIMEOUT - _SLACK)
+    is_late = delay >= max(timeout - _SLACK, timeout / 2)
+    return bool(is_gone or never_called_back or unheard >= DEAD_AFTER or is_late)
 
 
 class Checks:
@@ -68,7 +69,9 @@ class Checks:
             if lost.is_gone or is_turned_away:
                 continue
             name = lost.process.name
-            is_guilty = is_at_fault(lost.process) or self._pays_for_a_cut(lost, plan, holders)
+            # Impatient newcomers can found a run of their own, which has their timeout.
+            has_fault = is_at_fault(lost.process, record.timeout_seconds)
+            is_guilty = has_fault or self._pays_for_a_cut(lost, plan, holders)
             assert is_guilty, f"an innocent worker is evicted: {verdict.reason}"
             others = (members[m.id] for m in plan.members if m.id != lost.id)
             assert any(map(self._is_waiting, others)), f"nobody was waiting for {name}"

@@ -38,7 +38,7 @@ def split_rows(totals: Iterable[int], size: int) -> tuple[tuple[int, ...], ...]:
 def require_axis(tree: Tree, length: int | None = None, why: str = "") -> None:
     """Every leaf must have an axis 0, and one of `length` rows if that is given."""
     for path, spec in zip(tree.paths, tree.specs, strict=True):
-        if not spec.shape or (spec.carries == "float0" and len(spec.shape) == 1):
+        if len(spec.shape) == spec.element_axes:
             raise ValueError(f"{path}: a 0-d value has no axis 0")
         if not spec.has_all_rows:
             raise ValueError(

@@ -214,6 +214,8 @@ def _buckets(tree: Tree, op: Any, compress: str | None = None) -> list[_Bucket]:
     check_op(op)
     leaves_of: dict[Dtype, list[int]] = defaultdict(list)
     for index, spec in enumerate(tree.specs):
+        if spec.carries.startswith("key"):
+            raise TypeError(f"{tree.paths[index]}: a random key cannot be reduced: broadcast it")
         leaves_of[spec.dtype].append(index)
     buckets = []
     for dtype, indices in leaves_of.items():

@@ -46,6 +46,7 @@ class Collectives:
         self._rank, self._size = group.rank, group.size
         self._dispatcher = attachment_of(group).dispatcher
         self._limit: timedelta | None = None
+        self._calls_made = 0
 
     def getBackendName(self) -> str:
         return NAME
@@ -64,6 +65,13 @@ class Collectives:
         self._limit = timeout
 
     _set_default_timeout = set_timeout
+
+    def _get_sequence_number_for_group(self) -> int:
+        """`TORCH_DISTRIBUTED_DEBUG=DETAIL` compares it between the ranks."""
+        return self._calls_made
+
+    def _set_sequence_number_for_group(self) -> None:
+        """Every rank counts from 0, so there is nothing to agree on."""
 
     # Reductions.
 
@@ -294,6 +302,7 @@ class Collectives:
         tensors: Tensors,
         finish: Callable[[Any], Any] | None,
     ) -> Work:
+        self._calls_made += 1
         own_limit = getattr(opts, "timeout", timedelta())
         limit = own_limit if own_limit > timedelta() else self._limit
         dispatcher, work = self._dispatcher, Work(tensors, finish, limit)
@@ -301,8 +310,7 @@ class Collectives:
             if limit or getattr(opts, "asyncOp", True):
                 handle = Handle(Started(*dispatcher.start_call(call), dispatcher.queue))
                 return follow(work.follow(handle))
-            result = dispatcher.run_call(call)[0]
-            work.complete(lambda: result).wait()
+            work.complete(lambda: dispatcher.run_call(call)[0]).wait()
             return work
 
 

@@ -1,5 +1,7 @@
 """`average_gradients`, which an elastic job uses instead of DDP."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -28,6 +30,8 @@ def average_gradients(group: Group, model: torch.nn.Module, *, compress: str | N
     sparse_axes = [
         0 if g is None or g.layout == torch.strided else g.sparse_dim() for g in gradients
     ]
+    # Their means tell every worker whether a gradient is dense somewhere, whether it is sparse
+    # somewhere, and then along how many axes.
     census = [
         torch.tensor([float(g is not None and g.layout == torch.strided) for g in gradients]),
         torch.tensor([float(axes > 0) for axes in sparse_axes]),
@@ -46,9 +50,14 @@ def average_gradients(group: Group, model: torch.nn.Module, *, compress: str | N
             p.grad = _sparse(dense[name], round(axes / sparse_share), rows.get(name), p.layout)
 
 
-def _dense_gradient(parameter: Tensor) -> Tensor:
+def _dense_gradient(parameter: Any) -> Any:
     """Fused optimizers pair a parameter with its gradient by memory order, so zeros follow it."""
-    if parameter.grad is not None:
+    if (gradient := parameter.grad) is not None:
+        if is_dtensor(gradient) and gradient.placements != parameter.placements:
+            # A replica that lacks it could not know that the others' are partial sums.
+            return gradient.redistribute(placements=parameter.placements)
+        if gradient.layout == torch.strided and 0 in gradient.stride():
+            return torch.empty_like(parameter).copy_(gradient)  # It is expanded from fewer values.
         return (
             parameter.grad if parameter.grad.layout == torch.strided else parameter.grad.to_dense()
         )

@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from ringfold.api.group import Group, attachment_of
 from ringfold.torch import manifests
-from ringfold.torch.tensors import is_dtensor, layout_of, local, sharding_of
+from ringfold.torch.filling import fill
+from ringfold.torch.tensors import is_dtensor, layout_of, sharding_of
 from ringfold.values.dtypes import Array
 
 
@@ -48,8 +48,8 @@ class _State:
             return
         own = (tensor for each in self._stateful for _, tensor in _tensors_in(each, ""))
         states = self._unpacker.state({sharding_of(t): t for t in own if is_dtensor(t)})
-        for target, state in zip(self._stateful, states, strict=True):
-            _load(target, state)
+        for index, (target, state) in enumerate(zip(self._stateful, states, strict=True)):
+            _load(target, state, f"stateful[{index}]")
 
 
 def _describe(index: int, stateful: Any) -> Iterator[str]:
@@ -88,42 +88,15 @@ def _state_of(stateful: Any) -> Any:
     return stateful if isinstance(stateful, Tensor | dict) else stateful.state_dict()
 
 
-def _load(target: Any, state: Any) -> None:
+def _load(target: Any, state: Any, path: str) -> None:
     if isinstance(target, Tensor | dict):
-        _filled(target, state)
+        fill(target, state, path)
         return
     if isinstance(target, torch.nn.Module):
         _make_room_for_buffers(target, state)
     target.load_state_dict(state)
     if isinstance(target, torch.optim.Optimizer):
         _lay_out_as_parameters(target)
-
-
-def _filled(target: Any, state: Any) -> Any:
-    """`target` with the values of `state`, or `state` itself where `target` cannot take them."""
-    if isinstance(target, Tensor) and isinstance(state, Tensor):
-        if (layout_of(target), target.layout) != (layout_of(state), state.layout):
-            return state.to(target.device)
-        with torch.inference_mode(target.is_inference()), torch.no_grad():
-            # A sparse tensor's copy replaces its parts, which a detached alias would not share.
-            (local(target) if is_dtensor(target) else target).copy_(local(state))
-    elif isinstance(target, np.ndarray) and isinstance(state, np.ndarray):
-        if (target.shape, target.dtype, target.flags.writeable) != (state.shape, state.dtype, True):
-            return state
-        np.copyto(target, state)
-    elif isinstance(target, dict) and isinstance(state, dict):
-        items = {key: _filled(target.get(key), value) for key, value in state.items()}
-        target.clear()
-        for key, value in items.items():
-            target[key] = value
-    elif isinstance(target, list | tuple) and type(target) is type(state):
-        values = [*map(_filled, target, state), *state[len(target) :]]
-        if isinstance(target, tuple):
-            return tuple(values)
-        target[:] = values
-    else:
-        return state
-    return target
 
 
 def _make_room_for_buffers(module: torch.nn.Module, state: dict[str, Any]) -> None:

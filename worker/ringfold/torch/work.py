@@ -1,5 +1,6 @@
 """A call as `torch.distributed` waits for it."""
 
+import functools
 import threading
 from collections.abc import Callable
 from datetime import timedelta
@@ -11,6 +12,7 @@ import torch.distributed as dist
 from ringfold.api.handles import Handle, when_done
 from ringfold.runtime.background import run_in_background
 from ringfold.torch.compat import hide_from_compiler
+from ringfold_protos.errors import RingfoldError
 
 
 @hide_from_compiler
@@ -47,7 +49,7 @@ class Work(dist.Work):
             if self._finish is not None:
                 self._finish(value)
         except Exception as error:
-            self._error = error
+            self._error = _for_torch(error)
         self._finish = None
         with self._lock:
             self._done.set()
@@ -98,3 +100,17 @@ class Work(dist.Work):
             future.set_result(self._tensors)
         else:
             future.set_exception(self._error)
+
+
+def _for_torch(error: Exception) -> Exception:
+    """Programs that were written for Gloo catch `RuntimeError`, so it is one of those too."""
+    if not isinstance(error, RingfoldError):
+        return error
+    kind: type = type(error)
+    return _also_torchs(kind)(*error.args).with_traceback(error.__traceback__)
+
+
+@functools.cache
+def _also_torchs(kind: type) -> type[Exception]:
+    members = {"__module__": kind.__module__, "__reduce__": lambda self: (kind, self.args)}
+    return type(kind.__name__, (kind, dist.DistBackendError), members)

@@ -56,6 +56,8 @@ class Spec:
     part: str = field(default="", compare=False)
     """Which shards it holds, if it is not the whole of the user's array."""
     has_all_rows: bool = field(default=True, compare=False)
+    element_axes: int = field(default=0, compare=False)
+    """How many of its last axes make up one of the user's elements, as a random key's words do."""
 
     @classmethod
     def of(cls, shape: tuple[int, ...], dtype: Any) -> "Spec":
@@ -67,7 +69,7 @@ class Spec:
         if family(found) is not None:
             return cls(shape, found if found.isnative else found.newbyteorder("="))
         if found == FLOAT0:
-            return cls((*shape, 0), np.dtype(np.float32), "float0")
+            return cls((*shape, 0), np.dtype(np.float32), "float0", element_axes=1)
         carrier = next((c for name, c in _CARRIERS.items() if found.name.startswith(name)), None)
         if carrier is None or not _is_ml_dtype(found):
             raise TypeError(f"dtype {found} cannot be sent")

@@ -63,10 +63,12 @@ class JaxArray(Kind):
 
 def spec_of(aval: Any) -> Spec:
     """Of the whole array. Random keys travel as their raw words."""
-    shape, dtype = tuple(aval.shape), aval.dtype
-    if is_key(aval):
-        shape, dtype = (*shape, *dtype._impl.key_shape), np.uint32
-    return Spec.of(shape, dtype)
+    if not is_key(aval):
+        return Spec.of(tuple(aval.shape), aval.dtype)
+    words = aval.dtype._impl.key_shape
+    return Spec(
+        (*aval.shape, *words), np.dtype(np.uint32), str(aval.dtype), element_axes=len(words)
+    )
 
 
 def has_devices(leaf: Any) -> bool:
@@ -136,8 +138,9 @@ def _placed(array: Array, given: tuple[int, ...], like: Any) -> jax.Array:
     elif _spans_processes(like):
         # jax.device_put would gather the other processes' shards, to compare them.
         own = _Block(given, sharding).shape
-        others = {-1 - i: n for i, n in enumerate(reversed(given)) if own[-1 - i] != n}
-        shape = tuple(others.get(i - array.ndim, n) for i, n in enumerate(array.shape))
+        # Counted from the last axis, since a call may have added or dropped the first.
+        split_axes = {-1 - i: n for i, n in enumerate(reversed(given)) if own[-1 - i] != n}
+        shape = tuple(split_axes.get(i - array.ndim, n) for i, n in enumerate(array.shape))
         sharding = _kept_sharding(sharding, given, shape)
         shards = _Block(shape, sharding).shards_of(array)
         placed = jax.make_array_from_single_device_arrays(shape, sharding, shards)

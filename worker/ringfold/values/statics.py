@@ -22,8 +22,10 @@ class Static:
     value: Any
 
     def __str__(self) -> str:
-        function = getattr(self.value, "func", self.value)
-        return function.__name__ if callable(function) else repr(self.value)
+        value = self.value
+        if isinstance(value, functools.partial):
+            return f"{value.func.__name__}(*{value.args}, **{value.keywords})"
+        return value.__name__ if callable(value) else repr(value)
 
 
 # It has no leaves, and unflattens to the bare value.
@@ -60,6 +62,8 @@ def _owners(structure: Any, above: tuple[type, ...]) -> Iterator[tuple[type, ...
 def _is_setting(leaf: Any) -> bool:
     """Any other object might hold data, which must never be passed over in silence."""
     if isinstance(leaf, functools.partial):
+        if any(hasattr(each, "shape") for each in jax.tree.leaves((leaf.args, leaf.keywords))):
+            return False
         leaf = leaf.func
     is_function = callable(leaf) and hasattr(leaf, "__name__")
     return is_function or isinstance(leaf, str | bytes | enum.Enum | np.dtype)
