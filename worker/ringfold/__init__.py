@@ -9,7 +9,8 @@ from ringfold.api.attaching import attach
 from ringfold.api.group import Group
 from ringfold.api.handles import Handle, pack
 from ringfold.api.reducer import Reducer
-from ringfold.process.settings import Network, Rings
+from ringfold.elastic.trees import Elastic
+from ringfold.process.settings import Network, Replica, Rings
 from ringfold_protos.errors import (
     AttachError,
     CallTimeoutError,
@@ -28,6 +29,7 @@ __all__ = [
     "AttachError",
     "CallTimeoutError",
     "CoordinatorLostError",
+    "Elastic",
     "EvictedError",
     "Group",
     "Handle",
@@ -35,6 +37,7 @@ __all__ = [
     "MismatchError",
     "Network",
     "Reducer",
+    "Replica",
     "RingfoldError",
     "Rings",
     "Topology",

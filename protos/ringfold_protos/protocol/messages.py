@@ -7,7 +7,7 @@ from enum import IntEnum
 from ringfold_protos import errors
 from ringfold_protos.protocol.plan import Plan
 
-PROTOCOL = 3
+PROTOCOL = 4
 """Covers these messages, the link handshake, frames and schedules. Attaching checks it."""
 
 SIGNATURE_BYTES = 16
@@ -60,6 +60,13 @@ class JobSettings:
     topology: bytes = b""
     subchunks: int = 1
     device_order: tuple[int, ...] = ()
+    replica_size: int = 0
+    """If this is not 0, `workers` and `min_workers` count replicas of so many workers."""
+
+    @property
+    def founders(self) -> int:
+        """How many processes start a run."""
+        return self.workers * (self.replica_size or 1)
 
     @property
     def elastic(self) -> bool:
@@ -94,6 +101,8 @@ class Hello:
     epoch: int = 0
     launch: str = ""
     """Tells apart the jobs that one name covers, such as the steps of a Slurm job."""
+    replica: str = ""
+    index: int = 0
     protocol: int = PROTOCOL
 
 

@@ -17,6 +17,9 @@ class Member:
     shares_memory: bool = False
     joined_at: int = FOUNDER
     """The number of the `sync` that admitted it."""
+    replica: str = ""
+    index: int = 0
+    """Within its replica. Its counterparts have the same index in the other replicas."""
 
 
 @dataclass(frozen=True)
@@ -36,16 +39,34 @@ class Plan:
     """The epoch in which the members last changed."""
     topology: bytes
     members: tuple[Member, ...]
+    """Replica by replica, and by index within each. A worker without a replica counts as one."""
     rings: tuple[Ring, ...]
 
     @cached_property
     def ranks(self) -> dict[int, int]:
-        """Each member's rank, by its id."""
+        """Each member's place in `members`, by its id."""
         return {member.id: rank for rank, member in enumerate(self.members)}
 
     @cached_property
     def names(self) -> tuple[str, ...]:
-        return tuple(member.name for member in self.members)
+        """Those of the replicas, or else of the workers."""
+        return tuple(member.replica or member.name for member in self.members if not member.index)
+
+    @cached_property
+    def size(self) -> int:
+        return len(self.names)
+
+    @cached_property
+    def replica_size(self) -> int:
+        return self.members[-1].index + 1
+
+    def rank_and_index(self, member: int) -> tuple[int, int]:
+        """The rank that its user sees, which counts replicas, and its index."""
+        return divmod(self.ranks[member], self.replica_size)
+
+    def counterparts(self, member: int) -> tuple[Member, ...]:
+        """Those with which it shares its collectives, itself included, by rank."""
+        return self.members[self.rank_and_index(member)[1] :: self.replica_size]
 
     def ring_orders(self, devices_per_task: int) -> tuple[tuple[int, ...], ...]:
         """The ranks on each ring by position. A worker stands where its first device does."""

@@ -53,6 +53,7 @@ class JobStatus:
     epoch: int = 0
     changes: tuple[Change, ...] = ()
     evictions: int = 0
+    min_workers: int | None = None
 
     def most_telling(self, most: int) -> list[WorkerStatus]:
         """That many workers in their usual order, among them first whoever holds the job up."""

@@ -25,7 +25,7 @@ class Plan(_message.Message):
     def __init__(self, epoch: _Optional[int] = ..., topology: _Optional[bytes] = ..., members: _Optional[_Iterable[_Union[Member, _Mapping]]] = ..., rings: _Optional[_Iterable[_Union[Ring, _Mapping]]] = ..., job: _Optional[str] = ..., run_id: _Optional[str] = ..., membership: _Optional[int] = ...) -> None: ...
 
 class Member(_message.Message):
-    __slots__ = ("id", "name", "host", "address", "task", "devices", "shares_memory", "joined_at")
+    __slots__ = ("id", "name", "host", "address", "task", "devices", "shares_memory", "joined_at", "replica", "index")
     ID_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     HOST_FIELD_NUMBER: _ClassVar[int]
@@ -34,6 +34,8 @@ class Member(_message.Message):
     DEVICES_FIELD_NUMBER: _ClassVar[int]
     SHARES_MEMORY_FIELD_NUMBER: _ClassVar[int]
     JOINED_AT_FIELD_NUMBER: _ClassVar[int]
+    REPLICA_FIELD_NUMBER: _ClassVar[int]
+    INDEX_FIELD_NUMBER: _ClassVar[int]
     id: int
     name: str
     host: str
@@ -42,7 +44,9 @@ class Member(_message.Message):
     devices: _containers.RepeatedScalarFieldContainer[int]
     shares_memory: bool
     joined_at: int
-    def __init__(self, id: _Optional[int] = ..., name: _Optional[str] = ..., host: _Optional[str] = ..., address: _Optional[str] = ..., task: _Optional[int] = ..., devices: _Optional[_Iterable[int]] = ..., shares_memory: bool = ..., joined_at: _Optional[int] = ...) -> None: ...
+    replica: str
+    index: int
+    def __init__(self, id: _Optional[int] = ..., name: _Optional[str] = ..., host: _Optional[str] = ..., address: _Optional[str] = ..., task: _Optional[int] = ..., devices: _Optional[_Iterable[int]] = ..., shares_memory: bool = ..., joined_at: _Optional[int] = ..., replica: _Optional[str] = ..., index: _Optional[int] = ...) -> None: ...
 
 class Ring(_message.Message):
     __slots__ = ("pred", "rank")

@@ -92,20 +92,22 @@ class CoordinatorMessage(_message.Message):
     def __init__(self, welcome: _Optional[_Union[Welcome, _Mapping]] = ..., verdict: _Optional[_Union[Verdict, _Mapping]] = ..., notice: _Optional[_Union[Notice, _Mapping]] = ..., probe: _Optional[_Union[Probe, _Mapping]] = ..., hint: _Optional[_Union[Hint, _Mapping]] = ..., stall: _Optional[_Union[Stall, _Mapping]] = ..., dismissal: _Optional[_Union[Dismissal, _Mapping]] = ...) -> None: ...
 
 class JobSettings(_message.Message):
-    __slots__ = ("workers", "min_workers", "raise_on_loss", "topology", "subchunks", "device_order")
+    __slots__ = ("workers", "min_workers", "raise_on_loss", "topology", "subchunks", "device_order", "replica_size")
     WORKERS_FIELD_NUMBER: _ClassVar[int]
     MIN_WORKERS_FIELD_NUMBER: _ClassVar[int]
     RAISE_ON_LOSS_FIELD_NUMBER: _ClassVar[int]
     TOPOLOGY_FIELD_NUMBER: _ClassVar[int]
     SUBCHUNKS_FIELD_NUMBER: _ClassVar[int]
     DEVICE_ORDER_FIELD_NUMBER: _ClassVar[int]
+    REPLICA_SIZE_FIELD_NUMBER: _ClassVar[int]
     workers: int
     min_workers: int
     raise_on_loss: bool
     topology: bytes
     subchunks: int
     device_order: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, workers: _Optional[int] = ..., min_workers: _Optional[int] = ..., raise_on_loss: bool = ..., topology: _Optional[bytes] = ..., subchunks: _Optional[int] = ..., device_order: _Optional[_Iterable[int]] = ...) -> None: ...
+    replica_size: int
+    def __init__(self, workers: _Optional[int] = ..., min_workers: _Optional[int] = ..., raise_on_loss: bool = ..., topology: _Optional[bytes] = ..., subchunks: _Optional[int] = ..., device_order: _Optional[_Iterable[int]] = ..., replica_size: _Optional[int] = ...) -> None: ...
 
 class Parent(_message.Message):
     __slots__ = ("run_id", "siblings")
@@ -116,7 +118,7 @@ class Parent(_message.Message):
     def __init__(self, run_id: _Optional[str] = ..., siblings: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Hello(_message.Message):
-    __slots__ = ("protocol", "job", "id", "name", "host", "address", "shares_memory", "settings", "timeout_seconds", "rank", "task", "devices", "parent", "run_id", "epoch", "launch")
+    __slots__ = ("protocol", "job", "id", "name", "host", "address", "shares_memory", "settings", "timeout_seconds", "rank", "task", "devices", "parent", "run_id", "epoch", "launch", "replica", "index")
     PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     JOB_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
@@ -133,6 +135,8 @@ class Hello(_message.Message):
     RUN_ID_FIELD_NUMBER: _ClassVar[int]
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     LAUNCH_FIELD_NUMBER: _ClassVar[int]
+    REPLICA_FIELD_NUMBER: _ClassVar[int]
+    INDEX_FIELD_NUMBER: _ClassVar[int]
     protocol: int
     job: str
     id: int
@@ -149,7 +153,9 @@ class Hello(_message.Message):
     run_id: str
     epoch: int
     launch: str
-    def __init__(self, protocol: _Optional[int] = ..., job: _Optional[str] = ..., id: _Optional[int] = ..., name: _Optional[str] = ..., host: _Optional[str] = ..., address: _Optional[str] = ..., shares_memory: bool = ..., settings: _Optional[_Union[JobSettings, _Mapping]] = ..., timeout_seconds: _Optional[float] = ..., rank: _Optional[int] = ..., task: _Optional[int] = ..., devices: _Optional[_Iterable[int]] = ..., parent: _Optional[_Union[Parent, _Mapping]] = ..., run_id: _Optional[str] = ..., epoch: _Optional[int] = ..., launch: _Optional[str] = ...) -> None: ...
+    replica: str
+    index: int
+    def __init__(self, protocol: _Optional[int] = ..., job: _Optional[str] = ..., id: _Optional[int] = ..., name: _Optional[str] = ..., host: _Optional[str] = ..., address: _Optional[str] = ..., shares_memory: bool = ..., settings: _Optional[_Union[JobSettings, _Mapping]] = ..., timeout_seconds: _Optional[float] = ..., rank: _Optional[int] = ..., task: _Optional[int] = ..., devices: _Optional[_Iterable[int]] = ..., parent: _Optional[_Union[Parent, _Mapping]] = ..., run_id: _Optional[str] = ..., epoch: _Optional[int] = ..., launch: _Optional[str] = ..., replica: _Optional[str] = ..., index: _Optional[int] = ...) -> None: ...
 
 class Progress(_message.Message):
     __slots__ = ("entered", "label", "in_call", "call_seconds", "stalled_seconds", "calls", "bytes_sent", "waited_seconds")

@@ -57,6 +57,8 @@ class Placement:
             devices,
             hello.shares_memory,
             joined_at,
+            hello.replica,
+            hello.index,
         )
         self._take(member)
         return member

@@ -29,12 +29,13 @@ def first_plan(run_id: str, settings: JobSettings, founders: Sequence[Hello]) ->
     topology, rings = _lay_rings(settings, members)
     plan = Plan(founders[0].job, run_id, 1, 1, topology.serialized(), tuple(members), rings)
 
-    ranks = {hello.id: hello.rank for hello in founders if hello.rank is not None}
+    ranks = {hello.replica or hello.id: hello.rank for hello in founders if hello.rank is not None}
     free = iter(sorted(set(range(len(members))) - set(ranks.values())))
-    for index in plan.ring_orders(topology.devices_per_task)[0]:
-        if members[index].id not in ranks:
-            ranks[members[index].id] = next(free)
-    return replace(plan, members=tuple(sorted(members, key=lambda member: ranks[member.id])))
+    for place in plan.ring_orders(topology.devices_per_task)[0]:
+        if (holder := members[place].replica or members[place].id) not in ranks:
+            ranks[holder] = next(free)
+    members.sort(key=lambda member: (ranks[member.replica or member.id], member.index))
+    return replace(plan, members=tuple(members))
 
 
 def next_plan(plan: Plan, settings: JobSettings, members: Sequence[Member]) -> Plan:

@@ -29,6 +29,11 @@ def check_hello(hello: Hello) -> None:
         raise Refusal(f"timeout must be a positive number of seconds, not {hello.timeout_seconds}")
     if hello.parent and len(hello.parent.siblings) != hello.settings.workers:
         raise Refusal("a subgroup must list each of its workers")
+    if hello.replica or hello.settings.replica_size or hello.index:
+        _check_count("the length of the replica's name", len(hello.replica), limits.MAX_NAME_LENGTH)
+        _check_count("the replica's size", hello.settings.replica_size, limits.MAX_WORKERS)
+        if hello.index >= hello.settings.replica_size or (hello.index and hello.rank is not None):
+            raise Refusal(f"a worker with index {hello.index} does not fit its replica")
     try:
         Address.parse(hello.address)
         _check_settings(hello.settings)
@@ -47,6 +52,15 @@ def check_same_job(hello: Hello, settings: JobSettings, *, founding: bool) -> No
             raise Refusal(
                 f"this worker has {setting}={shown[0]}, but the job has {shown[1]}: "
                 "give every worker the same settings, or use another job name"
+            )
+
+
+def check_index_is_free(hello: Hello, others: Iterable[Hello]) -> None:
+    for other in others if hello.replica else ():
+        if (other.replica, other.index) == (hello.replica, hello.index) and other.id != hello.id:
+            raise Refusal(
+                f"index {hello.index} of the replica {printable(hello.replica)} is already held by "
+                f"{printable(other.name)}: give each replica a name of its own"
             )
 
 
@@ -71,6 +85,7 @@ def _described(settings: JobSettings) -> dict[str, object]:
     return {
         "min_workers": settings.min_workers,
         "workers": settings.workers,
+        "a replica of size": settings.replica_size or None,
         "on_loss": "raise" if settings.raise_on_loss else "continue",
         "topology": topology,
         "subchunks": settings.subchunks,
@@ -79,7 +94,7 @@ def _described(settings: JobSettings) -> dict[str, object]:
 
 
 def _check_settings(settings: JobSettings) -> None:
-    _check_count("workers", settings.workers, limits.MAX_WORKERS)
+    _check_count("workers", settings.founders, limits.MAX_WORKERS)
     if settings.min_workers is not None:
         _check_count("min_workers", settings.min_workers, settings.workers)
     _check_count("subchunks", settings.subchunks, limits.MAX_SUBCHUNKS)
@@ -89,7 +104,7 @@ def _check_settings(settings: JobSettings) -> None:
     if topology := given_topology(settings):
         width, devices = topology.devices_per_task, topology.num_tasks * topology.devices_per_task
         _check_count("with this topology, subchunks", settings.subchunks, width)
-        _check_count("with this topology, workers", settings.workers, devices)
+        _check_count("with this topology, workers", settings.founders, devices)
         _check_count(
             "devices times subchunks", devices * settings.subchunks, limits.MAX_RING_ENTRIES
         )

@@ -198,6 +198,8 @@ class Coordinator:
         if job not in self.lobbies:
             self._make_room(now)
         lobby = self.lobbies.get(job) or Lobby(hello)
+        if hello.settings.elastic and not lobby.has_room_for(hello.replica):
+            return False  # Its replica joins once the others have started the run.
         try:
             lobby.add(hello)
         except Refusal:
@@ -228,6 +230,7 @@ class Coordinator:
             )
         admission.check_same_job(hello, run.record.settings, founding=False)
         admission.check_reachable(hello, run.plan.members)
+        admission.check_index_is_free(hello, run.joiners.values())
         if len(run.joiners) >= MAX_WORKERS:
             raise Refusal(f"the job is at its limit of {MAX_WORKERS} waiting workers")
         run.joiners[hello.id] = hello

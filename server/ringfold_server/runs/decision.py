@@ -135,11 +135,15 @@ class _Recovery:
         self._timed_out_call = self._latest_call if is_overdue else freeze.timed_out_call
 
     def decide(self) -> Decision:
-        losses = self._losses()
+        losses = self._whole_replicas(self._losses())
         survivors = [member for member in self._plan.members if member.id not in losses]
         if awaited := [member for member in survivors if member.id not in self._reports]:
             return Wait(f"the verdict waits for {listed(map(self._awaited, awaited))}")
         if not survivors:
+            if any(loss.fault is Fault.SIBLING for loss in losses.values()):
+                return Conclude(
+                    self._explain(losses), self._run.record.verdict.committed, [], losses
+                )
             return Wait("no member is waiting for a verdict")
         committed, failure = judgement.judge_calls({m: self._reports[m.id] for m in survivors})
         if not any(eviction.holds_state(member, committed) for member in survivors):
@@ -159,6 +163,10 @@ class _Recovery:
         if self._is_anyone_waiting(faults):
             return faults
         return {worker: loss for worker, loss in faults.items() if loss.is_gone}
+
+    def _whole_replicas(self, losses: dict[int, Loss]) -> dict[int, Loss]:
+        """A fixed run ends at any loss, and tells that to all who are left."""
+        return eviction.with_siblings(losses, self._plan) if self._settings.elastic else losses
 
     def _is_anyone_waiting(self, faults: Mapping[int, Loss]) -> bool:
         return any(
@@ -285,17 +293,19 @@ class _Recovery:
     def _conclude(
         self, committed: int, losses: dict[int, Loss], failure: Failure | None = None
     ) -> Decision:
+        losses = self._whole_replicas(losses)
         reason = self._explain(losses)
         if losses and not self._settings.elastic:
             return self._end_fixed_run(committed, losses, reason)
         survivors = [member for member in self._plan.members if member.id not in losses]
-        if failure or not (sync := self._joining_sync(survivors, committed)):
+        if failure or not (syncs := self._joining_sync(survivors, committed)):
             return Conclude(reason, committed, survivors, losses, failure)
 
-        admitted, refusals = joiners.place(self._run.applicants, self._settings, survivors, sync)
+        admitted, refusals = joiners.place(self._run.applicants, self._settings, survivors, syncs)
         if refusals:
             return RefuseJoiners("some joiners do not fit the run", refusals)
-        if len(survivors) + len(admitted) >= (self._settings.min_workers or 0):
+        size = (len(survivors) + len(admitted)) // self._plan.replica_size
+        if size >= (self._settings.min_workers or 0):
             arrivals = f"{listed(member.name for member in admitted)} joined" if admitted else ""
             reason = "; ".join(filter(None, [reason, arrivals]))
             return Conclude(reason, committed, survivors + admitted, losses)
@@ -318,13 +328,14 @@ class _Recovery:
         committed = min(committed, *(r.held for w, r in self._reports.items() if w not in evicted))
         return Conclude(self._explain(evicted), committed, [], evicted, ending)
 
-    def _joining_sync(self, members: Sequence[Member], committed: int) -> Report | None:
-        """The fullest report of the `sync` in which all these wait for joiners, if they do."""
+    def _joining_sync(self, members: Sequence[Member], committed: int) -> list[Report]:
+        """If all these wait for joiners in a `sync`, the fullest report of it for each index."""
         reports = [self._reports[member.id] for member in members]
         in_sync = all(report.in_sync and report.entered == committed + 1 for report in reports)
-        if in_sync and any(report.cause is Cause.JOIN for report in reports):
-            return max(reports, key=lambda report: len(report.description))
-        return None
+        if not in_sync or all(report.cause is not Cause.JOIN for report in reports):
+            return []
+        width = self._plan.replica_size
+        return [max(reports[i::width], key=lambda r: len(r.description)) for i in range(width)]
 
     def _member(self, worker: int) -> Member:
         return self._plan.members[self._plan.ranks[worker]]

@@ -5,11 +5,12 @@
 2. Broken connections alone are not death.
 3. Members that hold the state outrank joiners.
 4. A lasting cut costs a joiner first, then the end with more cuts, then the higher rank.
+5. A replica goes whole.
 """
 
 import enum
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from ringfold_protos.protocol.messages import Report
@@ -34,6 +35,8 @@ class Fault(enum.Enum):
     LATE = enum.auto()
     MISFIT = enum.auto()
     """A joiner that the run cannot take."""
+    SIBLING = enum.auto()
+    """Another worker of its replica is lost."""
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,17 @@ class Loss:
 
 def holds_state(member: Member, committed: int) -> bool:
     return member.joined_at <= committed
+
+
+def with_siblings(losses: Mapping[int, Loss], plan: Plan) -> dict[int, Loss]:
+    """They may be stuck in their own backend, so nobody waits for their reports."""
+    broken = {m.replica: m for m in plan.members if m.replica and m.id in losses}
+    siblings = {
+        member.id: Loss(Fault.SIBLING, f"is of one replica with {lost.name}, which was lost")
+        for member in plan.members
+        if member.id not in losses and (lost := broken.get(member.replica))
+    }
+    return {**losses, **siblings}
 
 
 # Members that the coordinator cannot hear.

@@ -4,7 +4,13 @@ import itertools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
-from ringfold_protos.protocol.messages import STALE_SIGNATURE, Failure, FailureKind, Report
+from ringfold_protos.protocol.messages import (
+    STALE_SIGNATURE,
+    Cause,
+    Failure,
+    FailureKind,
+    Report,
+)
 from ringfold_protos.protocol.plan import Member
 from ringfold_protos.text import listed, printable
 
@@ -18,11 +24,18 @@ def judge_calls(reports: Reports) -> tuple[int, Failure | None]:
     committed = min(report.held for report in reports.values())
     # Neighbours check each other's signatures, so with a member lost even a held call can differ.
     for call in (committed, committed + 1):
-        callers: dict[bytes, list[Member]] = defaultdict(list)
+        by_index: dict[int, dict[bytes, list[Member]]] = defaultdict(lambda: defaultdict(list))
         for member, report in reports.items():
             if report.signature and report.entered == call:
-                callers[report.signature].append(member)
-        if len(callers) > 1:
+                by_index[member.index][report.signature].append(member)
+        for index, callers in by_index.items():
+            if len(callers) > 1:
+                counterparts = {m: report for m, report in reports.items() if m.index == index}
+                return call - 1, _disagreement(callers, counterparts)
+        # Shards differ, so siblings disagree only if one of them was sent a frame that did not fit.
+        callers = {key: members for each in by_index.values() for key, members in each.items()}
+        causes = {report.cause for report in reports.values() if report.entered == call}
+        if len(callers) > 1 and Cause.MISMATCH in causes:
             return call - 1, _disagreement(callers, reports)
     return committed, None
 

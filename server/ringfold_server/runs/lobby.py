@@ -5,6 +5,8 @@ call comes before the start, and before a newcomer is refused for the sake of th
 answers it by probing another, which also shows whose data ports accept connections.
 """
 
+import collections
+
 from ringfold_protos.protocol.messages import Hello, Probe, Probed, Target
 from ringfold_protos.text import printable
 from ringfold_server.planning.placement import Placement, Refusal
@@ -27,12 +29,16 @@ class Lobby:
         self.unanswered: dict[int, float] = {}
         """When each worker that has yet to answer the roll call was asked."""
         self._ranks: dict[int, Hello] = {}
+        self._replicas: dict[str, dict[int, Hello]] = collections.defaultdict(dict)
         self._trial: Placement | None = None
         """Proves that those waiting fit. It is rebuilt after one of them goes."""
 
     @property
     def is_full(self) -> bool:
-        return len(self.waiting) >= self.settings.workers
+        return len(self.waiting) >= self.settings.founders
+
+    def has_room_for(self, replica: str) -> bool:
+        return replica in self._replicas or len(self._replicas) < self.settings.workers
 
     def has_rank(self, rank: int) -> bool:
         return rank in self._ranks
@@ -45,6 +51,9 @@ class Lobby:
         if hello.parent != self.parent:
             raise Refusal("the workers disagree on who is in this subgroup")
         admission.check_reachable(hello, self.waiting.values())
+        if not self.has_room_for(hello.replica):
+            raise Refusal(f"the job already has its {self.settings.workers} replicas")
+        admission.check_index_is_free(hello, self._replicas.get(hello.replica, {}).values())
         if hello.rank is not None:
             self._check_rank(hello.rank)
         if not self._fits_trial(hello):
@@ -54,11 +63,17 @@ class Lobby:
         self.waiting[hello.id] = hello
         if hello.rank is not None:
             self._ranks[hello.rank] = hello
+        if hello.replica:
+            self._replicas[hello.replica][hello.index] = hello
 
     def remove(self, worker: int) -> None:
-        rank = self.waiting.pop(worker).rank
-        if rank is not None:
-            del self._ranks[rank]
+        hello = self.waiting.pop(worker)
+        if hello.rank is not None:
+            del self._ranks[hello.rank]
+        if hello.replica:
+            del self._replicas[hello.replica][hello.index]
+            if not self._replicas[hello.replica]:
+                del self._replicas[hello.replica]
         self.unanswered.pop(worker, None)
         self.accepting.discard(worker)
         self._trial = None

@@ -33,7 +33,7 @@ from ringfold_protos.protocol.status import Change, EndedRun
 from ringfold_protos.protocol.timing import Timing
 from ringfold_protos.text import listed, printable
 from ringfold_server.planning.planner import next_plan
-from ringfold_server.runs import decision, eviction
+from ringfold_server.runs import decision, eviction, joiners
 from ringfold_server.runs.actions import (
     Action,
     Departure,
@@ -158,7 +158,7 @@ class Run:
             self._send([hello.id], Notice(self.plan.epoch, describe=self.freeze.describing))
         elif self.leavers:
             self._send([hello.id], Notice(self.plan.epoch, after_call=self._last_whole_call()))
-        if self._applications:
+        if self._applicants():
             self._send([hello.id], Hint(self.plan.epoch))
 
     def receive(self, worker: int, message: WorkerMessage, now: float) -> None:
@@ -171,7 +171,8 @@ class Run:
         elif worker in self.joiners:
             if isinstance(message, Join):
                 self._applications[worker] = message
-                self._send(self.presence.connected, Hint(self.plan.epoch))
+                if self._applicants():
+                    self._send(self.presence.connected, Hint(self.plan.epoch))
                 self._decide_if_ready(now)
         elif isinstance(message, Leave):
             self._leave(worker, message, now)
@@ -239,8 +240,7 @@ class Run:
 
     def _decide(self, now: float) -> None:
         while not self.has_ended:
-            applicants = [(self.joiners[w], join) for w, join in self._applications.items()]
-            state = decision.RunState(self.record, self.leavers, applicants, self._retries)
+            state = decision.RunState(self.record, self.leavers, self._applicants(), self._retries)
             step = decision.decide(state, self.freeze, self.presence, now)
             self.reason = step.reason
             match step:
@@ -323,7 +323,7 @@ class Run:
         if self.has_ended:
             return
         self._actions.append(Publish(self.plan))
-        if self._applications:
+        if self._applicants():
             self._send(self.presence.connected, Hint(self.plan.epoch))
         # Once a member's port has answered, its refusal will show at once that the member died.
         members = self.plan.members
@@ -383,6 +383,10 @@ class Run:
             self._log(text, logging.WARNING)
 
     # Helpers.
+
+    def _applicants(self) -> list[joiners.Applicant]:
+        everyone = [(self.joiners[worker], join) for worker, join in self._applications.items()]
+        return joiners.in_whole_replicas(everyone)
 
     def _depart(self, worker: int, reason: str, last_call: int, *, is_orderly: bool) -> None:
         name = self._member(worker).name

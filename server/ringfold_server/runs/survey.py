@@ -72,6 +72,7 @@ def _of_run(run: Run) -> JobStatus:
         run.plan.epoch,
         record.changes,
         record.evictions,
+        record.settings.min_workers,
     )
 
 
@@ -91,7 +92,7 @@ def _state_and_summary(run: Run, call: Progress | None, late: list[Member]) -> t
 
 
 def _of_lobby(job: str, lobby: Lobby) -> JobStatus:
-    summary = f"{len(lobby.waiting)} of {lobby.settings.workers} workers have attached"
+    summary = f"{len(lobby.waiting)} of {lobby.settings.founders} workers have attached"
     workers = tuple(_of_hello(hello, "waiting") for hello in lobby.waiting.values())
     return JobStatus(job, "starting", summary, workers)
 

@@ -35,12 +35,18 @@ Space::Space(std::vector<Extent> parts) : extents(std::move(parts)) {
 }
 
 Program::Program(std::vector<uint64_t> links, std::vector<Space> spaces, std::vector<Phase> phases,
-                 std::optional<SignatureCheck> signature_check, bool closes)
+                 std::optional<SignatureCheck> signature_check, bool closes,
+                 const std::vector<uint32_t>& sibling_links)
     : links(std::move(links)),
       spaces(std::move(spaces)),
       phases(std::move(phases)),
       signature_check(signature_check),
-      closes(closes) {
+      closes(closes),
+      is_sibling(this->links.size()) {
+  for (uint32_t link : sibling_links) {
+    require(link < is_sibling.size(), "a sibling has no link");
+    is_sibling[link] = true;
+  }
   require(!signature_check || std::max(signature_check->successor, signature_check->predecessor) <
                                   this->links.size(),
           "the signature check names no link");

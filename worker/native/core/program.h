@@ -76,13 +76,17 @@ struct SignatureCheck {
 // Checks itself when built, so that running it touches no byte outside its buffers.
 struct Program {
   Program(std::vector<uint64_t> links, std::vector<Space> spaces, std::vector<Phase> phases,
-          std::optional<SignatureCheck> signature_check, bool closes);
+          std::optional<SignatureCheck> signature_check, bool closes,
+          const std::vector<uint32_t>& sibling_links = {});
 
   std::vector<uint64_t> links;  // The keys under which the links were given to the pump.
   std::vector<Space> spaces;
   std::vector<Phase> phases;
   std::optional<SignatureCheck> signature_check;
   bool closes;  // Whether the last phase is the closing barrier.
+  // For each link, whether it leads to another worker of the same replica. That one holds another
+  // shard, so its frames carry another signature.
+  std::vector<bool> is_sibling;
 
   // What it needs of each of the call's buffers, and of each link.
   struct Need {

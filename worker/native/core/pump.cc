@@ -235,7 +235,8 @@ const Header* Pump::peek(uint32_t index) {
     // An earlier call may have ended without any need of the signature that was sent for it.
     const bool is_left_over = is_empty && header->call < call_.call;
     if (!is_left_over) {
-      if (header->call != call_.call || header->signature != call_.signature) throw Mismatch{&link};
+      const bool is_signed = header->signature == call_.signature || program_->is_sibling[index];
+      if (header->call != call_.call || !is_signed) throw Mismatch{&link};
       has_heard_predecessor_ |= check && index == check->predecessor;
       if (!is_empty) return header;
     }
@@ -246,7 +247,9 @@ const Header* Pump::peek(uint32_t index) {
 
 bool Pump::has_frame(uint32_t link, const Header& expected) {
   const Header* header = peek(link);
-  if (header && *header != expected) throw Mismatch{links_[link]};
+  if (header && (header->bytes != expected.bytes || header->kind != expected.kind)) {
+    throw Mismatch{links_[link]};
+  }
   return header;
 }
 

@@ -90,9 +90,10 @@ void bind_programs(nb::module_& m) {
   nb::class_<SignatureCheck>(m, "SignatureCheck").def(nb::init<uint32_t, uint32_t, bool>());
   nb::class_<Program>(m, "Program")
       .def(nb::init<std::vector<uint64_t>, std::vector<Space>, std::vector<Phase>,
-                    std::optional<SignatureCheck>, bool>(),
+                    std::optional<SignatureCheck>, bool, std::vector<uint32_t>>(),
            nb::arg("links"), nb::arg("spaces"), nb::arg("phases"),
-           nb::arg("signature_check").none(), nb::arg("closes"))
+           nb::arg("signature_check").none(), nb::arg("closes"),
+           nb::arg("sibling_links") = std::vector<uint32_t>())
       .def_ro("links", &Program::links);
   bind_pump(m);
 }

@@ -120,6 +120,7 @@ class Program:
         phases: Sequence[Phase],
         signature_check: SignatureCheck | None,
         closes: bool,
+        sibling_links: Sequence[int] = ...,
     ) -> None: ...
     @property
     def links(self) -> list[int]: ...

@@ -14,7 +14,7 @@ from ringfold_protos.protocol.plan import Plan
 from ringfold_protos.text import listed
 
 ANY_MEMBERSHIP = 0
-"""For the calls that do not care who is in them: `sync`, and the barrier that ends `attach`."""
+"""For the calls that do not care who is in them, such as `sync` and the barrier of `attach`."""
 
 
 class Signed(Protocol):
@@ -66,7 +66,7 @@ class KnownMembers:
 
 
 def is_short(plan: Plan, settings: JobSettings) -> bool:
-    return len(plan.members) < (settings.min_workers or 0)
+    return plan.size < (settings.min_workers or 0)
 
 
 def is_stale(call: Signed, plan: Plan, settings: JobSettings) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from ringfold.api.group import Group
 from ringfold.process import settings
-from ringfold.process.settings import Network, Rings
+from ringfold.process.settings import Network, Replica, Rings
 from ringfold.runtime.attachment import Attachment
 
 
@@ -22,6 +22,7 @@ def attach(
     rings: Rings | None = None,
     network: Network | None = None,
     timeout: float | None = None,
+    replica: Replica | None = None,
 ) -> Group:
     """Joins a job, and waits until its run starts. Under `ringfold run` it needs no arguments.
 
@@ -41,6 +42,7 @@ def attach(
         rings: The topology, and how the rings run through it.
         network: Transport, addresses and credentials.
         timeout: Seconds for attaching and for each call, 600 by default.
+        replica: Makes it one of several workers that join and go together. It needs a `job`.
 
     Raises:
         AttachError: A setting is bad, the job refused this worker, or the run did not start.
@@ -58,5 +60,6 @@ def attach(
         rings=rings,
         network=network,
         timeout=timeout,
+        replica=replica,
     )
     return Group(Attachment.attach(resolved))

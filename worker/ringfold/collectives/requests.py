@@ -63,7 +63,8 @@ class Allocate(Protocol):
 
 
 class AttemptAborted(Exception):
-    """This attempt at the call cannot go on. `suspects` are the ranks that could not be reached."""
+    """This attempt at the call cannot go on. `suspects` are the places in the plan of the members
+    that could not be reached."""
 
     def __init__(self, cause: Cause, suspects: Sequence[int] = (), problem: str = "") -> None:
         self.cause = cause
@@ -96,6 +97,8 @@ class Request:
     word: ClassVar[str]
     by_rank: ClassVar[bool] = True
     """Whether the meaning of the call depends on who has which rank."""
+    takes_any_members: ClassVar[bool] = False
+    """Whether it runs among whoever is left, whatever `on_loss` and `min_workers` say."""
     is_sync: ClassVar[bool] = False
     copies_values: ClassVar[bool] = False
     """Whether each result is one worker's whole value, and so means what that value meant."""

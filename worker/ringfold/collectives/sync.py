@@ -1,13 +1,13 @@
 """`sync`: the call at which joiners enter a run, and everyone who lacks the state receives it."""
 
-import hashlib
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
+import xxhash
 
-from ringfold.collectives.reductions import AllReduce
+from ringfold.collectives import tables
 from ringfold.collectives.requests import (
     AttemptAborted,
     Collective,
@@ -18,17 +18,18 @@ from ringfold.collectives.requests import (
 )
 from ringfold.collectives.signatures import Signature
 from ringfold.lowering.transfers import Site, Transfer
-from ringfold.schedules import ring
+from ringfold.schedules import direct, ring
 from ringfold.schedules.steps import Layout
 from ringfold.values.dtypes import Array
 from ringfold.values.pool import allocate
 from ringfold.values.tree import Tree, unflatten
 from ringfold_protos.protocol.messages import Cause
 
-_DIGEST_BYTES = 32
+_NO_DIGEST = bytes(16)
 _HASHED_AT_ONCE_BYTES = 32 << 20
 _POLL_SECONDS = 0.001
-_SOURCE = 0  # Ranks keep their order and joiners take the highest, so rank 0 is a veteran.
+# Each source exports and hashes its whole state, and a few are enough to fill a joiner's link.
+_MOST_SOURCES = 4
 
 
 class State(Protocol):
@@ -83,7 +84,7 @@ class Sync(Request):
     """What the workers' states must have in common, if that is not the tree that is passed."""
 
     def compile(self, tree: Tree, place: RankAndSize) -> Collective:
-        _census(place)  # Compiles its kernels now, so that nobody waits for that in the call.
+        tables.compile_kernels()
         lines = tree.describe() if self.lines is None else self.lines
         return Collective(Signature.of(self.word, lines), reads_input=False)
 
@@ -93,63 +94,76 @@ def sync_rounds(
 ) -> Generator[Round | Pause, None, list[Array] | None]:
     """Returns the arrays that this worker received, if it lacked the state.
 
-    `needs_verdict` says that a joiner is waiting, or that the run must wait for one.
+    The state is that of the lowest rank that has one, or else rank 0's. `needs_verdict` says that a
+    joiner is waiting, or that the run must wait for one.
     """
     layout = site.layout
-    mine, flags = np.zeros((2, layout.size + 1), np.uint8)
-    mine[layout.rank], mine[-1] = not has_state, needs_verdict
-    place = RankAndSize(layout.rank, layout.size)
-    yield Round(lambda: _census(place).transfers(site), [mine, flags], key="census")
-    if flags[-1]:
+    census = yield from tables.gather_rows(site, np.array([has_state, needs_verdict]))
+    if census[:, 1].any():
         raise AttemptAborted(Cause.JOIN)
-
-    parties = {_SOURCE, *np.flatnonzero(flags).tolist()}
-    if len(parties) == 1 or layout.rank not in parties:
+    holders = np.flatnonzero(census[:, 0]).tolist() or [0]
+    receivers = sorted(set(layout.rings[0]).difference(holders), key=layout.rings[0].index)
+    if not receivers:
         return None
-    if layout.rank == _SOURCE:
-        yield from _send(state, layout.among(parties))
+
+    first, candidates = holders[0], holders[:_MOST_SOURCES]
+    digest, manifest = _NO_DIGEST, b""
+    arrays: list[Array] = []
+    if layout.rank in candidates:
+        digest, manifest, arrays = yield from _export(state, is_needed=layout.rank == first)
+    # Nothing makes the holders' states equal, so only those that match the first's may help.
+    digests = yield from tables.gather_rows(site, np.frombuffer(digest, np.uint8))
+    sources = [rank for rank in candidates if (digests[rank] == digests[first]).all()]
+    if layout.rank in sources:
+        if layout.rank == first:
+            for stage in (np.array([len(manifest)], np.int64), np.frombuffer(manifest, np.uint8)):
+                yield _pass_along(layout, [first], receivers, [stage])
+        yield _pass_along(layout, sources, receivers, arrays)
+    if layout.rank not in receivers:
         return None
-    return (yield from _receive(state, layout.among(parties)))
+
+    yield _pass_along(layout, [first], receivers, [length := np.zeros(1, np.int64)])
+    yield _pass_along(layout, [first], receivers, [text := np.zeros(length[0], np.uint8)])
+    yield _pass_along(layout, sources, receivers, arrays := state.allocate(text.tobytes()))
+    if (yield from _digest(text.tobytes(), arrays)) != digests[first].tobytes():
+        chain = [first, *receivers]
+        raise AttemptAborted(Cause.LINK, [site.place_of(chain[chain.index(layout.rank) - 1])])
+    return arrays
 
 
-def _census(place: RankAndSize) -> Collective:
-    """ORs a flag for each rank that lacks the state, and a last one that asks for a verdict."""
-    return AllReduce("or").compile(Tree([np.zeros(place.size + 1, np.uint8)], None), place)
-
-
-def _send(state: State, parties: Layout) -> Iterator[Round | Pause]:
+def _export(
+    state: State, *, is_needed: bool
+) -> Generator[Pause, None, tuple[bytes, bytes, list[Array]]]:
+    """The digest, the manifest and the arrays."""
     try:
         while not state.is_ready():
             yield Pause(_POLL_SECONDS)
         manifest, arrays = state.export()
-        heading = np.frombuffer((yield from _digest(manifest, arrays)) + manifest, np.uint8)
+        return (yield from _digest(manifest, arrays)), manifest, arrays
     except Exception as error:
+        if not is_needed:
+            return _NO_DIGEST, b"", []
         # This worker's own sync would have returned, had nobody asked for the state.
         raise AttemptAborted(Cause.UNSENDABLE, problem=f"{type(error).__name__}: {error}") from None
-    for stage in ([np.array([heading.size], np.int64)], [heading], arrays):
-        yield _pass_along(parties, stage)
 
 
-def _receive(state: State, parties: Layout) -> Generator[Round | Pause, None, list[Array]]:
-    yield _pass_along(parties, [length := np.zeros(1, np.int64)])
-    yield _pass_along(parties, [heading := np.zeros(length[0], np.uint8)])
-    digest, manifest = heading[:_DIGEST_BYTES].tobytes(), heading[_DIGEST_BYTES:].tobytes()
-    yield _pass_along(parties, arrays := state.allocate(manifest))
-    if (yield from _digest(manifest, arrays)) != digest:
-        raise AttemptAborted(Cause.LINK, [parties.neighbour(0, -1).rank])
-    return arrays
-
-
-def _pass_along(parties: Layout, arrays: list[Array]) -> Round:
+def _pass_along(
+    layout: Layout, sources: Sequence[int], receivers: Sequence[int], arrays: list[Array]
+) -> Round:
     piece = [(index, 0, array.nbytes) for index, array in enumerate(arrays)]
     length = sum(array.nbytes for array in arrays)
-    schedule = ring.broadcast(parties, length, _SOURCE, root_keeps=False)
-    inputs, outputs = ([piece], []) if parties.rank == _SOURCE else ([], [piece])
+    if len(sources) == 1:
+        parties = layout.among({*sources, *receivers})
+        schedule = ring.broadcast(parties, length, sources[0], root_keeps=False)
+    else:
+        schedule = direct.stripes(layout, length, sources, receivers)
+    inputs, outputs = ([piece], []) if layout.rank in sources else ([], [piece])
     return Round(lambda: [Transfer(schedule, inputs, outputs)], arrays)
 
 
 def _digest(manifest: bytes, arrays: Sequence[Array]) -> Generator[Pause, None, bytes]:
-    digest = hashlib.sha256(manifest)
+    """It finds accidents, not forgeries, and the whole run waits while it is computed."""
+    digest = xxhash.xxh3_128(manifest)
     for array in arrays:
         data = array.reshape(-1).view(np.uint8).data
         for start in range(0, len(data), _HASHED_AT_ONCE_BYTES):

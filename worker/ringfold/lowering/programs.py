@@ -1,13 +1,15 @@
 """Lowers transfers to a program for the pump: forms become sizes, and folds become kernels."""
 
+import functools
 from collections.abc import Sequence
+from dataclasses import replace
 
 from ringfold import _native
 from ringfold.fold.forms import Form
 from ringfold.lowering.transfers import Piece, Site, Transfer
-from ringfold.schedules import choice
-from ringfold.schedules.steps import Input, Operand, Peer, Scratch, Step
-from ringfold.transport.linkset import link_key
+from ringfold.schedules import choice, rewrites
+from ringfold.schedules.steps import Input, Operand, Peer, Schedule, Scratch, Step
+from ringfold.transport.linkset import link_key, rank_of
 
 _BYTES = _native.Format(1, 1)
 _NO_BYTES = _native.Format(1, 0)
@@ -24,16 +26,39 @@ def lower(
     and the second shows everyone that each was still in the call after that.
     """
     lowering, layout = _Lowering(site, zero_copy), site.layout
-    phases = [lowering.phase(transfer, _BYTES) for transfer in transfers or [Transfer([])]]
+    placed = [_in_plan(site, transfer) for transfer in transfers]
+    phases = [lowering.phase(transfer, _BYTES) for transfer in placed or [Transfer([])]]
     if barriers := 2 * zero_copy + closes:
-        barrier = choice.barrier(layout.size, shares_memory=site.tuning.shares_memory)
-        phases += [lowering.phase(Transfer(barrier(layout)), _NO_BYTES)] * barriers
+        phases += [lowering.phase(Transfer(_barrier(site)), _NO_BYTES)] * barriers
     check = None
     if layout.size > 1:
-        successor, predecessor = (lowering.link(layout.neighbour(0, way)) for way in (1, -1))
+        neighbours = (Peer(site.place_of(layout.neighbour(0, way).rank)) for way in (1, -1))
+        successor, predecessor = map(lowering.link, neighbours)
         is_implied = bool(transfers) and transfers[0].hears_every_rank
         check = _native.SignatureCheck(successor, predecessor, is_implied)
-    return _native.Program(list(lowering.links), lowering.spaces, phases, check, closes)
+    links = lowering.links
+    siblings = [links[key] for key in links if rank_of(key) // site.replica_size == layout.rank]
+    return _native.Program(list(links), lowering.spaces, phases, check, closes, siblings)
+
+
+def _in_plan(site: Site, transfer: Transfer) -> Transfer:
+    """Links are named by their peers' places among all the plan's members."""
+    if site.replica_size == 1:
+        return transfer
+    place_of = functools.partial(site.place_of, is_sibling=transfer.is_among_siblings)
+    return replace(transfer, schedule=rewrites.renumbered(transfer.schedule, place_of))
+
+
+def _barrier(site: Site) -> Schedule:
+    """Among counterparts and then among siblings, so that it spans every worker of the run."""
+    steps: list[Step] = []
+    for layout, among_siblings in ((site.layout, False), (site.within_replica.layout, True)):
+        barrier = choice.barrier(layout.size, shares_memory=site.tuning.shares_memory)
+        for lane in _in_plan(
+            site, Transfer(barrier(layout), is_among_siblings=among_siblings)
+        ).schedule:
+            steps += lane
+    return [steps]
 
 
 class _Lowering:

@@ -1,7 +1,7 @@
 """What a collective asks for: schedules, and the memory that they work on."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from ringfold.lowering.tuning import Tuning
@@ -18,12 +18,38 @@ Piece = Sequence[Extent]
 
 @dataclass(frozen=True)
 class Site:
-    """All that a collective needs to know of one epoch."""
+    """All that a collective needs to know of one epoch.
+
+    `layout` has this worker and its counterparts in the other replicas, by their replicas' ranks.
+    """
 
     layout: Layout
     tuning: Tuning
     identical_folds: frozenset[str] = frozenset()
     """The names of the folds for which every member is known to run the same machine code."""
+    index: int = 0
+    replica_size: int = 1
+
+    @classmethod
+    def of(
+        cls, place: int, rings: Sequence[Sequence[int]], replica_size: int, tuning: Tuning
+    ) -> "Site":
+        """`place` and `rings` count all the plan's members."""
+        rank, index = divmod(place, replica_size)
+        own = (
+            tuple(p // replica_size for p in ring if p % replica_size == index) for ring in rings
+        )
+        return cls(Layout(rank, tuple(own)), tuning, index=index, replica_size=replica_size)
+
+    @property
+    def within_replica(self) -> "Site":
+        """As if this worker's replica were the whole run. Its transfers go to `among_siblings`."""
+        return Site(Layout(self.index, (tuple(range(self.replica_size)),)), self.tuning)
+
+    def place_of(self, rank: int, *, is_sibling: bool = False) -> int:
+        """Where a counterpart stands among the plan's members, or a sibling with that index."""
+        replica, index = (self.layout.rank, rank) if is_sibling else (rank, self.index)
+        return replica * self.replica_size + index
 
 
 @dataclass(frozen=True)
@@ -39,6 +65,12 @@ class Transfer:
     """How many slices of scratch any rank may need for each one in flight."""
     hears_every_rank: bool = False
     """Whether no rank can finish it before frames of all the others have been checked."""
+    is_among_siblings: bool = False
+    """Whether its ranks are indices within this worker's replica."""
+
+
+def among_siblings(transfers: Sequence[Transfer]) -> list[Transfer]:
+    return [replace(each, is_among_siblings=True, hears_every_rank=False) for each in transfers]
 
 
 def size_of(piece: Piece) -> int:

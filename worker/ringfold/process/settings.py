@@ -7,7 +7,7 @@ import os
 import re
 import socket
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from ringfold.process import environment, launchers
@@ -79,6 +79,26 @@ class Network:
 
 
 @dataclass(frozen=True)
+class Replica:
+    """Makes `size` workers one replica, which joins and goes whole. This one has `index`.
+
+    Ranks and sizes then count replicas, and each collective runs among the workers of one index.
+    """
+
+    name: str
+    index: int
+    size: int
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "name", _name("a replica's name", self.name))
+        object.__setattr__(
+            self, "size", _check_range("a replica's size", self.size, 1, MAX_WORKERS)
+        )
+        index = _check_range("the index in a replica", self.index, 0, self.size - 1)
+        object.__setattr__(self, "index", index)
+
+
+@dataclass(frozen=True)
 class Settings:
     coordinator: Address
     job: str
@@ -94,6 +114,7 @@ class Settings:
     """How long a wait polls before it sleeps."""
     launch: str = ""
     """With `job`, it says which workers belong together."""
+    replica: Replica | None = None
 
 
 def resolve_network(given: Network | None) -> Network:
@@ -121,9 +142,13 @@ def resolve(
     rings: Rings | None = None,
     network: Network | None = None,
     timeout: float | None = None,
+    replica: Replica | None = None,
     may_be_elastic: bool = True,
 ) -> Settings:
     launch = launchers.launch()
+    if replica is not None:
+        _check_replica(replica, job)
+        launch = Launch(None, None, None)  # A launcher's job is one replica, or counts processes.
     environment.allows_direct_kernels()  # A bad value is refused now, not at the first reduction.
     if coordinator is None and (coordinator := environment.text("RINGFOLD_COORDINATOR")) is None:
         raise SettingError(
@@ -139,10 +164,14 @@ def resolve(
     if min_workers is None and may_be_elastic:
         min_workers = environment.integer("RINGFOLD_MIN_WORKERS")
     shared = _job_settings(workers, min_workers, on_loss, rings or Rings(), launch)
+    shared = replace(shared, replica_size=replica.size if replica else 0)
     if rank is None and (rank := environment.integer("RINGFOLD_RANK")) is None:
         rank = launch.rank if launch.workers in (None, shared.workers) else None
     if rank is not None and _check_range("rank", rank, 0, 2**31 - 1) >= shared.workers:
-        rank = None if shared.elastic else _check_range("rank", rank, 0, shared.workers - 1)
+        is_optional = shared.elastic or replica
+        rank = None if is_optional else _check_range("rank", rank, 0, shared.workers - 1)
+    if replica and replica.index:
+        rank = None  # The worker with index 0 asks for its replica.
     task = environment.integer("RINGFOLD_TASK") if task is None else task
     timeout = environment.number("RINGFOLD_TIMEOUT") if timeout is None else timeout
     default_name = f"{socket.gethostname()}:{os.getpid()}"
@@ -162,6 +191,7 @@ def resolve(
         environment.text("RINGFOLD_TRACE"),
         _spin_seconds(),
         launch.id[:MAX_NAME_LENGTH] if is_launch and not shared.elastic else "",
+        replica,
     )
 
 
@@ -177,6 +207,15 @@ def port_range(ports: str | int | range | tuple[int, int] | None) -> range | Non
             f"ports (RINGFOLD_PORTS) must be a port or a range such as 7500-7599, not {ports!r}"
         )
     return found
+
+
+def _check_replica(replica: object, job: str | None) -> None:
+    if not isinstance(replica, Replica):
+        raise SettingError(f"replica must be a ringfold.Replica, not {replica!r:.60}")
+    if job is None and environment.text("RINGFOLD_JOB") is None:
+        raise SettingError(
+            "replicas are launched apart, so their job needs a name: pass job=, or set RINGFOLD_JOB"
+        )
 
 
 def _job_settings(

@@ -65,19 +65,20 @@ class AnySource:
 
 
 def checked_route(plan: Plan, my_id: int, sends: bool, rank: Any, tag: Any) -> Route | AnySource:
-    my_rank, size = plan.ranks[my_id], len(plan.members)
+    members, (my_rank, _) = plan.counterparts(my_id), plan.rank_and_index(my_id)
+    size = len(members)
     if type(tag) is not int and (isinstance(tag, bool) or not hasattr(tag, "__index__")):
         raise TypeError(f"tag must be an integer, not {type(tag).__name__}")
     if not 0 <= tag <= MAX_TAG:
         raise ValueError(f"tag must be from 0 to {MAX_TAG}, not {tag}")
-    me, tag = plan.members[my_rank], int(tag)
+    me, tag = members[my_rank], int(tag)
     if rank is None and not sends:
         if size == 1:
             raise ValueError("there is no other worker to receive from")
-        peers = ((rank, peer) for rank, peer in enumerate(plan.members) if peer is not me)
+        peers = ((rank, peer) for rank, peer in enumerate(members) if peer is not me)
         return AnySource({peer.id: Route(me, peer, rank, sends, tag) for rank, peer in peers}, tag)
     if type(rank) is not int or not 0 <= rank < size:
         rank = RankAndSize(my_rank, size).checked_rank("to" if sends else "source", rank)
     if rank == my_rank:
         raise ValueError("a worker cannot send to itself")
-    return Route(me, plan.members[rank], rank, sends, tag)
+    return Route(me, members[rank], rank, sends, tag)

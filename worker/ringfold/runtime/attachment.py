@@ -72,17 +72,21 @@ class Attachment:
 
     def _enrol(self, key: str, ranks: list[int], timeout: float) -> Enrolment:
         plan, shared = self.dispatcher.plan, self.settings.shared
-        rank = self.dispatcher.place.rank
+        rank, members = self.dispatcher.place.rank, plan.counterparts(self._enrolment.engine.id)
+        if self.settings.replica:
+            key = f"{key}-{self.settings.replica.index}"
+        min_workers = 1 if shared.elastic else None
         settings = replace(
             self.settings,
             job=f"{plan.job}/{plan.run_id[:8]}-{key}",
-            shared=replace(shared, workers=len(ranks), min_workers=1 if shared.elastic else None),
+            shared=replace(shared, workers=len(ranks), min_workers=min_workers, replica_size=0),
             timeout=timeout,
             rank=ranks.index(rank),
-            task=plan.members[rank].task,
-            devices=plan.members[rank].devices,
+            task=members[rank].task,
+            devices=members[rank].devices,
+            replica=None,
         )
-        parent = Parent(plan.run_id, tuple(plan.members[each].id for each in ranks))
+        parent = Parent(plan.run_id, tuple(members[each].id for each in ranks))
         endpoint = self._enrolment.endpoint
         return Enrolment(settings, endpoint, settings.timeout, (self._enrolment, parent))
 

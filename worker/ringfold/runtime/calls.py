@@ -4,7 +4,10 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
+
 from ringfold.agreement.membership import ANY_MEMBERSHIP
+from ringfold.collectives import tables
 from ringfold.collectives.pieces import Rows
 from ringfold.collectives.requests import OutOfDate, Pause, RankAndSize, Refused, Request, Round
 from ringfold.collectives.sync import State, sync_rounds
@@ -132,23 +135,50 @@ class Call:
 
 class SyncCall(Call):
     def __init__(
-        self, prepared: PreparedCall, name: str | None, state: State, *, has_state: bool
+        self,
+        prepared: PreparedCall,
+        name: str | None,
+        state: State,
+        *,
+        has_state: bool,
+        admits: bool = True,
     ) -> None:
         super().__init__(prepared, ANY_MEMBERSHIP, name=name)
         self._state = state
         self._has_state = has_state
+        self._admits = admits
 
     @property
     def is_one_program(self) -> bool:
         return False
 
     def rounds(self, site: Site, *, sync_needs_verdict: bool) -> Iterator[Round | Pause]:
+        needs_verdict = self._admits and sync_needs_verdict
         self.outputs = yield from sync_rounds(
-            site, self._state, has_state=self._has_state, needs_verdict=sync_needs_verdict
+            site, self._state, has_state=self._has_state, needs_verdict=needs_verdict
         )
 
     def value(self) -> Any:
         return self._state.result(self.outputs)
+
+
+class PollCall(Call):
+    """Its value is every worker's row, by rank and index, and whether a `sync` is called for."""
+
+    def __init__(self, prepared: PreparedCall, name: str, row: Sequence[float]) -> None:
+        super().__init__(prepared, ANY_MEMBERSHIP, name=name)
+        self._row = row
+
+    @property
+    def is_one_program(self) -> bool:
+        return False
+
+    def rounds(self, site: Site, *, sync_needs_verdict: bool) -> Iterator[Round | Pause]:
+        row = np.array([*self._row, sync_needs_verdict], np.float64)
+        self._table = yield from tables.gather_rows(site, row, from_siblings=True)
+
+    def value(self) -> tuple[Array, bool]:
+        return self._table[..., :-1], bool(self._table[..., -1].any())
 
 
 class RefusedCall(Call):

@@ -6,7 +6,7 @@ Users' threads run this. Its only state is the cache, and what they know of the 
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 from numpy import ndarray
 
@@ -15,8 +15,16 @@ from ringfold.agreement.membership import ANY_MEMBERSHIP, KnownMembers, Outcome
 from ringfold.collectives.reductions import AllReduceDevices
 from ringfold.collectives.requests import Attach, Message, RankAndSize, Request, SplitVote
 from ringfold.collectives.sync import State, Sync, TreeState
+from ringfold.collectives.training import Poll
 from ringfold.runtime.addressing import AnySource, Route, checked_route
-from ringfold.runtime.calls import Call, RefusedCall, SyncCall, out_of_date_call, without_data
+from ringfold.runtime.calls import (
+    Call,
+    PollCall,
+    RefusedCall,
+    SyncCall,
+    out_of_date_call,
+    without_data,
+)
 from ringfold.runtime.completion import Completion, Finished
 from ringfold.runtime.deferred_sends import DeferredSends
 from ringfold.runtime.point_to_point import PointToPoint
@@ -53,7 +61,7 @@ class Dispatcher(_native.Dispatcher):
         self.queue = queue
         self.has_state = False
         """Whether a `sync` has returned."""
-        self._id = own_id
+        self.id = own_id
         self._messages = messages
         self._deferred_sends = deferred_sends
         self._members = KnownMembers()
@@ -80,7 +88,7 @@ class Dispatcher(_native.Dispatcher):
         return self.place_in(self.plan)
 
     def place_in(self, plan: Plan) -> RankAndSize:
-        return RankAndSize(plan.ranks[self._id], len(plan.members))
+        return RankAndSize(plan.rank_and_index(self.id)[0], plan.size)
 
     # Collectives.
 
@@ -103,6 +111,8 @@ class Dispatcher(_native.Dispatcher):
         kind, membership = fields[0], self.acknowledged_plan.membership
         if kind.by_rank and membership != self.plan.membership:
             return out_of_date_call(membership, kind.word)
+        if kind.takes_any_members:
+            membership = ANY_MEMBERSHIP
         try:
             leaves, structure = (
                 ([], None) if x is NO_VALUE else flatten(x, copies_values=kind.copies_values)
@@ -203,10 +213,21 @@ class Dispatcher(_native.Dispatcher):
         arrays = zip(tree.to_host(flatten(value, copies_values=True)[0]), tree.specs, strict=True)
         return target.fill([array.reshape(spec.shape) for array, spec in arrays])
 
-    def sync(self, lines: Sequence[str], state: State) -> Any:
+    def sync(
+        self, lines: Sequence[str], state: State, *, has_state: bool, admits: bool = True
+    ) -> Any:
         """For a front end's own kind of state. `lines` say what all states have in common."""
         prepared = self._prepared((Sync, tuple(lines)), [], None)
-        return self._run_sync(SyncCall(prepared, None, state, has_state=self.has_state))
+        return self._run_sync(SyncCall(prepared, None, state, has_state=has_state, admits=admits))
+
+    def poll(self, name: str, row: Sequence[float]) -> tuple[Array, bool]:
+        """See `PollCall`. Like a `sync`, it acknowledges the members that it ran among."""
+        if self.fence is not None:
+            self.fence()
+        call = PollCall(self._prepared((Poll,), [], None), name, row)
+        value, outcome = self.queue.run(call)
+        self.deliver(call.label, outcome, acknowledges=True)
+        return cast(tuple[Array, bool], value)
 
     def _run_sync(self, call: SyncCall) -> Any:
         value, outcome = self.queue.run(call)
@@ -237,7 +258,7 @@ class Dispatcher(_native.Dispatcher):
         may_defer: bool = False,
     ) -> tuple[Route | AnySource, Call]:
         self.queue.check_open()
-        route = checked_route(self.plan, self._id, sends, rank, tag)
+        route = checked_route(self.plan, self.id, sends, rank, tag)
         leaves, structure = flatten(x, copies_values=True)
         prepared = self._prepared((Message, sends), leaves, structure)
         return route, Call(prepared, ANY_MEMBERSHIP, leaves, out, name, may_defer=may_defer)

@@ -26,7 +26,6 @@ from ringfold.process.settings import Settings
 from ringfold.runtime.calls import Call
 from ringfold.runtime.executor import Executor
 from ringfold.runtime.snapshot import Snapshot
-from ringfold.schedules.steps import Layout
 from ringfold.transport.credentials import Credentials
 from ringfold.transport.handshake import MESSAGE_EPOCH
 from ringfold.transport.linkset import LinkSet
@@ -276,9 +275,10 @@ class Engine:
         assert plan is not None and credentials is not None
         self._drop_links()
         rank, tuning = plan.ranks[self.id], tuning_for(plan)
-        layout = Layout(rank, plan.ring_orders(topology_of(plan.topology).devices_per_task))
+        rings = plan.ring_orders(topology_of(plan.topology).devices_per_task)
+        site = Site.of(rank, rings, plan.replica_size, tuning)
         links = LinkSet(self._pump, self._listener, credentials, plan, rank, tuning.segment_shape)
-        self._executor = Executor(self._pump, plan, Site(layout, tuning), links, self._check_abort)
+        self._executor = Executor(self._pump, plan, site, links, self._check_abort)
         self._publish()
         return self._executor
 

@@ -146,6 +146,8 @@ def _hello(settings: Settings, endpoint: Endpoint, parent: Parent | None) -> Hel
         settings.devices,
         parent,
         launch=settings.launch,
+        replica=settings.replica.name if settings.replica else "",
+        index=settings.replica.index if settings.replica else 0,
     )
 
 

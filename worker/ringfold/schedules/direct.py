@@ -93,6 +93,25 @@ def permute(layout: Layout, length: int, target: int | None, source: int | None)
     return _transfer_each(layout, sends, {source: (Output(), length)})
 
 
+def stripes(
+    layout: Layout, length: int, sources: Sequence[int], receivers: Sequence[int]
+) -> Schedule:
+    """All `sources` have the same input. Each sends a stripe of it, along the row of `receivers`."""
+    lanes = []
+    for stripe, source in enumerate(sources):
+        if layout.rank not in (chain := [source, *receivers]):
+            continue
+        position, (start, count) = chain.index(layout.rank), share(length, len(sources), stripe)
+        # Between two receivers, each stripe has a connection of its own.
+        links = [Peer(rank, stripe if position else 0) for rank in chain[position + 1 :][:1]]
+        if position == 0:
+            lanes.append([Step(count, (Input(0, start),), tuple(links))])
+        else:
+            sender = Peer(chain[position - 1], stripe if position > 1 else 0)
+            lanes.append([Step(count, (sender,), (Output(0, start), *links))])
+    return lanes
+
+
 def _transfer_each(
     layout: Layout,
     sends: Mapping[int, tuple[Input, int]],

@@ -1,6 +1,7 @@
 """Rewrites that apply to any schedule."""
 
 import itertools
+from collections.abc import Callable
 from dataclasses import replace
 
 from ringfold.fold.forms import BLOCK_ELEMENTS, Form
@@ -61,6 +62,19 @@ def in_blocks(schedule: Schedule) -> Schedule:
         return Step(step.count * BLOCK_ELEMENTS, sources, targets, step.finishes)
 
     return [list(map(scale, lane)) for lane in schedule]
+
+
+def renumbered(schedule: Schedule, new_rank: Callable[[int], int]) -> Schedule:
+    def moved(operands: tuple[Operand, ...]) -> tuple[Operand, ...]:
+        return tuple(
+            replace(each, rank=new_rank(each.rank)) if isinstance(each, Peer) else each
+            for each in operands
+        )
+
+    return [
+        [replace(step, sources=moved(step.sources), targets=moved(step.targets)) for step in lane]
+        for lane in schedule
+    ]
 
 
 def spread(schedule: Schedule, connections: int) -> Schedule:

@@ -25,7 +25,7 @@ def sync(group: Group, *stateful: Any) -> None:
         lines = [line for index, each in enumerate(stateful) for line in _describe(index, each)]
         if not dispatcher.has_state:
             manifests.pack(list(map(_state_of, stateful)))  # Refuses what could not be sent later.
-    dispatcher.sync(lines, _State(stateful))
+    dispatcher.sync(lines, _State(stateful), has_state=dispatcher.has_state)
 
 
 class _State:

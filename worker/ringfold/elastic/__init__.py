@@ -1,0 +1,1 @@
+"""The training loop: shares of a batch, steps, preemption and checkpoints."""

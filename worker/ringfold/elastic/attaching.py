@@ -1,0 +1,50 @@
+"""How `Elastic` gets a group when it is given none."""
+
+import contextlib
+import secrets
+import subprocess
+import sys
+
+import numpy as np
+
+from ringfold.api.attaching import attach
+from ringfold.api.group import Group
+from ringfold.control.private_coordinator import PrivateCoordinator
+from ringfold.process import environment, launchers
+from ringfold.process.settings import Network, Replica
+
+
+def own_group(replica: Replica | None, held: contextlib.ExitStack) -> Group:
+    """`held` closes it."""
+    workers = environment.integer("RINGFOLD_WORKERS") or launchers.launch().workers or 1
+    if environment.text("RINGFOLD_COORDINATOR") is None and workers == 1 and replica is None:
+        own = PrivateCoordinator.start(log=subprocess.DEVNULL)
+        held.callback(own.close)
+        network = Network(token=own.token)
+        return held.enter_context(
+            attach(str(own.address), workers=1, min_workers=1, network=network)
+        )
+    min_workers = environment.integer("RINGFOLD_MIN_WORKERS")
+    return held.enter_context(
+        attach(min_workers=1 if min_workers is None else min_workers, replica=replica)
+    )
+
+
+def replica_named(number: int, index: int, size: int) -> Replica:
+    """`number` is the `new_replica_number` of one of its workers, which has told the others."""
+    return Replica(f"replica-{number:08x}", index, size)
+
+
+def new_replica_number() -> int:
+    """Not from a seeded generator, which would give every replica the same."""
+    return secrets.randbits(31)
+
+
+def jax_replica() -> Replica | None:
+    jax = sys.modules.get("jax")
+    if jax is None or not jax.distributed.is_initialized() or jax.process_count() == 1:
+        return None
+    from jax.experimental.multihost_utils import broadcast_one_to_all
+
+    number = int(broadcast_one_to_all(np.int32(new_replica_number())))
+    return replica_named(number, jax.process_index(), jax.process_count())

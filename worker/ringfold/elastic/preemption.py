@@ -1,0 +1,52 @@
+"""SIGTERM as a preemption notice."""
+
+import contextlib
+import signal
+import threading
+from collections.abc import Iterator
+
+from ringfold.process.forking import kept_from_children
+
+EXIT_STATUS = 128 + signal.SIGTERM
+
+
+class Preemption(SystemExit):
+    """The other workers' logs give this name as the reason why the worker left."""
+
+    def __init__(self) -> None:
+        super().__init__(int(EXIT_STATUS))
+
+
+class Notice:
+    """Python runs signal handlers only for the main thread, so a loop on another gets no notice."""
+
+    def __init__(self) -> None:
+        self.has_come = False
+        self.exits_at_once = False
+        """For a worker that has no step to finish."""
+        self._is_installed = threading.current_thread() is threading.main_thread()
+        if self._is_installed:
+            self._previous = signal.signal(signal.SIGTERM, self._handle)
+            kept_from_children(self)
+
+    @contextlib.contextmanager
+    def exiting_at_once(self) -> Iterator[None]:
+        self.exits_at_once = True
+        try:
+            if self.has_come:
+                raise Preemption
+            yield
+        finally:
+            self.exits_at_once = False
+
+    def close(self) -> None:
+        if self._is_installed:
+            self._is_installed = False
+            signal.signal(signal.SIGTERM, self._previous or signal.SIG_DFL)
+
+    disown = close
+
+    def _handle(self, number: int, frame: object) -> None:
+        is_first, self.has_come = not self.has_come, True
+        if self.exits_at_once and is_first:
+            raise Preemption
