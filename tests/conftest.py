@@ -23,13 +23,14 @@ def shared_coordinator():
 
 
 @pytest.fixture
-def cluster(shared_coordinator):
-    with Cluster(shared_coordinator) as cluster:
+def cluster(shared_coordinator, request):
+    """A module's `IMPORTS` says what its workers should start with."""
+    with Cluster(shared_coordinator, getattr(request.module, "IMPORTS", ())) as cluster:
         yield cluster
 
 
 @pytest.fixture(scope="module")
-def lasting_cluster(shared_coordinator):
+def lasting_cluster(shared_coordinator, request):
     """For teams that the tests of one module share."""
-    with Cluster(shared_coordinator) as cluster:
+    with Cluster(shared_coordinator, getattr(request.module, "IMPORTS", ())) as cluster:
         yield cluster

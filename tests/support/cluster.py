@@ -1,10 +1,12 @@
 """Real coordinators and real worker processes, which run the functions that a test sends them."""
 
 import ctypes
+import functools
 import itertools
 import logging
 import multiprocessing
 import multiprocessing.connection
+import multiprocessing.forkserver
 import os
 import signal
 import subprocess
@@ -13,6 +15,7 @@ import tempfile
 import time
 import traceback
 from pathlib import Path
+from unittest import mock
 
 import cloudpickle
 import grpc
@@ -26,10 +29,19 @@ from ringfold_protos.v1 import coordinator_pb2
 PATIENCE = 60
 RINGFOLD = [sys.executable, "-m", "ringfold"]
 
-# Forked from a process that has only imported these, a worker starts in milliseconds.
+# Every optimizer imports the second.
+TORCH = ("ringfold.torch", "torch._dynamo", "torch.distributed.fsdp")
+
 _processes = multiprocessing.get_context("forkserver")
-_processes.set_forkserver_preload(["ringfold.fold.table", "hypothesis", "pytest", __name__])
 _job_numbers = itertools.count()
+
+
+@functools.cache
+def _nursery(imports):
+    """Forked from a process that has only imported these, a worker starts in milliseconds."""
+    server = multiprocessing.forkserver.ForkServer()
+    server.set_forkserver_preload(["ringfold.fold.table", "hypothesis", "pytest", __name__, *imports])
+    return server
 
 
 def wait_until(condition, seconds=PATIENCE):
@@ -98,11 +110,14 @@ class Coordinator:
 class Worker:
     """A process with one group, which it passes to each function that it is sent."""
 
-    def __init__(self, env=None, namespace=None):
+    def __init__(self, env=None, namespace=None, imports=()):
         self._pipe, theirs = _processes.Pipe()
         arguments = (theirs, env or {}, namespace)
         self.process = _processes.Process(target=_serve, args=arguments)
-        self.process.start()
+        with mock.patch.object(
+            multiprocessing.forkserver, "connect_to_new_process", _nursery(imports).connect_to_new_process
+        ):
+            self.process.start()
         theirs.close()
 
     def start(self, function, *arguments):
@@ -190,10 +205,11 @@ class Team(list):
 
 
 class Cluster:
-    """Owns every process that a test starts."""
+    """Owns every process that a test starts. Its workers have already imported `imports`."""
 
-    def __init__(self, coordinator=None):
+    def __init__(self, coordinator=None, imports=()):
         self.coordinator = coordinator
+        self.imports = imports
         self._workers = []
         self._coordinators = []
 
@@ -207,7 +223,7 @@ class Cluster:
         return f"job-{next(_job_numbers)}"
 
     def worker(self, env=None, namespace=None):
-        self._workers.append(Worker(env, namespace))
+        self._workers.append(Worker(env, namespace, self.imports))
         return self._workers[-1]
 
     def attach(self, env=None, namespace=None, **options):

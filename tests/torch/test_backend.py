@@ -9,12 +9,13 @@ from datetime import timedelta
 import pytest
 
 from ringfold import CallTimeoutError, MismatchError, WorkerLostError
-from tests.support.cluster import Team, wait_until
+from tests.support.cluster import TORCH, Team, wait_until
 from tests.support.commands import is_running, needs_hosts, run
 from tests.support.hosts import Hosts
 
 torch = pytest.importorskip("torch")
 dist = torch.distributed
+IMPORTS = TORCH
 
 
 def initialise(_, store, rank):

@@ -33,7 +33,7 @@ class BaseElastic:
         checkpoint_every: float,
         compress: str | None,
     ) -> None:
-        _check_options(group, checkpoints, checkpoint_every, compress)
+        check_options(group, checkpoints, checkpoint_every, compress)
         self._share: Share | None = None
         self._is_open = True
         with contextlib.ExitStack() as held:
@@ -118,13 +118,17 @@ class BaseElastic:
         if not self._steps.begin_loop(order, epochs):
             return
         try:
-            while self._steps.next_step():
+            while self._begin_step():
                 yield from self._step()
                 self._share = None
                 self._check_open()
+                self._steps.finish_step()
         finally:
             self._share = None
             self._steps.end_loop()
+
+    def _begin_step(self) -> bool:
+        return self._steps.next_step()
 
     def _step(self) -> Iterator[Share]:
         self._share = self._steps.take()
@@ -135,7 +139,7 @@ class BaseElastic:
             raise RuntimeError("this Elastic is closed: use it inside its `with` block")
 
 
-def _check_options(group: Any, checkpoints: Any, checkpoint_every: Any, compress: Any) -> None:
+def check_options(group: Any, checkpoints: Any, checkpoint_every: Any, compress: Any) -> None:
     if not isinstance(group, Group | None):
         raise TypeError(f"group must be a ringfold.Group, not {type(group).__name__}")
     if not isinstance(checkpoints, str | os.PathLike | None) or checkpoints == "":

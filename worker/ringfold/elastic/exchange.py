@@ -12,6 +12,7 @@ from ringfold.collectives.requests import RankAndSize
 from ringfold.collectives.training import FromFirst, SiblingsReduce, StepReduce
 from ringfold.elastic.shares import Members, Split, Weights, correction
 from ringfold.runtime.dispatcher import RequestFields
+from ringfold.values import objects
 from ringfold.values.dtypes import Array, Dtype, family
 from ringfold.values.tree import Tree, flatten
 from ringfold_protos.protocol.plan import Plan
@@ -65,6 +66,13 @@ class Exchange:
 
     def start_broadcast(self, x: Any, name: str) -> Pending:
         return self._start((FromFirst,), x, name)
+
+    def from_first(self, value: Any) -> Any:
+        """Rank 0's plain Python value, whoever has that rank by then."""
+        text = objects.encode(value, "the value")
+        longest = int(self.poll("lengths", [len(text)])[0].max())
+        padded = np.frombuffer(text.ljust(longest), np.uint8)
+        return objects.decode(self.start_broadcast(padded, "value")()[0].tobytes())
 
     def compile_mean(self, x: Any) -> None:
         """Compiles the kernels for such a value, and sends nothing."""

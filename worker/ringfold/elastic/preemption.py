@@ -13,8 +13,8 @@ EXIT_STATUS = 128 + signal.SIGTERM
 class Preemption(SystemExit):
     """The other workers' logs give this name as the reason why the worker left."""
 
-    def __init__(self) -> None:
-        super().__init__(int(EXIT_STATUS))
+    def __init__(self, status: int = EXIT_STATUS) -> None:
+        super().__init__(status)
 
 
 class Notice:

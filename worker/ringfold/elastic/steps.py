@@ -86,6 +86,10 @@ class Steps:
         return self._handover.progress
 
     @property
+    def worker_id(self) -> int:
+        return self._dispatcher.id
+
+    @property
     def is_joining(self) -> bool:
         return not self._dispatcher.is_member
 
@@ -126,9 +130,15 @@ class Steps:
         self._handover.progress = self._cursor = replace(start, digest=loop.digest(start))
         return True
 
+    def skip_to(self, epoch: int, batch: int) -> None:
+        """Between two steps. It never goes back."""
+        assert self._loop is not None
+        if (epoch, batch) > (self.progress.epoch, self.progress.batch):
+            there = replace(self.progress, epoch=epoch, batch=batch)
+            self._handover.progress = self._cursor = replace(there, digest=self._loop.digest(there))
+
     def next_step(self) -> bool:
-        """Ends the step that is open. Returns whether there is another, or raises `Preemption`."""
-        self.finish_step()
+        """Returns whether there is another, or raises `Preemption`."""
         with self.rescuing():
             while self._poll_and_act():
                 pass
@@ -143,6 +153,11 @@ class Steps:
     @property
     def has_more(self) -> bool:
         return self._loop is not None and self._loop.has_more(self._cursor)
+
+    @property
+    def next_batch(self) -> int:
+        """Its number within its epoch."""
+        return self._cursor.batch
 
     def take(self) -> Share:
         """Adds the next batch to this step."""
@@ -175,7 +190,7 @@ class Steps:
         if self._has_committed:
             self.finish_step()
             self._is_cut_short = True
-        if not self.has_more and (owed := self.progress.owed):
+        if not self._notice.has_come and (owed := self.progress.owed):
             logger.warning("the loop has ended with %d samples still owed", len(owed))
         self._loop, self._shares, self._cursor = None, [], self.progress
 

@@ -96,7 +96,7 @@ def permute(layout: Layout, length: int, target: int | None, source: int | None)
 def stripes(
     layout: Layout, length: int, sources: Sequence[int], receivers: Sequence[int]
 ) -> Schedule:
-    """All `sources` have the same input. Each sends a stripe of it, along the row of `receivers`."""
+    """The `sources` have one input, and each sends a stripe of it along the row of `receivers`."""
     lanes = []
     for stripe, source in enumerate(sources):
         if layout.rank not in (chain := [source, *receivers]):

@@ -4,8 +4,8 @@ A manifest has two lines: the arrays' dtypes and shapes, and the state, which na
 """
 
 import json
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Hashable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -20,41 +20,53 @@ from ringfold.values.leaves import kind_of
 _BLOCKED = (torch.sparse_bsr, torch.sparse_bsc)
 
 
-def pack(state: Any) -> tuple[bytes, list[Array]]:
+class Packed(NamedTuple):
+    manifest: bytes
+    arrays: list[Array]
+    paths: list[str]
+
+
+def pack(state: Any, *, by_index: bool = False) -> Packed:
+    """With `by_index` each array is its tensor as NumPy would show it, and tied ones go once.
+
+    Otherwise a tensor's elements go in the order in which they lie, which keeps its memory format.
+    """
     arrays: list[Array] = []
+    paths: list[str] = []
     headings: list[Any] = []
+    numbers: dict[Hashable, int] = {}
 
-    def numbered(array: Array, is_tensor: bool) -> int:
-        arrays.append(array)
-        headings.append([is_tensor, array.dtype.name, array.shape])
-        return len(arrays) - 1
+    def numbered(array: Array, path: str, is_tensor: bool) -> int:
+        place = array.ctypes.data, array.shape, array.dtype, is_tensor
+        if not (by_index and array.size and place in numbers):
+            numbers[place] = len(arrays)
+            arrays.append(array)
+            paths.append(path)
+            headings.append([is_tensor, array.dtype.name, array.shape])
+        return numbers[place]
 
-    def encode(value: Any) -> Any:
+    def encode(value: Any, path: str) -> Any:
         if isinstance(value, np.ndarray):
             kind = kind_of(value)
-            return ["array", numbered(kind.to_host(value, kind.spec(value)), is_tensor=False)]
+            return ["array", numbered(kind.to_host(value, kind.spec(value)), path, is_tensor=False)]
         if not isinstance(value, Tensor):
             raise TypeError(f"a {type(value).__name__} cannot be sent")
         value = value.detach()
         if is_dtensor(value):
-            return [
-                "dtensor",
-                encode(value.to_local()),
-                sharding_of(value),
-                value.shape,
-                value.stride(),
-            ]
+            shard = encode(value.to_local(), path)
+            return ["dtensor", shard, sharding_of(value), value.shape, value.stride()]
         if value.layout != torch.strided:
             whole = value.to_sparse_coo().coalesce()
             blocks = value.values().shape[1:3] if value.layout in _BLOCKED else None
-            parts = [encode(whole.indices()), encode(whole.values())]
+            parts = encode(whole.indices(), f"{path}.indices"), encode(whole.values(), path)
             return ["sparse", *parts, value.shape, str(value.layout), blocks]
-        # Its elements go in the order in which they lie, which keeps its memory format.
-        order = sorted(range(value.ndim), key=value.stride, reverse=True)
-        return ["tensor", numbered(host(value.permute(order)), is_tensor=True), order]
+        order = list(range(value.ndim))
+        if not by_index:
+            order.sort(key=value.stride, reverse=True)
+        return ["tensor", numbered(host(value.permute(order)), path, is_tensor=True), order]
 
     encoded = objects.encode(state, "stateful", encode)
-    return json.dumps(headings).encode() + b"\n" + encoded, arrays
+    return Packed(json.dumps(headings).encode() + b"\n" + encoded, arrays, paths)
 
 
 class Unpacker:

@@ -21,15 +21,15 @@ _CONTAINERS: dict[str, Any] = {
 _LONGEST_DECIMAL_BITS = 64
 
 
-def _refuse(value: Any) -> Any:
+def _refuse(value: Any, path: str = "") -> Any:
     raise TypeError(
         f"a {type(value).__name__} cannot be sent: "
         "pass None, numbers, strings, bytes, and lists and dicts of them"
     )
 
 
-def encode(value: Any, root: str, encode_other: Callable[[Any], Any] = _refuse) -> bytes:
-    """`encode_other` returns JSON's values for any other type, or raises `TypeError`."""
+def encode(value: Any, root: str, encode_other: Callable[[Any, str], Any] = _refuse) -> bytes:
+    """`encode_other` gets any other type and its path, and returns JSON's values or raises."""
 
     def visit(value: Any, path: str) -> Any:
         if isinstance(value, np.generic) and family(value.dtype):
@@ -50,7 +50,7 @@ def encode(value: Any, root: str, encode_other: Callable[[Any], Any] = _refuse) 
         if container is not None:
             return [container, [visit(item, f"{path}[{i}]") for i, item in enumerate(value)]]
         try:
-            return ["other", encode_other(value)]
+            return ["other", encode_other(value, path)]
         except TypeError as error:
             raise TypeError(f"{path}: {error}") from None
 

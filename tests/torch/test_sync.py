@@ -3,8 +3,10 @@ import numpy as np
 import pytest
 
 from ringfold import AttachError, MismatchError
+from tests.support.cluster import TORCH
 
 torch = pytest.importorskip("torch")
+IMPORTS = TORCH
 
 
 def parts(seed, width=3):

@@ -1,0 +1,136 @@
+import os
+import resource
+import shutil
+import signal
+
+import numpy as np
+import pytest
+import safetensors.numpy
+
+import ringfold
+from ringfold import CoordinatorLostError
+from ringfold.elastic import checkpoint_files
+from tests.elastic.regression import STEPS, check, train
+from tests.support import ROOT
+from tests.support.jobs import assert_killed, die, folder, me, the_same
+
+SAMPLE = ROOT / "tests" / "data" / "checkpoints_v1" / "tree"
+
+
+def steps_in(path):
+    return sorted(int(file.name.split("-")[1]) for file in path.glob("*.safetensors"))
+
+
+def preempt_at(step):
+    return lambda elastic: elastic.step == step and os.kill(os.getpid(), signal.SIGTERM)
+
+
+def resume(place=lambda: folder() / "saved", **options):
+    """Returns the first step that it ran, and the job's result."""
+    steps = []
+    result = train(lambda elastic: steps.append(elastic.step), checkpoints=place(), **options)
+    return min(steps, default=None), result
+
+
+def test_a_job_whose_workers_are_all_told_resumes_from_the_founder_that_has_the_newest(job):
+    def own_folder():
+        return folder() / me()
+
+    for error in job.start(lambda: train(preempt_at(6), checkpoints=own_folder()), 2).outcomes():
+        assert error.code == 143
+    assert steps_in(job.folder / "w0") == steps_in(job.folder / "w1") == [7]
+    shutil.rmtree(job.folder / "w0")
+
+    first, result = the_same(job.run(lambda: resume(own_folder), 3))
+    assert first == 7 and max(map(len, check(*result))) == 10
+    assert the_same(job.run(lambda: resume(own_folder), 1))[0] is None  # It has finished.
+
+
+def test_a_kill_during_a_write_leaves_the_last_one_whole_and_what_is_owed_is_kept(job):
+    def work():
+        def write_half(path, *contents):
+            write(path, *contents)
+            if len(steps_in(folder() / "saved")) == 1:
+                os.truncate(path, 100)
+                die()
+
+        def before(elastic):
+            if (me(), elastic.step) == ("w1", 2):
+                die()
+            if elastic.step in (3, 9):
+                elastic._steps._save()
+
+        write, checkpoint_files.write = checkpoint_files.write, write_half
+        train(before, checkpoints=folder() / "saved")
+
+    assert_killed(*job.start(work, 2))
+    first, result = the_same(job.run(resume, 2))
+    assert first == 3 and list(map(len, check(*result)[2:6])) == [5, 13, 4, 11]
+    assert not list(job.folder.glob("saved/.partial*"))
+
+
+def test_a_full_disk_stops_no_training_and_spoils_no_checkpoint(job):
+    def fill_disk(elastic):
+        if elastic.step == 5:
+            elastic._steps._save()
+            resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
+
+    (worker,) = job.start(lambda: train(fill_disk, checkpoints=folder() / "saved"), 1)
+    check(*worker.result())
+    assert any("was not written" in line for line in worker.log())
+    assert job.run(resume, 1)[0][0] == 5
+
+
+def test_a_shared_folder_keeps_a_runs_newest_three_and_a_damaged_one_is_passed_over(job):
+    def pace(elastic):
+        elastic._steps._checkpoints._await_writer()
+
+    saved = job.folder / "saved"
+    job.run(lambda: train(pace, checkpoints=saved, checkpoint_every=0), 2)
+    assert steps_in(saved) == [STEPS - 2, STEPS - 1, STEPS]
+
+    _, flipped, cut = files = sorted(saved.glob("*.safetensors"))
+    assert safetensors.numpy.load_file(cut)["state['count']"] == STEPS
+    flipped.write_bytes(flipped.read_bytes()[:-1] + b"\xff")
+    os.truncate(cut, 500)
+    first, result = the_same(job.run(resume, 2))
+    assert first == STEPS - 2 and check(*result)
+
+    for file in saved.glob("*.safetensors"):
+        file.write_bytes(b"")
+    with pytest.raises(ValueError, match="every checkpoint is damaged"):
+        job.run(resume, 1)
+    assert all(file.exists() for file in files)
+
+
+def test_the_last_finished_step_is_saved_before_a_coordinator_lost_error(job):
+    def before(elastic):
+        if (me(), elastic.step) == ("w1", 4):
+            os.kill(coordinator, signal.SIGKILL)
+            die()
+
+    coordinator = job.cluster.own_coordinator().process.pid
+    team = job.start(lambda: train(before, checkpoints=folder() / "saved"), 2, timeout=2)
+    assert isinstance(team[0].outcome(), CoordinatorLostError)
+    assert steps_in(job.folder / "saved") == [4]
+
+
+def test_a_checkpoint_of_version_1_resumes_but_only_on_its_own_terms(job):
+    def other_state():
+        ringfold.Elastic({"weights": np.zeros(4)}, checkpoints=folder() / "saved")
+
+    shutil.copytree(SAMPLE, job.folder / "saved")
+    with pytest.raises(ValueError, match="seed=1, but the checkpoint has 0"):
+        job.run(lambda: resume(seed=1), 1)
+    with pytest.raises(ValueError, match=r"where this job has .*float64\[4\]"):
+        job.run(other_state, 1)
+    first, result = the_same(job.run(resume, 2))
+    assert first == 3 and list(map(len, check(*result)[2:4])) == [5, 13]
+
+
+def test_a_later_version_is_refused_by_name(tmp_path, monkeypatch):
+    with monkeypatch.context() as later:
+        later.setattr(checkpoint_files, "VERSION", 2)
+        checkpoint_files.write(tmp_path / "file", [], b"", {})
+    with pytest.raises(ValueError, match="has version 2: upgrade Ringfold"):
+        checkpoint_files.read(tmp_path / "file", [], lambda manifest: [])

@@ -1,0 +1,93 @@
+"""Jobs whose workers make their own `Elastic`, and faults for them to suffer."""
+
+import os
+import signal
+import time
+from pathlib import Path
+
+import numpy as np
+
+from tests.support.cluster import PATIENCE, Team, wait_until
+
+
+class Job:
+    """Its founders are named w0, w1... by rank."""
+
+    def __init__(self, cluster, folder):
+        self.cluster = cluster
+        self.folder = folder
+        self.name = None
+
+    def start(self, function, workers, **settings):
+        """A new run."""
+        self.name = self.cluster.new_job()
+        self._settings = {"workers": workers} | settings
+        return Team(self.worker(function, f"w{rank}", rank=rank) for rank in range(workers))
+
+    def run(self, function, workers, **settings):
+        return self.start(function, workers, **settings).results()
+
+    def joiner(self, function, name):
+        """It starts once the others `admit` it."""
+
+        def join():
+            wait_until((self_folder / name).exists)
+            return function()
+
+        self_folder = self.folder
+        return self.worker(join, name)
+
+    def worker(self, function, name, **settings):
+        settings |= self._settings | {"name": name, "job": self.name}
+        settings = {"coordinator": self.cluster.coordinator.address, "timeout": PATIENCE} | settings
+        env = {f"RINGFOLD_{key.upper()}": str(value) for key, value in settings.items()}
+        env |= {"JOB_FOLDER": str(self.folder), "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+        return self.cluster.worker(env).start(lambda _: function())
+
+
+def assert_killed(*workers):
+    for worker in workers:
+        worker.process.join(PATIENCE)
+        assert worker.process.exitcode == -signal.SIGKILL, worker.outcome(0)
+
+
+def the_same(results):
+    """What every worker returned, to the bit."""
+    for other in results[1:]:
+        np.testing.assert_equal(other, results[0])
+    return results[0]
+
+
+# What follows runs in the workers.
+
+
+def me():
+    return os.environ["RINGFOLD_NAME"]
+
+
+def folder():
+    return Path(os.environ["JOB_FOLDER"])
+
+
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def admit(elastic, *names):
+    """All members call it in one step. It returns once a joiner will enter before the next."""
+    for name in names:
+        (folder() / name).touch()
+    while not elastic._steps.exchange.poll("a joiner", [])[1]:
+        time.sleep(0.01)
+
+
+def samples_in(mean):
+    """Reads a step's samples off the mean of their one-hot rows. An owed one may come twice."""
+    counts = np.rint(mean / mean[mean > 0].min()).astype(int)
+    np.testing.assert_allclose(mean, counts / counts.sum(), rtol=1e-4)
+    return np.repeat(np.arange(len(mean)), counts)
+
+
+def assert_all_used(batches, owed, samples, epochs, batch_size):
+    assert max(map(len, batches)) <= batch_size + -(-batch_size // 4)
+    assert np.bincount(np.concatenate([*batches, owed]).astype(int)).tolist() == [epochs] * samples

@@ -1,0 +1,1 @@
+"""`ringfold.torch.Elastic`: gradients, buffers and loaders for the elastic loop."""

@@ -1,0 +1,66 @@
+"""How the backward pass is watched, with no wrapper round the model."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import Variable
+from torch.autograd.graph import get_gradient_edge
+from torch.utils.hooks import RemovableHandle
+
+Scale = Callable[[Tensor], Tensor]
+
+
+class ParameterHooks:
+    """`scale` may replace each gradient before it is added to `.grad`, and `added` follows that.
+
+    Unlike a tensor's own hooks, these do not run for `torch.autograd.grad`.
+    """
+
+    def __init__(
+        self, parameter: Tensor, scale: Scale, added: Callable[[], None] | None = None
+    ) -> None:
+        self.parameter = parameter
+        self._kind = parameter.dtype, parameter.device
+        # A frozen parameter takes no hooks, but keeps them for when it thaws.
+        was_trained = parameter.requires_grad
+        with torch.enable_grad():
+            parameter.requires_grad_()
+            # The parameter holds this node only weakly, and the hook would go with it.
+            self._accumulator = get_gradient_edge(parameter).node
+        self._handles: list[RemovableHandle] = [
+            self._accumulator.register_prehook(
+                lambda given: None if given[0] is None else (scale(given[0]),)
+            )
+        ]
+        if added is not None:
+            self._handles.append(parameter.register_post_accumulate_grad_hook(lambda _: added()))
+        parameter.requires_grad_(was_trained)
+
+    @property
+    def are_lost(self) -> bool:
+        """Moving a parameter to another device or dtype gives it a new node."""
+        return self._kind != (self.parameter.dtype, self.parameter.device)
+
+    def remove(self) -> None:
+        for handle in self._handles:
+            handle.remove()
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """From within a backward pass. Reentrant checkpointing nests them, and the outermost counts."""
+
+    def when_done() -> None:
+        enclosing: Any = torch._C._current_autograd_node()
+        if enclosing is None:
+            callback()
+            return
+
+        def in_enclosing_pass(*_: object) -> None:
+            handle.remove()
+            after_backward(callback)
+
+        handle = enclosing.register_hook(in_enclosing_pass)
+
+    Variable._execution_engine.queue_callback(when_done)

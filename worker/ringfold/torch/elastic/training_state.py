@@ -1,0 +1,109 @@
+"""A model with its optimizers and the like, as a job's state."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ringfold.elastic.handover import Incoming, unique
+from ringfold.torch import holders, manifests
+from ringfold.torch.buffers import host
+from ringfold.torch.elastic.buckets import Slot
+from ringfold.torch.elastic.module_buffers import ModuleBuffers, Values
+from ringfold.torch.sparsity import sparse_tables
+from ringfold.values.dtypes import Array
+
+
+class TrainingState:
+    def __init__(self, model: nn.Module, others: Sequence[Any]) -> None:
+        given = [model, *others]
+        self.modules = [
+            (f"{index}.{path}", module)
+            for index, each in enumerate(given)
+            if isinstance(each, nn.Module)
+            for path, module in each.named_modules()
+        ]
+        self.buffers = ModuleBuffers(self.modules)
+        self.slots = _slots(given, sparse_tables(module for _, module in self.modules))
+        # A parameter that only an optimizer knows is in no state dict.
+        apart = [each for each in given if not isinstance(each, torch.optim.Optimizer)]
+        known = {id(tensor) for each in apart for _, tensor in holders.tensors_in(each)}
+        loose = {s.name: s.parameter for s in self.slots if id(s.parameter) not in known}
+        self._holders = [*given, loose, _Freezing([slot.parameter for slot in self.slots])]
+        self._marked: Values = {}
+        self.lines: Sequence[str] = holders.describe(self._holders[:-1])
+        kinds = {slot.parameter.dtype for slot in self.slots}
+        self.dtypes = {host(torch.empty(0, dtype=kind)).dtype for kind in kinds}
+        self.export()  # Refuses now what could not be sent later.
+
+    def is_ready(self) -> bool:
+        return holders.are_ready()
+
+    def export(self) -> tuple[bytes, dict[str, Array]]:
+        """The model's arrays have the names of its state dict, so other tools can read them."""
+        states = holders.states_of(self._holders)
+        manifest, arrays, paths = manifests.pack(states, by_index=True)
+        keys = {f"stateful[0][{key!r}]": key for key in states[0]}
+        names = unique([keys.get(path, path) for path in paths])
+        return manifest, dict(zip(names, arrays, strict=True))
+
+    def allocate(self, manifest: bytes) -> Incoming:
+        received = manifests.Unpacker(manifest)
+
+        def load() -> None:
+            holders.load(self._holders, received)
+            self.buffers.note_agreement()
+
+        return Incoming(received.arrays, load)
+
+    def mark(self) -> None:
+        self._marked = self.buffers.copies()
+
+    def rewind(self, *, may_be_updated: bool) -> bool:
+        """Until the gradients are averaged, a step is taken to have changed only buffers."""
+        if not may_be_updated:
+            self.buffers.write(self._marked)
+        return not may_be_updated
+
+    def has_drifted(self) -> bool:
+        return self.buffers.has_drifted()
+
+    def align(self) -> None:
+        self.buffers.take(self.buffers.start_broadcast()()[0])
+
+
+class _Freezing:
+    """Which parameters are trained, since a joiner has missed the step at which that changed."""
+
+    def __init__(self, parameters: Sequence[Tensor]) -> None:
+        self._parameters = parameters
+
+    def state_dict(self) -> dict[str, list[int]]:
+        frozen = [i for i, each in enumerate(self._parameters) if not each.requires_grad]
+        # An optimizer goes on updating a frozen parameter for as long as that has a gradient.
+        return {
+            "frozen": frozen,
+            "with zeros": [i for i in frozen if self._parameters[i].grad is not None],
+        }
+
+    def load_state_dict(self, state: dict[str, list[int]]) -> None:
+        frozen, with_zeros = set(state["frozen"]), set(state["with zeros"])
+        for index, parameter in enumerate(self._parameters):
+            parameter.requires_grad_(index not in frozen)
+            parameter.grad = torch.zeros_like(parameter) if index in with_zeros else None
+
+
+def _slots(given: Sequence[Any], tables: set[int]) -> list[Slot]:
+    """The model's parameters, and any that an optimizer has. A teacher or an EMA has neither."""
+    found: dict[int, Slot] = {}
+    for index, each in enumerate(given):
+        if index and isinstance(each, nn.Module):
+            continue
+        for path, tensor in holders.tensors_in(each, f"stateful[{index}]" if index else "model"):
+            if nn.parameter.is_lazy(tensor):
+                raise ValueError(f"{path} is lazy: run one forward pass before you make an Elastic")
+            is_trained = isinstance(tensor, nn.Parameter) or tensor.requires_grad
+            if is_trained and tensor.is_leaf and (tensor.is_floating_point() or tensor.is_complex()):
+                found.setdefault(id(tensor), Slot(path, tensor, id(tensor) in tables))
+    return list(found.values())
