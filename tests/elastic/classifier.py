@@ -63,7 +63,8 @@ def train(reach=lambda elastic, point: None, stateful=None, processes=0, **optio
     record = {"used": []}
     model.layers[0].bias.register_hook(lambda _: reach(elastic, "between buckets"))
     dataset = Samples(lambda point: processes or reach(elastic, point))
-    loader = DataLoader(dataset, BATCH, shuffle=True, num_workers=processes)
+    forked = {"num_workers": processes, "multiprocessing_context": "fork"} if processes else {}
+    loader = DataLoader(dataset, BATCH, shuffle=True, **forked)
     with ringfold.torch.Elastic(*stateful, record, **options) as elastic:
         for rows in elastic.batches(loader, epochs=EPOCHS):
             reach(elastic, "forward")

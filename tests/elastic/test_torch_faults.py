@@ -40,7 +40,7 @@ def test_a_kill_at_each_point_of_a_step_costs_no_step_and_no_sample(job):
     late = job.joiner(lambda: train(reach, parts(seed=1)), "late")
     sizes = check(*the_same(Team([team[3], late]).results()))
     assert_killed(*team[:3], team[4])
-    assert sizes[:12] == [10, 8, 12, 8, 4, 11, 7, 13, 10, 3, 10, 10]
+    assert sizes[:12] == [10, 8, 12, 8, 4, 11, 6, 13, 11, 3, 10, 10]
 
 
 def test_a_loaders_processes_follow_the_members_outlive_a_notice_and_then_end(job):

@@ -233,7 +233,7 @@ def test_a_worker_loads_only_its_share_and_draws_no_random_number(team):
 
 def test_what_cannot_be_shared_out_gets_an_error_that_says_why(team):
     class Stream(torch.utils.data.IterableDataset):
-        pass
+        __iter__ = iter
 
     def attempt(group):
         data = range(4)
