@@ -41,6 +41,7 @@ bench: $(VENV)/.has-bench build/mpich build/impi
 	$(BIN)/python -m benchmarks.compare $(ARGS)
 
 bench-messages: build/mpich build/impi
+bench-elastic: build/torchft
 bench-%: $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks.$* $(ARGS)
 
@@ -51,6 +52,14 @@ build/mpich: | $(BIN)/python
 # Intel MPI exists only for x86-64. Without it, the benchmark leaves it out.
 build/impi: | $(BIN)/python
 	-$(BIN)/pip install --quiet --ignore-installed --prefix $@ impi-rt
+
+# torchft needs other releases of some packages. It borrows torch from the main environment.
+build/torchft: | $(VENV)/.has-bench
+	$(BIN)/python -m venv $@
+	echo $(abspath $(wildcard $(VENV)/lib/python*/site-packages)) \
+	  > $$(echo $@/lib/python*/site-packages)/main.pth
+	$@/bin/pip install --quiet torchft==0.2.0 'opentelemetry-sdk==1.39.*' \
+	  'opentelemetry-exporter-otlp-proto-http==1.39.*'
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

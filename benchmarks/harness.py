@@ -74,7 +74,7 @@ def crew(
             own = stack.enter_context(contextlib.closing(PrivateCoordinator.start()))
             env |= {"RINGFOLD_COORDINATOR": str(own.address), "RINGFOLD_TOKEN": own.token}
         worker = [sys.executable, "-m", "benchmarks.worker", control, contender or CONTENDERS[name]]
-        worker += [str(size), str(_free_ports(size))]
+        worker += [str(size), str(free_ports(size))]
         if name in _MPI_LAUNCHERS:
             launches = [_MPI_LAUNCHERS[name](size, transport)]
         else:
@@ -239,7 +239,7 @@ _MPI_LAUNCHERS = {
 }
 
 
-def _free_ports(count: int) -> int:
+def free_ports(count: int) -> int:
     """The first of a row of free ports, below the range that the kernel hands out."""
     while True:
         first = random.randrange(20000, 30000)

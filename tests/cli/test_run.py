@@ -242,3 +242,35 @@ def test_a_worker_that_is_killed_after_the_last_call_fails_no_elastic_job(script
                 os._exit(9)
     """)
     assert ringfold("run", "-n", 2, "--min-workers", 1, path).returncode == 0
+
+
+PREEMPTED = """
+    name = os.environ["RINGFOLD_NAME"]
+    with ringfold.Elastic(0, checkpoints={folder!r}) as elastic:
+        for _ in elastic.shares(10**6, 2):
+            if elastic.step == 3 and {victim}:
+                os.kill({pid}, signal.SIGTERM)
+            time.sleep(0.01)
+            if elastic.mean(float("." in name)):
+                break
+        print("finished with", *elastic.group.members)
+"""
+
+
+def test_a_preempted_worker_is_replaced_with_no_flag(script, tmp_path):
+    body = PREEMPTED.format(folder=str(tmp_path), victim='name == "worker-0"', pid="os.getpid()")
+    finished = ringfold("run", "-n", 2, script(body))
+    assert finished.returncode == 0, finished.stderr
+    assert finished.stdout.count("finished with worker-1 worker-0.1\n") == 2
+
+
+def test_its_own_sigterm_lets_the_workers_save_and_replaces_none(script, tmp_path):
+    body = PREEMPTED.format(folder=str(tmp_path), victim='name == "worker-0"', pid="os.getppid()")
+    finished = ringfold("run", "-n", 2, "--restarts", 5, script(body))
+    assert finished.returncode == 143 and "replacement" not in finished.stderr
+    assert len(list(tmp_path.glob("*.safetensors"))) == 1
+
+
+def test_a_command_that_always_exits_143_is_not_replaced_for_ever():
+    finished = ringfold("run", "-n", 1, "--min-workers", 1, "sh", "-c", "exit 143")
+    assert (finished.returncode, finished.stderr.count("replacement")) == (143, 5)

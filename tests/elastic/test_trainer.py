@@ -67,7 +67,7 @@ def train(reach=lambda trainer, point: None, is_stock=False, resume=None, option
         model,
         transformers.TrainingArguments(**arguments),
         train_dataset=texts(),
-        eval_dataset=texts()[:4],
+        eval_dataset=texts()[:8],
         callbacks=[Reach, transformers.EarlyStoppingCallback(5)],
         **options or {},
     )

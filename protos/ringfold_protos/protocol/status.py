@@ -76,6 +76,7 @@ class EndedRun:
     """Those that made its last call and then left in good order. With none, the run failed."""
     evicted: tuple[str, ...] = ()
     """The latest that it went on without, because they were dead, silent or late."""
+    min_workers: int | None = None
 
 
 @dataclass(frozen=True)

@@ -70,18 +70,20 @@ class Status(_message.Message):
     def __init__(self, jobs: _Optional[_Iterable[_Union[JobStatus, _Mapping]]] = ..., protocol: _Optional[int] = ..., ended: _Optional[_Iterable[_Union[EndedRun, _Mapping]]] = ...) -> None: ...
 
 class EndedRun(_message.Message):
-    __slots__ = ("job", "run_id", "lost_ranks", "finishers", "evicted")
+    __slots__ = ("job", "run_id", "lost_ranks", "finishers", "evicted", "min_workers")
     JOB_FIELD_NUMBER: _ClassVar[int]
     RUN_ID_FIELD_NUMBER: _ClassVar[int]
     LOST_RANKS_FIELD_NUMBER: _ClassVar[int]
     FINISHERS_FIELD_NUMBER: _ClassVar[int]
     EVICTED_FIELD_NUMBER: _ClassVar[int]
+    MIN_WORKERS_FIELD_NUMBER: _ClassVar[int]
     job: str
     run_id: str
     lost_ranks: _containers.RepeatedScalarFieldContainer[int]
     finishers: _containers.RepeatedScalarFieldContainer[str]
     evicted: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, job: _Optional[str] = ..., run_id: _Optional[str] = ..., lost_ranks: _Optional[_Iterable[int]] = ..., finishers: _Optional[_Iterable[str]] = ..., evicted: _Optional[_Iterable[str]] = ...) -> None: ...
+    min_workers: int
+    def __init__(self, job: _Optional[str] = ..., run_id: _Optional[str] = ..., lost_ranks: _Optional[_Iterable[int]] = ..., finishers: _Optional[_Iterable[str]] = ..., evicted: _Optional[_Iterable[str]] = ..., min_workers: _Optional[int] = ...) -> None: ...
 
 class JobStatus(_message.Message):
     __slots__ = ("job", "state", "summary", "workers", "run_id", "epoch", "changes", "evictions", "min_workers")

@@ -109,6 +109,7 @@ class Run:
             tuple(rank for rank in lost if rank is not None),
             () if self.has_ended else tuple(leaver.name for leaver in finishers),
             tuple(each.name for each in self.record.evicted if not each.has_said_goodbye),
+            self.record.settings.min_workers,
         )
 
     def has_had(self, worker: int) -> bool:

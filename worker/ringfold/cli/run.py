@@ -32,6 +32,4 @@ def run(
     """Start workers on this machine, with a coordinator of their own unless one is named."""
     if min_workers is not None and min_workers > workers:
         raise typer.BadParameter(f"--min-workers is {min_workers}, but -n is only {workers}")
-    if restarts and min_workers is None:
-        raise typer.BadParameter("--restarts needs --min-workers: only elastic jobs admit workers")
     raise typer.Exit(supervise(Job(command, workers, min_workers, restarts, coordinator)))

@@ -24,6 +24,8 @@ class ElasticStrategy(ParallelStrategy):
     The loader's batch is the global one, which the workers share, so `world_size` stays 1.
     """
 
+    is_distributed = True  # Or Lightning would ignore `sync_dist`.
+
     def __init__(
         self,
         *,
@@ -72,6 +74,7 @@ class ElasticStrategy(ParallelStrategy):
         if len(self.parallel_devices or ()) != 1:
             raise ValueError("ElasticStrategy needs devices=1: start a process for each device")
         super().setup_environment()
+        self._trainer._accelerator_connector.use_distributed_sampler = False
         if self._trainer.state.fn != "fit":
             return
         if self._trainer.reload_dataloaders_every_n_epochs:
@@ -113,6 +116,10 @@ class ElasticStrategy(ParallelStrategy):
             return super().training_step(*args, **kwargs)
         finally:
             self._is_in_training_step = False
+
+    def post_backward(self, closure_loss: Tensor) -> None:
+        if self._running is not None:
+            self._running.tell_rank()  # If rank 0 was lost in this step, the next logs it.
 
     def block_backward_sync(self) -> Any:
         return contextlib.nullcontext() if self._elastic is None else self._elastic.no_sync()
@@ -164,7 +171,8 @@ class ElasticStrategy(ParallelStrategy):
         if op == "mean" and self._is_in_training_step and tensor.is_floating_point():
             return self._running.mean(tensor.detach())
         rows = self._running.gather(op, tensor.flatten().tolist())
-        return tensor.new_tensor(getattr(rows, op)(axis=0)).reshape(tensor.shape)
+        dtype = torch.result_type(tensor, 1.0) if op == "mean" else tensor.dtype
+        return tensor.new_tensor(getattr(rows, op)(axis=0), dtype=dtype).reshape(tensor.shape)
 
     def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
         if self._running is None:

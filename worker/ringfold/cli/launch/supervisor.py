@@ -1,5 +1,6 @@
 """Starts a job's workers, and sees them to the job's end."""
 
+import collections
 import contextlib
 import os
 import shutil
@@ -13,6 +14,7 @@ from dataclasses import dataclass, replace
 from ringfold.cli.launch.child import Child, relay, say
 from ringfold.control.client import fetch_status
 from ringfold.control.private_coordinator import PrivateCoordinator
+from ringfold.elastic.preemption import EXIT_STATUS as PREEMPTED
 from ringfold.process import environment, launchers
 from ringfold.process.settings import Network, resolve_network
 from ringfold_protos.address import Address
@@ -26,6 +28,11 @@ _ASK_SECONDS = 0.5
 # After a failure the other workers get time to report it. After a signal they get time to save.
 _REPORT_SECONDS = 2.0
 _STOP_SECONDS = 10.0
+# After SIGTERM an elastic job finishes its step, and writes a checkpoint.
+_PREEMPTION_SECONDS = 600.0
+# A rank that is preempted so often within so short a time is failing.
+_MOST_PREEMPTIONS = 5
+_PREEMPTIONS_SECONDS = 60.0
 _AFTER_FAILURE_SECONDS = 3.0
 # The coordinator takes a killed worker for gone only when it has not called back.
 _ENDING_SECONDS = 3.0
@@ -97,6 +104,10 @@ class _Supervisor:
         self._network = network
         self._running: dict[Child, int] = {}
         self._replacements: set[Child] = set()
+        self._restarts_left = job.restarts
+        self._preemptions: dict[int, list[float]] = collections.defaultdict(list)
+        self._min_workers = job.min_workers
+        """A script can make its job elastic too, as `Elastic` does. The coordinator tells that."""
         self._failed: dict[Child, int] = {}
         self._names: dict[Child, str] = {}
         self._successes: set[str] = set()
@@ -111,14 +122,15 @@ class _Supervisor:
             for child, rank in self._collect():
                 if not self._outlives(child, rank):
                     return self._fail()
-            if self._job.min_workers is not None and self._only_stragglers_remain():
+            if self._only_stragglers_remain():
                 self._stop_all(_AFTER_FAILURE_SECONDS)
                 self.kill_all()
                 self._failed |= self._running
                 self._running.clear()
             time.sleep(_POLL_SECONDS)
         if self._stop_signal is not None:
-            self._await_all(_STOP_SECONDS)
+            is_notice = self._stop_signal == signal.SIGTERM and self._is_elastic()
+            self._await_all(_PREEMPTION_SECONDS if is_notice else _STOP_SECONDS)
             return 128 + self._stop_signal if self._running or self._failed else 0
         return self._fail() if self._failed and not self._has_finished() else 0
 
@@ -177,14 +189,14 @@ class _Supervisor:
         if self._stop_signal is not None:
             return True
         failure = f"worker {rank} exited with status {child.status}"
-        if self._job.min_workers is None:
+        if not self._is_elastic():
             say(failure)
             return False
         status = self._status()
         if (last := _last_run(status)) and last.finishers:
             say(f"{failure}, but the run has finished")
             return True
-        if len(self._replacements) < self._job.restarts:
+        if self._may_replace(child, rank):
             say(f"{failure}; starting a replacement")
             self._replacements.add(self._start(rank, len(self._replacements) + 1))
             return True
@@ -193,6 +205,22 @@ class _Supervisor:
             f"{failure}; the others carry on" if goes_on else f"{failure}, and the job cannot go on"
         )
         return goes_on
+
+    def _is_elastic(self) -> bool:
+        if self._min_workers is None:
+            self._status()
+        return self._min_workers is not None
+
+    def _may_replace(self, child: Child, rank: int) -> bool:
+        """A preemption is no fault of the job's, so it uses up none of the restarts."""
+        if child.status == PREEMPTED:
+            now = time.monotonic()
+            recent = [at for at in self._preemptions[rank] if now - at < _PREEMPTIONS_SECONDS]
+            self._preemptions[rank] = [*recent, now]
+            if len(recent) < _MOST_PREEMPTIONS:
+                return True
+        self._restarts_left -= 1
+        return self._restarts_left >= 0
 
     def _may_go_on(self, status: Status | None) -> bool:
         """On a shared coordinator, other launchers add workers, and scripts name their jobs."""
@@ -205,7 +233,7 @@ class _Supervisor:
 
     def _has_enough(self, finishers: int = 0) -> bool:
         survivors = max(len(self._running) + len(self._successes), finishers)
-        return survivors >= (self._job.min_workers or 0)
+        return survivors >= (self._min_workers or 0)
 
     def _has_finished(self) -> bool:
         """For an elastic job, once all its workers here have exited and some have failed.
@@ -235,6 +263,8 @@ class _Supervisor:
         self._ask_at = time.monotonic() + _ASK_SECONDS
         if (status := self._status()) is None or (last := _last_run(status)) is None:
             return False
+        if self._min_workers is None:
+            return False
         is_starting = any(job.state == "starting" for job in status.jobs)
         stranded = self._replacements if is_starting else set()
         others = {self._names[child] for child in self._running if child not in stranded}
@@ -251,8 +281,10 @@ class _Supervisor:
             )
         except RingfoldError:
             return None
-        ended = (run for run in status.ended if run.run_id not in self._earlier_runs)
-        return replace(status, ended=tuple(ended))
+        ended = tuple(run for run in status.ended if run.run_id not in self._earlier_runs)
+        told = [job.min_workers for job in status.jobs] + [run.min_workers for run in ended]
+        self._min_workers = self._min_workers or next(filter(None, told), None)
+        return replace(status, ended=ended)
 
     def _fail(self) -> int:
         self._await_all(_REPORT_SECONDS)

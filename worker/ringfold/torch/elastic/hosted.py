@@ -69,11 +69,14 @@ class Hosted(Elastic):
         epoch, batch = self._steps.progress.epoch, self._steps.progress.batch
         return (epoch, batch) if batch < batches else (epoch + 1, 0)
 
+    def tell_rank(self) -> None:
+        self._on_rank(self._steps.exchange.rank)
+
     def gather(self, name: str, row: Sequence[float]) -> Array:
         """Every worker's row, by rank."""
         with self._steps.rescuing():
             table = self._steps.exchange.poll(name, row)[0][:, 0]
-        self._on_rank(self._steps.exchange.rank)
+        self.tell_rank()
         return table
 
     def from_first(self, value: Any) -> Any:
@@ -84,7 +87,7 @@ class Hosted(Elastic):
         """Rank 0 does it while the others wait. If it is lost meanwhile, the next starts over."""
         while True:
             is_first = self._steps.exchange.rank == 0
-            self._on_rank(self._steps.exchange.rank)
+            self.tell_rank()
             if is_first:
                 duty()
             if self.gather("a duty of rank 0", [is_first]).any():
@@ -93,7 +96,7 @@ class Hosted(Elastic):
     def _begin_step(self) -> bool:
         self._steps.skip_to(*self._position())
         has_step = super()._begin_step()
-        self._on_rank(self._steps.exchange.rank)
+        self.tell_rank()
         return has_step
 
 
