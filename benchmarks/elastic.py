@@ -77,7 +77,7 @@ class Job:
         victim, veterans = self.workers[0] if kills else None, self.workers[: -1 if joins else None]
         if joins:
             self.workers[-1].send(("train", self.steps, None))
-            time.sleep(1)  # It is waiting by the time that the others go on.
+            time.sleep(0.5)  # It is waiting by the time that the others go on.
         ends = [time.monotonic()]
         for worker in veterans:
             worker.send(("train", self.steps, first + 2 if worker is victim else None))
@@ -155,7 +155,7 @@ def faults() -> None:
     """A kill's pause is its step's time less a healthy one's of 3 workers, and so is a join's."""
     columns = "steps kept", "samples lost", "healthy (ms)", "each kill (ms)", "each join (ms)"
     harness.heading(f"3 workers, {FAULTS} kills and joins", *columns)
-    reductions, broadcasts = [], []
+    reductions, broadcasts, stops = [], [], []
     for name, kind in {"torchft": "Torchft", "Ringfold, TCP": "Ringfold"}.items():
         healthy, kills, joins = [], [], []
         with on_loopback(kind, 3) as job:
@@ -167,6 +167,7 @@ def faults() -> None:
                 job.add_workers(1)
                 joins.append(max(job.train(STEPS, joins=True)))
                 if kind == "Ringfold":
+                    stops.append(max(job.ask("longest_stop", STEPS)[:-1]))
                     broadcasts.append(max(job.ask("time_call", "broadcast")))
             assert len(set(job.ask("digest"))) == 1, "the parameters differ"
         usual = statistics.median(healthy)
@@ -185,6 +186,8 @@ def faults() -> None:
     reduction, broadcast = (statistics.median(each) * 1e3 for each in (reductions, broadcasts))
     print(f"\nThe survivors reduce the gradients in {reduction:.0f} ms.", end=" ")
     print(f"A broadcast of the state to all three takes {broadcast:.0f} ms.")
+    stopped = ", ".join(f"{each * 1e3:.0f}" for each in stops)
+    print(f"Of each join's pause, Ringfold's veterans stood between two steps for {stopped} ms.")
 
 
 if __name__ == "__main__":

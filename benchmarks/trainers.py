@@ -19,7 +19,7 @@ import torch
 WIDTH, LAYERS = 2048, 6  # 25.2 million parameters.
 SHARE = 8
 # A survivor that is not the dead worker's neighbour learns of the death only by this timeout.
-TORCHFT_TIMEOUT = timedelta(seconds=float(os.environ.get("TORCHFT_SECONDS", 1.5)))
+TORCHFT_TIMEOUT = timedelta(seconds=1.5)
 
 
 def memory_mib(field: str) -> float:
@@ -74,16 +74,23 @@ class Ringfold(Trainer):
         self.group = ringfold.attach(workers=size, min_workers=1, rank=rank)
         super().__init__(rank, size, port)
         self.elastic = ringfold.torch.Elastic(self.model, self.optimizer, group=self.group)
+        self.stops: list[float] = []
         self.batch = SHARE * size
-        self.shares = self.elastic.shares(10**5 * self.batch, self.batch, shuffle=False)
+        self.shares = self.elastic.shares(1000 * self.batch, self.batch, shuffle=False)
 
     def attempt(self) -> tuple[int, int, int]:
         """Rank 0 answers for the samples that were drawn, since a batch is drawn once for all."""
+        start = time.monotonic()
         samples = len(next(self.shares))
+        self.stops.append(time.monotonic() - start)
         self.backward(self.model, samples)
         self.optimizer.step()
         self.steps = self.elastic.step + 1
         return self.batch * (self.group.rank == 0), samples, self.group.size
+
+    def longest_stop(self, steps: int) -> float:
+        """Between two of the last so many steps."""
+        return max(self.stops[-steps:])
 
     def time_call(self, collective: str) -> float:
         state, seconds = [each.detach() for each in self.model.parameters()], []

@@ -78,8 +78,11 @@ class Exchange:
         """Compiles the kernels for such a value, and sends nothing."""
         StepReduce(*self._mean[1:]).compile(Tree(*flatten(x)), RankAndSize(0, 1))
 
-    def compile_means(self, dtypes: Iterable[Dtype]) -> None:
-        self.compile_mean([np.zeros(1, dtype) for dtype in dtypes if family(dtype) == "float"])
+    def compile_step(self, dtypes: Iterable[Dtype]) -> None:
+        """Compiles what a step of such a state is likely to need, with a mean of its loss."""
+        floats = {np.float32, np.float64, *(each for each in dtypes if family(each) == "float")}
+        self.compile_mean([np.zeros(1, dtype) for dtype in floats])
+        StepReduce("or").compile(Tree(*flatten(np.zeros(1, np.uint8))), RankAndSize(0, 1))
 
     def _start(self, fields: RequestFields, x: Any, name: str) -> Pending:
         dispatcher = self._dispatcher

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from ringfold.elastic.progress import Progress
-from ringfold.values.dtypes import Array, Dtype
+from ringfold.values.dtypes import Array, Spec
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,8 @@ class Stateful(Protocol):
 
     lines: Sequence[str]
     """Describe the state as the script first gave it. Workers and checkpoints must match them."""
-    dtypes: set[Dtype]
+    specs: list[Spec]
+    """Of the arrays that a joiner expects to receive and to average."""
 
     def is_ready(self) -> bool:
         """False while a device is still computing it."""

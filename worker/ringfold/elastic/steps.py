@@ -24,7 +24,7 @@ from ringfold.elastic.preemption import Notice, Preemption
 from ringfold.elastic.progress import Loop, Progress, owing
 from ringfold.elastic.resuming import Founding
 from ringfold.elastic.shares import Members, Share, Split
-from ringfold.values.dtypes import dtype_named
+from ringfold.values.pool import fault_in
 from ringfold_protos.errors import (
     CallTimeoutError,
     CoordinatorLostError,
@@ -76,9 +76,7 @@ class Steps:
             self._found()
         else:
             notice.exits_at_once = True
-            self.exchange.compile_means(
-                {*stateful.dtypes, *map(dtype_named, ("float32", "float64"))}
-            )
+            self.exchange.compile_step(spec.dtype for spec in stateful.specs)
 
     @property
     def progress(self) -> Progress:
@@ -111,6 +109,7 @@ class Steps:
         number, self._loops_begun = self._loops_begun, self._loops_begun + 1
         if self.is_joining:
             with self._notice.exiting_at_once():
+                fault_in(self._stateful.specs)  # Or the others would wait for these page faults.
                 self._sync(has_state=False)
             self._has_joined = True
         if pending := self._handover.pending:

@@ -33,7 +33,7 @@ class TreeStateful:
         leaves, tree = self._flatten()
         tree.to_host(leaves)  # Refuses now what could not be sent later.
         self.lines: Sequence[str] = tree.describe()[: len(leaves)]
-        self.dtypes = {spec.dtype for spec in tree.specs}
+        self.specs = list(tree.specs)
         self._paths = tree.paths
         self._marked: tuple[list[Any], Any] = ([], None)
 

@@ -4,7 +4,7 @@ A manifest has two lines: the arrays' dtypes and shapes, and the state, which na
 """
 
 import json
-from collections.abc import Hashable, Mapping
+from collections.abc import Container, Hashable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,8 +14,9 @@ from torch import Tensor
 from ringfold.torch.buffers import host
 from ringfold.torch.tensors import is_dtensor, sharding_of
 from ringfold.values import objects
-from ringfold.values.dtypes import Array, dtype_named
+from ringfold.values.dtypes import Array, Spec, dtype_named
 from ringfold.values.leaves import kind_of
+from ringfold.values.pool import allocate
 
 _BLOCKED = (torch.sparse_bsr, torch.sparse_bsc)
 
@@ -70,15 +71,16 @@ def pack(state: Any, *, by_index: bool = False) -> Packed:
 
 
 class Unpacker:
-    """Fill `arrays`, and then ask for the state."""
+    """Fill `arrays`, and then ask for the state.
 
-    def __init__(self, manifest: bytes) -> None:
+    The `pooled` ones take the pool's memory, which cannot be resized, and so are only to be copied.
+    """
+
+    def __init__(self, manifest: bytes, pooled: Container[int] = ()) -> None:
         headings, _, self._encoded = manifest.partition(b"\n")
-        self._values: list[Any] = [
-            torch.empty(shape, dtype=getattr(torch, name))
-            if is_tensor
-            else np.empty(shape, dtype_named(name))
-            for is_tensor, name, shape in json.loads(headings)
+        self._values = [
+            _empty(*heading, is_pooled=number in pooled)
+            for number, heading in enumerate(json.loads(headings))
         ]
         self.arrays = [host(each) if isinstance(each, Tensor) else each for each in self._values]
 
@@ -110,3 +112,12 @@ class Unpacker:
             return self._values[item[1]]
 
         return objects.decode(self._encoded, decode)
+
+
+def _empty(is_tensor: bool, dtype: str, shape: list[int], *, is_pooled: bool) -> Any:
+    if not is_tensor:
+        return np.empty(shape, dtype_named(dtype))
+    like = torch.empty(0 if is_pooled else shape, dtype=getattr(torch, dtype), device="cpu")
+    if not is_pooled:
+        return like
+    return kind_of(like).from_host(allocate(Spec(tuple(shape), dtype_named(dtype))), like)

@@ -1,7 +1,8 @@
 """Where results come from. A buffer returns when the last array that views it is gone."""
 
 import contextlib
-from collections.abc import Iterator
+import mmap
+from collections.abc import Iterable, Iterator
 
 from ringfold import _native
 from ringfold.process import memory
@@ -18,6 +19,12 @@ _users: set[object] = set()
 
 def allocate(spec: Spec) -> Array:
     return _native.allocate(spec.shape, spec.dtype)
+
+
+def fault_in(specs: Iterable[Spec]) -> None:
+    """Leaves such buffers idle in the pool, with their pages already mapped."""
+    for array in list(map(allocate, specs)):
+        array.reshape(-1).view("u1")[:: mmap.PAGESIZE] = 0
 
 
 @contextlib.contextmanager

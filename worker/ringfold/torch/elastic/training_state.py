@@ -8,11 +8,12 @@ from torch import Tensor, nn
 
 from ringfold.elastic.handover import Incoming, unique
 from ringfold.torch import holders, manifests
-from ringfold.torch.buffers import host
 from ringfold.torch.elastic.buckets import Slot
 from ringfold.torch.elastic.module_buffers import ModuleBuffers, Values
 from ringfold.torch.sparsity import sparse_tables
+from ringfold.torch.tensors import local
 from ringfold.values.dtypes import Array
+from ringfold.values.leaves import kind_of
 
 
 class TrainingState:
@@ -33,9 +34,11 @@ class TrainingState:
         self._holders = [*given, loose, _Freezing([slot.parameter for slot in self.slots])]
         self._marked: Values = {}
         self.lines: Sequence[str] = holders.describe(self._holders[:-1])
-        kinds = {slot.parameter.dtype for slot in self.slots}
-        self.dtypes = {host(torch.empty(0, dtype=kind)).dtype for kind in kinds}
-        self.export()  # Refuses now what could not be sent later.
+        dense = [local(s.parameter) for s in self.slots if s.parameter.layout == torch.strided]
+        self.specs = [kind_of(each).spec(each) for each in dense]
+        names = self.export()[1]  # Refuses now what could not be sent later.
+        weights = dict(model.named_parameters())
+        self._weight_numbers = {number for number, name in enumerate(names) if name in weights}
 
     def is_ready(self) -> bool:
         return holders.are_ready()
@@ -49,7 +52,7 @@ class TrainingState:
         return manifest, dict(zip(names, arrays, strict=True))
 
     def allocate(self, manifest: bytes) -> Incoming:
-        received = manifests.Unpacker(manifest)
+        received = manifests.Unpacker(manifest, pooled=self._weight_numbers)
 
         def load() -> None:
             holders.load(self._holders, received)
