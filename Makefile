@@ -15,7 +15,7 @@ NATIVE := $(wildcard worker/native/CMakeLists.txt worker/native/*/*)
 .PHONY: demo test lint protos check-protos bench
 
 demo: $(VENV)/.has-examples
-	$(BIN)/ringfold run -n 4 examples/train_digits.py
+	$(BIN)/ringfold run -n 4 --restarts 1 examples/elastic_digits.py --kill-at 100
 
 test: $(VENV)/.has-test
 	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
@@ -42,6 +42,7 @@ bench: $(VENV)/.has-bench build/mpich build/impi
 
 bench-messages: build/mpich build/impi
 bench-elastic: build/torchft
+bench-fine_tuning: $(VENV)/.has-frameworks
 bench-%: $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks.$* $(ARGS)
 

@@ -72,7 +72,7 @@ class Job:
         return [worker.recv() for worker in self.workers]
 
     def train(self, steps: int, *, kills: bool = False, joins: bool = False) -> list[float]:
-        """The seconds from each kept step to the next, for the slowest worker that saw all of them."""
+        """The seconds from each kept step to the next, for the slowest worker that stayed."""
         first, self.steps = self.steps, self.steps + steps
         victim, veterans = self.workers[0] if kills else None, self.workers[: -1 if joins else None]
         if joins:
@@ -101,18 +101,30 @@ def on_loopback(kind: str, size: int, transport: str = "tcp") -> Iterator[Job]:
     with contextlib.ExitStack() as held:
         env = {"RINGFOLD_TRANSPORT": transport}
         if kind == "Ringfold":
-            own = held.enter_context(contextlib.closing(PrivateCoordinator.start(log=subprocess.DEVNULL)))
+            own = held.enter_context(
+                contextlib.closing(PrivateCoordinator.start(log=subprocess.DEVNULL))
+            )
             env |= {"RINGFOLD_COORDINATOR": str(own.address), "RINGFOLD_TOKEN": own.token}
         elif kind == "Torchft":
             address = f"127.0.0.1:{harness.free_ports(1)}"
             tuning = "--heartbeat_timeout_ms=500 --join_timeout_ms=1000 --quorum_tick_ms=10"
-            start(held, [TORCHFT / "torchft_lighthouse", f"--bind={address}", "--min_replicas=2", *tuning.split()])
+            start(
+                held,
+                [
+                    TORCHFT / "torchft_lighthouse",
+                    f"--bind={address}",
+                    "--min_replicas=2",
+                    *tuning.split(),
+                ],
+            )
             env["TORCHFT_LIGHTHOUSE"] = f"http://{address}"
         yield Job(kind, size, held, lambda rank: ([], env))
 
 
 def compare_healthy(title: str, jobs: Mapping[str, Job]) -> None:
-    steps = {name: lambda job=job: statistics.median(job.train(STEPS)) for name, job in jobs.items()}
+    steps = {
+        name: lambda job=job: statistics.median(job.train(STEPS)) for name, job in jobs.items()
+    }
     seconds = harness.in_turns(steps, TURNS)
     digests = [digest for job in jobs.values() for digest in job.ask("digest")]
     assert max(digests) - min(digests) < 1e-3, f"the parameters differ: {digests}"
@@ -148,7 +160,9 @@ def slow_link() -> None:
             return in_namespace(hosts.names[rank]), env | {"GLOO_SOCKET_IFNAME": "eth0"}
 
         kinds = {"DDP on Gloo": "Ddp", "Ringfold, TCP": "Ringfold"}
-        compare_healthy("2 workers, 1 Gbit/s", {n: Job(k, 2, held, place) for n, k in kinds.items()})
+        compare_healthy(
+            "2 workers, 1 Gbit/s", {n: Job(k, 2, held, place) for n, k in kinds.items()}
+        )
 
 
 def faults() -> None:

@@ -122,7 +122,9 @@ class Torchft(Trainer):
         from torchft import Manager, ProcessGroupGloo
         from torchft.checkpointing.pg_transport import PGTransport
 
-        self.store = torch.distributed.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+        self.store = torch.distributed.TCPStore(
+            "127.0.0.1", 0, is_master=True, wait_for_workers=False
+        )
         gloo = ProcessGroupGloo(TORCHFT_TIMEOUT)
         in_place = {"state_dict": lambda: self.manager._manager_state_dict()}
         self.manager = Manager(
@@ -135,7 +137,9 @@ class Torchft(Trainer):
             store_addr="127.0.0.1",
             store_port=self.store.port,
             hostname="127.0.0.1",
-            checkpoint_transport=PGTransport(gloo, timedelta(seconds=10), torch.device("cpu"), **in_place),
+            checkpoint_transport=PGTransport(
+                gloo, timedelta(seconds=10), torch.device("cpu"), **in_place
+            ),
             init_sync=False,
         )
 

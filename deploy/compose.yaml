@@ -49,7 +49,7 @@ services:
     <<: *ringfold
     depends_on:
       coordinator: {condition: service_healthy}
-    command: [python, /opt/examples/elastic_digits.py, --steps=100000, --pause=0.1]
+    command: [python, /opt/examples/elastic_digits.py, --epochs=10000, --pause=0.1]
     environment:
       RINGFOLD_COORDINATOR: coordinator
       RINGFOLD_JOB: digits

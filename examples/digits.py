@@ -9,7 +9,7 @@ import numpy as np
 import optax
 from digits_data import GLOBAL_BATCH, TEST_IMAGES, TEST_LABELS, batch
 
-__all__ = ["Params", "batch", "init", "loss", "report"]
+__all__ = ["Params", "batch", "init", "loss", "mean_loss", "report"]
 
 Params = dict[str, jax.Array]
 
@@ -27,10 +27,13 @@ def logits(params: Params, images: Any) -> jax.Array:
     return jax.nn.relu(images @ params["hidden"] + params["bias"]) @ params["output"]
 
 
+def mean_loss(params: Params, images: Any, labels: Any) -> jax.Array:
+    return optax.softmax_cross_entropy_with_integer_labels(logits(params, images), labels).mean()
+
+
 def loss(params: Params, images: Any, labels: Any) -> jax.Array:
     """These samples' part of the global batch's mean loss. The workers' parts add up to it."""
-    losses = optax.softmax_cross_entropy_with_integer_labels(logits(params, images), labels)
-    return losses.sum() / GLOBAL_BATCH
+    return mean_loss(params, images, labels) * len(labels) / GLOBAL_BATCH
 
 
 def report(params: Params) -> str:

@@ -15,16 +15,21 @@ import ringfold
 @ray.remote(num_cpus=0)
 class Trainer:
     def __init__(self, coordinator: str, workers: int) -> None:
-        import elastic_digits
+        from elastic_digits import digits, optimizer
 
-        self.state = elastic_digits.initial_state()
-        self.group = ringfold.attach(coordinator, workers=workers, min_workers=2, on_loss="raise")
+        params = digits.init()
+        group = ringfold.attach(coordinator, workers=workers, min_workers=2)
+        self.elastic = ringfold.Elastic((params, optimizer.init(params)), group=group)
 
-    def train_until(self, steps: int) -> str:
-        import elastic_digits
+    def train(self, epochs: int) -> str:
+        from digits_data import GLOBAL_BATCH, TRAIN_IMAGES, TRAIN_LABELS
+        from elastic_digits import digits, loss_and_gradients, update
 
-        self.state = elastic_digits.train(self.group, self.state, steps)
-        return f"{self.group.size} workers, {elastic_digits.digits.report(self.state[1])}"
+        elastic = self.elastic
+        for rows in elastic.shares(len(TRAIN_LABELS), GLOBAL_BATCH, epochs=epochs):
+            _, grads = loss_and_gradients(elastic.state[0], TRAIN_IMAGES[rows], TRAIN_LABELS[rows])
+            elastic.state = update(*elastic.state, elastic.mean(grads))
+        return f"{elastic.group.size} workers, {digits.report(elastic.state[0])}"
 
 
 ray.init(
@@ -32,7 +37,7 @@ ray.init(
     runtime_env={"env_vars": {"PYTHONPATH": str(Path(__file__).parent.resolve())}},
 )
 trainers = [Trainer.remote(os.environ["RINGFOLD_COORDINATOR"], 3) for _ in range(3)]
-ray.get([trainer.train_until.remote(100) for trainer in trainers])
-reports = [trainer.train_until.remote(300) for trainer in trainers]
+ray.get([trainer.train.remote(5) for trainer in trainers])
+reports = [trainer.train.remote(20) for trainer in trainers]
 ray.kill(trainers[0])
 print(*ray.get(reports[1:]), sep="\n")

@@ -18,7 +18,8 @@ test-torch-backend: $(VENV)/.has-test
 	$(BIN)/python -m tests.torch.upstream_suite $(ARGS)
 
 test-frameworks: $(VENV)/.has-frameworks
-	$(BIN)/pytest -m 'slow or not slow' tests/torch/test_frameworks.py tests/jax/test_leaves.py $(ARGS)
+	$(BIN)/pytest -m 'slow or not slow' tests/torch/test_frameworks.py tests/jax/test_leaves.py \
+	  tests/elastic/test_trainer.py tests/elastic/test_lightning.py $(ARGS)
 
 # Each fuzzer runs for FUZZ_SECONDS, and keeps its corpus and its findings in build/fuzz.
 FUZZ_SECONDS ?= 300

@@ -19,12 +19,20 @@ def signature(value):
     return str(inspect.Signature([each.replace(annotation=each.empty) for each in parameters]))
 
 
+def own_members(value):
+    """Not those that a class has from, or overrides in, a framework's."""
+    bases = getattr(value, "__mro__", ())
+    ours = [base for base in bases if base.__module__.startswith("ringfold")]
+    theirs = {name for base in bases if base not in ours for name in dir(base)}
+    return {name for base in ours for name in vars(base)} - theirs
+
+
 def python_names(module):
     for name in import_module(module).__all__:
         value = getattr(import_module(module), name)
         is_made_by_ringfold = name in ("Group", "Handle")
         yield f"{module}.{name}{'' if is_made_by_ringfold else signature(value)}"
-        for member in vars(value) if inspect.isclass(value) else ():
+        for member in own_members(value):
             if not member.startswith("_"):
                 yield f"{module}.{name}.{member}{signature(getattr(value, member))}"
 
@@ -49,8 +57,10 @@ def public_names(modules):
 
 def test_the_public_names_are_those_that_are_pinned():
     pinned = set((ROOT / "tests" / "data" / "public_names.txt").read_text().splitlines())
-    modules = ["ringfold", "ringfold.jax", "ringfold.torch"]
-    if find_spec("torch") is None:
-        pinned = {name for name in pinned if not name.startswith(modules[-1])}
-        modules.pop()
+    modules = ["ringfold", "ringfold.jax"]
+    for framework in ("torch", "transformers", "lightning"):
+        if find_spec(framework) is None:
+            pinned = {name for name in pinned if not name.startswith(f"ringfold.{framework}")}
+        else:
+            modules.append(f"ringfold.{framework}")
     assert public_names(modules) == pinned

@@ -8,16 +8,22 @@ spec:
   completions: 4
   parallelism: 4
   backoffLimit: 16
+  # A preempted pod is replaced, and does not count as a failure.
+  podFailurePolicy:
+    rules:
+      - {action: Ignore, onExitCodes: {operator: In, values: [143]}}
+      - {action: Ignore, onPodConditions: [{type: DisruptionTarget, status: "True"}]}
   template:
     spec:
       restartPolicy: Never
+      terminationGracePeriodSeconds: 120  # For one step and a checkpoint.
       automountServiceAccountToken: false
       enableServiceLinks: false
       securityContext: {runAsNonRoot: true}
       containers:
         - name: worker
           image: ringfold:local
-          args: [python, /opt/examples/elastic_digits.py, --steps=3000, --pause=0.1]
+          args: [python, /opt/examples/elastic_digits.py, --epochs=250, --pause=0.1]
           env:
             - {name: RINGFOLD_COORDINATOR, value: ringfold}
             - {name: RINGFOLD_JOB, value: digits}

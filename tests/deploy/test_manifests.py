@@ -27,7 +27,8 @@ def test_compose_publishes_ports_on_loopback_alone():
 
 def test_the_slurm_script_runs_a_job_through_a_stand_in_for_srun(tmp_path):
     (tmp_path / "srun").write_text(
-        '#!/bin/sh\nshift\nfor rank in 0 1; do SLURM_NTASKS=2 SLURM_PROCID=$rank "$@" & done; wait'
+        "#!/bin/sh\nshift 3\nfor rank in 0 1; do\n"
+        'SLURM_NTASKS=2 SLURM_PROCID=$rank "$@" & done; wait'
     )
     (tmp_path / "srun").chmod(0o755)
     path = f"{tmp_path}:{beside_python('python').parent}:{os.environ['PATH']}"

@@ -53,7 +53,10 @@ def fit(reach=lambda trainer, point: None, is_stock=False, resume=None, options=
         logger=loggers.CSVLogger(root, flush_logs_every_n_steps=1),
         log_every_n_steps=1,
         gradient_clip_val=0.5,
-        callbacks=[callbacks.ModelCheckpoint(monitor="val", save_top_k=-1), callbacks.EarlyStopping("val")],
+        callbacks=[
+            callbacks.ModelCheckpoint(monitor="val", save_top_k=-1),
+            callbacks.EarlyStopping("val"),
+        ],
         **arguments,
     )
     loaders = (torch.utils.data.DataLoader(range(n), BATCH) for n in (SAMPLES, 7))
@@ -64,7 +67,9 @@ def fit(reach=lambda trainer, point: None, is_stock=False, resume=None, options=
 
 def logged(root, key):
     """For each version of the logger, the steps and the values."""
-    versions = (csv.DictReader(path.read_text().splitlines()) for path in sorted(root.glob("*/*/*.csv")))
+    versions = (
+        csv.DictReader(path.read_text().splitlines()) for path in sorted(root.glob("*/*/*.csv"))
+    )
     return [[(int(r["step"]), float(r[key])) for r in rows if r.get(key)] for rows in versions]
 
 
@@ -122,7 +127,9 @@ def test_it_resumes_from_its_own_checkpoints_and_from_lightnings(job):
     assert_close(the_same(job.run(lambda: fit(resume=theirs), 2)), stock)
 
     options = {"checkpoints": job.folder / "saved"}
-    assert [e.code for e in job.start(lambda: fit(preempt, options=options), 2).outcomes()] == [143] * 2
+    assert [e.code for e in job.start(lambda: fit(preempt, options=options), 2).outcomes()] == [
+        143
+    ] * 2
     assert job.run(lambda: fit(options=options, max_epochs=2), 1)[0][1:] == (6, 2)
     for _ in range(2):  # The second finds it finished.
         assert_close(the_same(job.run(lambda: fit(options=options), 3)), stock)

@@ -123,7 +123,11 @@ def test_a_joiner_gets_the_kinds_of_leaves_that_training_made_and_skips_finished
                         admit(elastic, "late")
                     w, count, key = map(elastic.state.get, state)
                     w = w + elastic.mean(jnp.full(2, rows.mean()))
-                    elastic.state = {"w": w, "count": jnp.add(count, 1), "key": jax.random.split(key)[0]}
+                    elastic.state = {
+                        "w": w,
+                        "count": jnp.add(count, 1),
+                        "key": jax.random.split(key)[0],
+                    }
                 if phase == 0:
                     elastic.state["w"] = elastic.state["w"] * 2
             return repr(elastic.state), elastic.step, elastic.epoch

@@ -121,7 +121,11 @@ def test_jax_distributed_slices_outlive_the_loss_of_one(job):
         replica, index = int(me()[1]), int(me()[-1])
         address = f"127.0.0.1:{ports[replica]}"
         jax.distributed.initialize(
-            address, 2, index, cluster_detection_method="deactivate", coordinator_bind_address=address
+            address,
+            2,
+            index,
+            cluster_detection_method="deactivate",
+            coordinator_bind_address=address,
         )
         sharding = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "d"), jax.P("d"))
         scaled = jax.jit(lambda by: jax.numpy.arange(1.0, 3) * by, out_shardings=sharding)

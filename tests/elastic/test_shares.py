@@ -46,4 +46,13 @@ def test_every_sample_is_used_once_an_epoch_or_still_owed(samples, batch_size, e
 
 
 def test_the_order_never_changes_since_checkpoints_rely_on_it():
-    assert Permutations(8, 4, True, 0).epoch(2**40 + 3, 1).indices.tolist() == [0, 3, 6, 1, 7, 5, 2, 4]
+    assert Permutations(8, 4, True, 0).epoch(2**40 + 3, 1).indices.tolist() == [
+        0,
+        3,
+        6,
+        1,
+        7,
+        5,
+        2,
+        4,
+    ]

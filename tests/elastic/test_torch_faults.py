@@ -72,13 +72,17 @@ def test_a_preempted_job_resumes_and_its_checkpoint_is_a_state_dict(job):
             os.kill(os.getpid(), signal.SIGTERM)
 
     saved = job.folder / "saved"
-    assert [e.code for e in job.start(lambda: train(reach, checkpoints=saved), 2).outcomes()] == [143] * 2
+    assert [e.code for e in job.start(lambda: train(reach, checkpoints=saved), 2).outcomes()] == [
+        143
+    ] * 2
     (file,) = saved.glob("step-000000007-*.safetensors")
     assert not parts()[0].load_state_dict(load_file(file), strict=False).missing_keys
     check(*the_same(job.run(lambda: train(stateful=parts(seed=1), checkpoints=saved), 3)))
 
 
 def test_a_checkpoint_of_version_1_resumes(job):
-    shutil.copytree(ROOT / "tests" / "data" / "checkpoints_v1" / "torch", saved := job.folder / "saved")
+    shutil.copytree(
+        ROOT / "tests" / "data" / "checkpoints_v1" / "torch", saved := job.folder / "saved"
+    )
     # Another seed would learn other weights, unless the checkpoint replaced all of it.
     check(*the_same(job.run(lambda: train(stateful=parts(seed=1), checkpoints=saved), 1)))

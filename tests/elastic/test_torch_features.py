@@ -23,7 +23,7 @@ class Alone:
     no_sync = staticmethod(contextlib.nullcontext)
 
     def batches(self, loader, epochs):
-        for self.step, batch in enumerate(each for _ in range(epochs) for each in loader):  # noqa: B020
+        for self.step, batch in enumerate(each for _ in range(epochs) for each in loader):
             yield batch
 
     def weigh(self, n):
@@ -168,7 +168,9 @@ def test_gradients_keep_their_layout_their_sparsity_and_their_memory(team):
         assert convolution.weight.grad.stride() == convolution.weight.stride()
         assert torch.equal(model.flat, convolution.bias.grad)
         first = elastic.step % 4 * BATCH
-        assert table.weight.grad.coalesce().indices().tolist() == [list(range(SAMPLES)[first:][:BATCH])]
+        assert table.weight.grad.coalesce().indices().tolist() == [
+            list(range(SAMPLES)[first:][:BATCH])
+        ]
         optimizer.step()
 
     compare(team, make, body)
@@ -240,7 +242,9 @@ def test_what_cannot_be_shared_out_gets_an_error_that_says_why(team):
         refused = {
             "IterableDataset": DataLoader(Stream()),
             "batch_size=None": DataLoader(data, None),
-            "DistributedSampler": DataLoader(data, sampler=torch.utils.data.DistributedSampler(data, 2, 0)),
+            "DistributedSampler": DataLoader(
+                data, sampler=torch.utils.data.DistributedSampler(data, 2, 0)
+            ),
             "not list": [],
             "must give integers": DataLoader({"a": 1}, sampler=["a"]),
         }
@@ -248,7 +252,7 @@ def test_what_cannot_be_shared_out_gets_an_error_that_says_why(team):
             for cause, loader in refused.items():
                 with pytest.raises(TypeError, match=cause):
                     next(elastic.batches(loader))
-        with pytest.raises(ValueError, match="model.weight is lazy"):
+        with pytest.raises(ValueError, match="weight is lazy"):
             ringfold.torch.Elastic(nn.LazyLinear(1), group=group)
         with pytest.raises(TypeError, match="int cannot be changed in place"):
             ringfold.torch.Elastic(nn.Linear(1, 1), 3, group=group)

@@ -26,7 +26,9 @@ def texts():
     return [{"input_ids": row, "labels": label} for row, label in zip(rows, labels, strict=True)]
 
 
-def train(reach=lambda trainer, point: None, is_stock=False, resume=None, options=None, **arguments):
+def train(
+    reach=lambda trainer, point: None, is_stock=False, resume=None, options=None, **arguments
+):
     import torch
     import transformers
 
@@ -72,7 +74,15 @@ def train(reach=lambda trainer, point: None, is_stock=False, resume=None, option
         **options or {},
     )
     trainer.train(resume)
-    keys = "step", "epoch", "loss", "eval_loss", "learning_rate", "num_input_tokens_seen", "total_flos"
+    keys = (
+        "step",
+        "epoch",
+        "loss",
+        "eval_loss",
+        "learning_rate",
+        "num_input_tokens_seen",
+        "total_flos",
+    )
     history = [{k: v for k, v in each.items() if k in keys} for each in trainer.state.log_history]
     return [each.detach().numpy() for each in model.parameters()], history
 
@@ -113,14 +123,31 @@ def test_it_resumes_from_its_own_checkpoints_and_from_the_stock_trainers(job):
         if (trainer.state.global_step, point) == (3, "begin"):
             os.kill(os.getpid(), signal.SIGTERM)
 
-    (stock,) = job.run(lambda: train(is_stock=True, save_strategy="steps", save_steps=1, eval_strategy="steps", eval_steps=1), 1)
+    (stock,) = job.run(
+        lambda: train(
+            is_stock=True, save_strategy="steps", save_steps=1, eval_strategy="steps", eval_steps=1
+        ),
+        1,
+    )
     resume = str(job.folder / "stock" / "checkpoint-4")
-    resumed = job.run(lambda: train(resume=resume, load_best_model_at_end=True, save_strategy="steps", save_steps=1, eval_strategy="steps", eval_steps=1), 2)
+    resumed = job.run(
+        lambda: train(
+            resume=resume,
+            load_best_model_at_end=True,
+            save_strategy="steps",
+            save_steps=1,
+            eval_strategy="steps",
+            eval_steps=1,
+        ),
+        2,
+    )
     assert_close(the_same(resumed)[0], stock[0])
 
     (stock,) = job.run(lambda: train(is_stock=True), 1)
     options = {"checkpoints": job.folder / "saved"}
-    assert [e.code for e in job.start(lambda: train(preempt, options=options), 2).outcomes()] == [143] * 2
+    assert [e.code for e in job.start(lambda: train(preempt, options=options), 2).outcomes()] == [
+        143
+    ] * 2
     for _ in range(2):  # The second finds it finished.
         weights, history = the_same(job.run(lambda: train(options=options), 3))
         assert_close((weights, history[: len(stock[1])]), stock)

@@ -40,7 +40,9 @@ _job_numbers = itertools.count()
 def _nursery(imports):
     """Forked from a process that has only imported these, a worker starts in milliseconds."""
     server = multiprocessing.forkserver.ForkServer()
-    server.set_forkserver_preload(["ringfold.fold.table", "hypothesis", "pytest", __name__, *imports])
+    server.set_forkserver_preload(
+        ["ringfold.fold.table", "hypothesis", "pytest", __name__, *imports]
+    )
     return server
 
 
@@ -115,7 +117,9 @@ class Worker:
         arguments = (theirs, env or {}, namespace)
         self.process = _processes.Process(target=_serve, args=arguments)
         with mock.patch.object(
-            multiprocessing.forkserver, "connect_to_new_process", _nursery(imports).connect_to_new_process
+            multiprocessing.forkserver,
+            "connect_to_new_process",
+            _nursery(imports).connect_to_new_process,
         ):
             self.process.start()
         theirs.close()

@@ -203,3 +203,12 @@ def test_the_checker_finds_a_planted_flaw(plant, flaw):
         plant(lane)
     with pytest.raises(Flaw, match=flaw):
         check(schedules, [reduced(4, 12)] * 4)
+
+
+@pytest.mark.parametrize("size", range(3, 8))
+def test_each_holder_sends_one_stripe_of_the_state_and_every_joiner_gets_all(size):
+    for holders in range(2, min(size, 5)):
+        sources, receivers, length = range(holders), range(holders, size), 2 * holders
+        schedules = [direct.stripes(each, length, sources, receivers) for each in layouts(size)]
+        whole = {(0, i): Term(0, i, frozenset([i // 2])) for i in range(length)}
+        check(schedules, [{}] * holders + [whole] * len(receivers), length * len(receivers))

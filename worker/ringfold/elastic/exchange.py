@@ -61,7 +61,7 @@ class Exchange:
         """A plain one. Its caller does the scaling."""
         return self._start(self._mean, x, name)
 
-    def start_union(self, flags: Array, name: str) -> Pending:
+    def start_union(self, flags: Any, name: str) -> Pending:
         return self._start((StepReduce, "or"), flags, name)
 
     def start_broadcast(self, x: Any, name: str) -> Pending:

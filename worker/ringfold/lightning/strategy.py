@@ -47,7 +47,7 @@ class ElasticStrategy(ParallelStrategy):
     @property
     def root_device(self) -> torch.device:
         assert self.parallel_devices is not None
-        return self.parallel_devices[0]
+        return torch.device(self.parallel_devices[0])
 
     @property
     def global_rank(self) -> int:
@@ -78,7 +78,9 @@ class ElasticStrategy(ParallelStrategy):
         if self._trainer.state.fn != "fit":
             return
         if self._trainer.reload_dataloaders_every_n_epochs:
-            raise ValueError("ElasticStrategy keeps one loader: drop reload_dataloaders_every_n_epochs")
+            raise ValueError(
+                "ElasticStrategy keeps one loader: drop reload_dataloaders_every_n_epochs"
+            )
         loggers = self._trainer.loggers
         self._unversioned = [each for each in loggers if getattr(each, "_version", 0) is None]
         self._group = self._options.attach(self._held)
@@ -103,12 +105,19 @@ class ElasticStrategy(ParallelStrategy):
         schedulers = [config.scheduler for config in self.lr_scheduler_configs]
         stateful = [*self.optimizers, *schedulers, self._progress]
         self._elastic = elastic = Hosted(
-            trainer.lightning_module, stateful, self._group, self._options, self._position, self._take_rank
+            trainer.lightning_module,
+            stateful,
+            self._group,
+            self._options,
+            self._position,
+            self._take_rank,
         )
         self._held.enter_context(elastic)
         epochs = _ENDLESS if trainer.max_epochs == -1 else trainer.max_epochs
         self._batches = elastic.batches(loader.given, epochs=epochs)
-        self._progress.move_to(elastic.position(trainer.num_training_batches), has_epoch_begun=False)
+        self._progress.move_to(
+            elastic.position(trainer.num_training_batches), has_epoch_begun=False
+        )
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         self._is_in_training_step = True
@@ -218,7 +227,7 @@ class ElasticStrategy(ParallelStrategy):
 
     def _close(self, error: BaseException | None) -> None:
         self._running = self._elastic = self._batches = None
-        self._held.__exit__(error and type(error), error, None)
+        self._held.__exit__(None if error is None else type(error), error, None)
 
 
 class _SharedLoader:

@@ -38,5 +38,7 @@ class Roles:
 def _is_reporter(callback: Any) -> bool:
     """These set themselves up once, and only on the main process. So they wait until this is it."""
     modules = [kind.__module__ for kind in type(callback).__mro__]
-    reports = any(name.startswith(("transformers.integrations", "transformers.utils")) for name in modules)
+    reports = any(
+        name.startswith(("transformers.integrations", "transformers.utils")) for name in modules
+    )
     return reports or isinstance(callback, ProgressCallback)

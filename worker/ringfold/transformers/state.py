@@ -6,7 +6,12 @@ from typing import Any
 from transformers.trainer_callback import ExportableState
 
 _OWN_FIELDS = ("is_local_process_zero", "is_world_process_zero", "stateful_callbacks")
-_COUNTERS = ("_total_loss_scalar", "_globalstep_last_logged", "_initial_global_step", "current_flos")
+_COUNTERS = (
+    "_total_loss_scalar",
+    "_globalstep_last_logged",
+    "_initial_global_step",
+    "current_flos",
+)
 
 
 class TrainerProgress:

@@ -1,6 +1,7 @@
 """`ringfold.transformers.Trainer`. Hugging Face's own loop runs, as it would in one process."""
 
 import contextlib
+import functools
 import itertools
 import os
 from collections.abc import Iterator
@@ -39,6 +40,9 @@ class Trainer(transformers.Trainer):
     ) -> None:
         self._options = Options(group, checkpoints, checkpoint_every, compress)
         self._elastic: HostedAhead | None = None
+        self._epoch = 0
+        self._resumed_from: str | None = None
+        self._batches: Iterator[Any] = iter(())
         super().__init__(*args, **kwargs)
         if self.args.world_size > 1 or self.args.n_gpu > 1 or self.is_deepspeed_enabled:
             raise ValueError(
@@ -54,10 +58,13 @@ class Trainer(transformers.Trainer):
             self._group = self._options.attach(self._held)
             self._roles = self._held.enter_context(contextlib.closing(Roles(self)))
             self._roles.take_rank(rank_in(self._group))
+            # Wrapped and not overridden, since a subclass's own must be averaged too.
+            vars(self)["training_step"] = functools.partial(self._run_batch, self.training_step)
             try:
                 return super()._inner_training_loop(*args, **kwargs)
             finally:
                 self._elastic = None
+                del vars(self)["training_step"]
 
     def _run_epoch(self, **given: Any) -> None:
         """The run decides which epoch this is, since a joiner's own loop starts from the first."""
@@ -105,7 +112,7 @@ class Trainer(transformers.Trainer):
     def get_batch_samples(
         self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device
     ) -> tuple[list[Any], None]:
-        """Each batch gets a count of tokens of its own, so that its loss is a mean over this share."""
+        """Each batch gets its own count of tokens, so that its loss is a mean over this share."""
         assert self._elastic is not None
         batches = list(itertools.islice(epoch_iterator, num_batches))
         shares = self._elastic.shares_of_step
@@ -123,13 +130,13 @@ class Trainer(transformers.Trainer):
         self._runs = iter(runs)
         return batches, None
 
-    def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
+    def _run_batch(self, training_step: Any, model: Any, inputs: Any, _: None) -> Any:
         """Returns the loss of the whole batch, so that any worker can log it."""
-        if (elastic := self._elastic) is None:
-            return super().training_step(model, inputs, num_items_in_batch)
+        elastic = self._elastic
+        assert elastic is not None
         share, weights, tokens = next(self._runs)
         with elastic.running(share, weights):
-            loss = super().training_step(model, inputs, tokens)
+            loss = training_step(model, inputs, tokens)
         self._is_standing_in = share.is_empty
         own_operations = float(self.floating_point_ops(inputs))
         part = float(loss) * weights.own if weights.own else 0.0
@@ -156,7 +163,8 @@ class Trainer(transformers.Trainer):
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         save = super()._save_checkpoint
         if self._elastic is None:
-            return save(model, trial)
+            save(model, trial)
+            return
         self.store_flos()
         self._elastic.by_first(lambda: save(model, trial))
         name = f"{PREFIX_CHECKPOINT_DIR}-{self.state.best_global_step}"

@@ -5,7 +5,7 @@ import itertools
 import operator
 import random
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -19,9 +19,9 @@ class LoaderOrder:
 
     def __init__(self, loader: DataLoader[Any]) -> None:
         _check(loader)
-        self._batch_sampler: Any = loader.batch_sampler
+        self._batch_sampler = cast(Any, loader.batch_sampler)
         inner = getattr(self._batch_sampler, "sampler", None)
-        self._samplers = [self._batch_sampler, inner]
+        self._samplers: list[Any] = [self._batch_sampler, inner]
         if isinstance(inner, DistributedSampler) and inner.num_replicas > 1:
             raise TypeError("Elastic shares each batch out itself: drop the DistributedSampler")
         try:
@@ -45,7 +45,9 @@ class LoaderOrder:
             if hasattr(sampler, "set_epoch"):
                 sampler.set_epoch(number)
         with self._seeded(int(np.random.SeedSequence([seed, number]).generate_state(1)[0])):
-            batches = [list(each) for each in itertools.islice(self._batch_sampler, self.batches + 1)]
+            batches = [
+                list(each) for each in itertools.islice(self._batch_sampler, self.batches + 1)
+            ]
         if len(batches) != self.batches or not all(batches):
             raise ValueError(
                 f"the loader's sampler must give {self.batches} batches in every epoch, as its "

@@ -40,12 +40,16 @@ class Elastic(BaseElastic):
     ) -> None:
         if not isinstance(model, nn.Module):
             raise TypeError(f"the model must be a torch.nn.Module, not {type(model).__name__}")
-        modules = [m for each in (model, *stateful) if isinstance(each, nn.Module) for m in each.modules()]
+        modules = [
+            m for each in (model, *stateful) if isinstance(each, nn.Module) for m in each.modules()
+        ]
         sharding.check_wrappers(modules)
         sharding.reshard(modules)
         state = TrainingState(model, stateful)
         options = group, checkpoints, checkpoint_every, compress
-        super().__init__(state, sharding.split_of(modules), lambda: sharding.replica_of(model), *options)
+        super().__init__(
+            state, sharding.split_of(modules), lambda: sharding.replica_of(model), *options
+        )
         state.buffers.exchange = self._steps.exchange
         self._reducer = Reducer(self._steps, state.slots, state.buffers)
         self._held.callback(self._reducer.close)
@@ -56,7 +60,7 @@ class Elastic(BaseElastic):
         return self._batches(loader, LoaderOrder(loader), checked_count("epochs", epochs, 0))
 
     def weigh(self, n: float) -> None:
-        """Before `backward`, on every worker: this loss is a mean over `n` things, such as tokens."""
+        """On every worker, before `backward`: this loss is a mean over `n` things, like tokens."""
         weight = checked_weight(n)
         if self._share is None:
             raise RuntimeError("weigh belongs inside the loop over batches() or shares()")

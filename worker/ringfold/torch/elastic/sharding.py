@@ -29,7 +29,8 @@ def check_wrappers(modules: Sequence[nn.Module]) -> None:
 
 def replica_of(model: nn.Module) -> Replica | None:
     """The workers of the largest mesh that its parameters lie on."""
-    meshes = [p.device_mesh for p in model.parameters() if is_dtensor(p)]
+    sharded: list[Any] = list(filter(is_dtensor, model.parameters()))
+    meshes = [parameter.device_mesh for parameter in sharded]
     mesh = max(meshes, key=lambda each: each.size(), default=None)
     if mesh is None or mesh.size() == 1:
         return None
@@ -43,7 +44,9 @@ def split_of(modules: Sequence[nn.Module]) -> Split:
     """FSDP's workers divide their replica's share. Tensor-parallel ones all take the same."""
     has_batch_norm = any(isinstance(each, nn.modules.batchnorm._BatchNorm) for each in modules)
     least = _LEAST_FOR_BATCH_NORM if has_batch_norm else 1
-    groups = (group for unit in _units(modules) for group in unit._get_fsdp_state()._fsdp_param_groups)
+    groups = (
+        group for unit in _units(modules) for group in unit._get_fsdp_state()._fsdp_param_groups
+    )
     meshes = [group.mesh_info.mesh for group in groups]
     mesh = max(meshes, key=lambda each: each.size(), default=None)
     return Split(least=least) if mesh is None else Split(*_place_in(mesh), least)

@@ -107,6 +107,10 @@ def _slots(given: Sequence[Any], tables: set[int]) -> list[Slot]:
             if nn.parameter.is_lazy(tensor):
                 raise ValueError(f"{path} is lazy: run one forward pass before you make an Elastic")
             is_trained = isinstance(tensor, nn.Parameter) or tensor.requires_grad
-            if is_trained and tensor.is_leaf and (tensor.is_floating_point() or tensor.is_complex()):
+            if (
+                is_trained
+                and tensor.is_leaf
+                and (tensor.is_floating_point() or tensor.is_complex())
+            ):
                 found.setdefault(id(tensor), Slot(path, tensor, id(tensor) in tables))
     return list(found.values())
