@@ -59,12 +59,12 @@ class Trainer(transformers.Trainer):
             self._roles = self._held.enter_context(contextlib.closing(Roles(self)))
             self._roles.take_rank(rank_in(self._group))
             # Wrapped and not overridden, since a subclass's own must be averaged too.
-            vars(self)["training_step"] = functools.partial(self._run_batch, self.training_step)
+            self.training_step: Any = functools.partial(self._run_batch, self.training_step)
             try:
                 return super()._inner_training_loop(*args, **kwargs)
             finally:
                 self._elastic = None
-                del vars(self)["training_step"]
+                del self.training_step
 
     def _run_epoch(self, **given: Any) -> None:
         """The run decides which epoch this is, since a joiner's own loop starts from the first."""
