@@ -18,7 +18,7 @@ demo: $(VENV)/.has-examples
 	$(BIN)/ringfold run -n 4 --restarts 1 examples/elastic_digits.py --kill-at 100
 
 test: $(VENV)/.has-test
-	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest -n 3 --dist loadgroup $(ARGS)
 
 lint: $(VENV)/.has-test
 	$(BIN)/ruff check
@@ -66,7 +66,7 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.has-%: pyproject.toml $(NATIVE) | $(BIN)/python
-	$(BIN)/pip install --quiet --editable '.[$*]'
+	$(BIN)/pip install --quiet --no-compile --editable '.[$*]'
 	touch $@
 
 include tests/targets.mk

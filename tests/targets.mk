@@ -62,7 +62,7 @@ test-versions: test-oldest test-newest
 
 test-oldest test-newest: test-%: build/%/.has-pump
 	build/$*/bin/pip list | grep -E '^(jax|grpcio|protobuf) '
-	build/$*/bin/pytest -n 2 --dist loadfile $(ARGS)
+	build/$*/bin/pytest -n 3 --dist loadgroup $(ARGS)
 
 # Several gigabytes, since the newest torch on PyPI is a CUDA build.
 test-newest-torch: build/torch/.has-pump

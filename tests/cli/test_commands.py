@@ -4,6 +4,7 @@ import socket
 import pytest
 
 from ringfold import Topology
+from tests.support import slow
 from tests.support.commands import assert_one_line_refusal, ringfold
 
 
@@ -17,7 +18,7 @@ def test_topology_show_gives_the_mesh_and_the_tour(tmp_path):
     assert "4 x 4 x 1 x 1" in ringfold("topology", "show", "v5e-16").stdout
 
 
-@pytest.mark.parametrize("collective", ["all_reduce", "reduce_scatter", "all_to_all"])
+@pytest.mark.parametrize("collective", ["all_reduce", *map(slow, ("reduce_scatter", "all_to_all"))])
 def test_bench_checks_and_times_each_size(collective):
     options = ["--collective", collective, "--min-bytes", "3K", "--max-bytes", "48K", "--json"]
     rows = json.loads(ringfold("bench", "-n", 3, *options).stdout)

@@ -140,6 +140,7 @@ def test_a_failure_that_is_noticed_after_the_runs_end_spares_the_survivors(scrip
     assert (finished.returncode, finished.stdout.count("saved")) == (0, 2)
 
 
+@pytest.mark.slow
 def test_a_dead_worker_is_replaced(script):
     path = script(ELASTIC.format(size=3))
     finished = ringfold("run", "-n", 3, "--min-workers", 2, "--restarts", 1, path)
@@ -165,6 +166,7 @@ def test_a_replacement_for_a_job_that_has_crashed_holds_nothing_up(script):
     assert ringfold("run", "-n", 2, "--min-workers", 1, "--restarts", 1, path).returncode == 9
 
 
+@pytest.mark.slow
 def test_an_evicted_worker_that_hangs_is_stopped_once_the_job_has_finished(script):
     path = script("""
         with ringfold.attach(timeout=4) as group:
@@ -174,6 +176,7 @@ def test_an_evicted_worker_that_hangs_is_stopped_once_the_job_has_finished(scrip
     assert ringfold("run", "-n", 2, "--min-workers", 1, path).returncode == 0
 
 
+@pytest.mark.slow
 def test_a_loss_spares_a_job_that_names_itself_on_a_shared_coordinator(cluster, script):
     path = script(f"""
         with ringfold.attach(job={cluster.new_job()!r}) as group:
@@ -187,6 +190,7 @@ def test_a_loss_spares_a_job_that_names_itself_on_a_shared_coordinator(cluster, 
     assert (finished.returncode, finished.stdout) == (0, "[0] 1\n")
 
 
+@pytest.mark.slow
 def test_another_launchers_workers_count_towards_min_workers(cluster, script):
     def join(group):
         while group.sync(0) is not None and len(group.members) != 2:

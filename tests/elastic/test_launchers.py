@@ -36,6 +36,7 @@ print(f"finished {model.weight.to_local().item()}\\n", end="")
 
 
 @pytest.mark.skipif(not beside_python("mpirun").exists(), reason="needs Open MPI")
+@pytest.mark.slow
 def test_mpirun(cluster):
     launch = [beside_python("mpirun"), "--allow-run-as-root", "--oversubscribe"]
     launch += ["--host", "127.0.0.1:2", "-n", 2]

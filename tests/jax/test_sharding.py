@@ -13,6 +13,7 @@ import ringfold.jax as rj
 from ringfold import MismatchError, RingfoldError
 from ringfold.jax import placement
 from tests.jax.programs import COUNTERPARTS, TRANSFORMATIONS, choose_way, with_devices
+from tests.support import slow
 
 SIZE, AXES = 3, ("a", "b")
 # Axis 0 has a row for each worker, as all_to_all needs, or else also divides among the devices.
@@ -20,7 +21,7 @@ PARTITIONS = [(), (None, "a"), (None, AXES), (None, "b", "a"), ("a",), (AXES,), 
 MODES = ["auto", "explicit", "shard_map", "shard_map without check_vma"]
 
 
-@pytest.fixture(scope="module", params=["in place", "through host memory"])
+@pytest.fixture(scope="module", params=["in place", slow("through host memory")])
 def team(request, lasting_cluster):
     def split_small_leaves(_):
         placement._SMALLEST_SPLIT_BYTES = 256

@@ -16,12 +16,13 @@ import ringfold.jax as rj
 from ringfold import MembershipChangedError, MismatchError
 from ringfold.jax import compat
 from tests.jax.programs import COUNTERPARTS, TRANSFORMATIONS, choose_way, with_devices
+from tests.support import slow
 
 SIZE, COLUMNS = 3, 50_000
 DEVICES = with_devices(SIZE)
 
 
-@pytest.fixture(scope="module", params=["in place", "on one core", "through host memory"])
+@pytest.fixture(scope="module", params=["in place", slow("on one core"), "through host memory"])
 def team(request, lasting_cluster):
     team = lasting_cluster.team(SIZE, env=DEVICES)
     team.run(choose_way, request.param)

@@ -342,6 +342,7 @@ def test_rank_zeros_coordinator_serves_other_hosts(cluster):
         assert started.results() == [10, 10]
 
 
+@pytest.mark.slow
 def test_a_forking_data_loader_makes_no_noise(cluster):
     code = """
 import ringfold, torch
