@@ -275,6 +275,27 @@ def test_its_own_sigterm_lets_the_workers_save_and_replaces_none(script, tmp_pat
     assert len(list(tmp_path.glob("*.safetensors"))) == 1
 
 
+@pytest.mark.slow
+def test_a_job_that_is_preempted_one_worker_after_another_resumes(script, tmp_path):
+    """The second leaves while the first one's replacement has attached, but not yet joined."""
+    path = script(f"""
+        name, attached = os.environ["RINGFOLD_NAME"], {str(tmp_path / "attached")!r}
+        with ringfold.Elastic(0, checkpoints={str(tmp_path)!r}) as elastic:
+            if name == "worker-0.1":
+                os.mkdir(attached)
+                time.sleep(2)
+            for _ in elastic.shares(10, 1):
+                while (name, elastic.step) == ("worker-1", 6) and not os.path.exists(attached):
+                    time.sleep(0.01)
+                if (name, elastic.step) in (("worker-0", 3), ("worker-1", 6)):
+                    os.kill(os.getpid(), signal.SIGTERM)
+                elastic.state += elastic.mean(1.0)
+        print("finished", elastic.state)
+    """)
+    finished = ringfold("run", "-n", 2, path)
+    assert (finished.returncode, finished.stdout.count("finished 10.0")) == (0, 2), finished.stderr
+
+
 def test_a_command_that_always_exits_143_is_not_replaced_for_ever():
     finished = ringfold("run", "-n", 1, "--min-workers", 1, "sh", "-c", "exit 143")
     assert (finished.returncode, finished.stderr.count("replacement")) == (143, 5)

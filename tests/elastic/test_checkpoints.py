@@ -128,6 +128,22 @@ def test_a_checkpoint_of_version_1_resumes_but_only_on_its_own_terms(job):
     assert first == 3 and list(map(len, check(*result)[2:4])) == [5, 13]
 
 
+@pytest.mark.parametrize("step", [1, 5])
+def test_code_before_and_between_loops_counts_once_in_a_resumed_job(job, step):
+    def work(preempt=lambda elastic: None):
+        with ringfold.Elastic(np.array([0.0, 1.0]), checkpoints=folder() / "saved") as elastic:
+            first = elastic.step
+            for _ in range(elastic.epoch, 3):
+                elastic.state[1] /= 2
+                for _ in elastic.shares(4, 1):
+                    preempt(elastic)
+                    elastic.state[0] += elastic.state[1]
+            return first, elastic.state.tolist()
+
+    assert job.start(lambda: work(preempt_at(step)), 1).outcomes()[0].code == 143
+    assert job.run(work, 2) == [(step + 1, [3.5, 0.125])] * 2
+
+
 def test_a_later_version_is_refused_by_name(tmp_path, monkeypatch):
     with monkeypatch.context() as later:
         later.setattr(checkpoint_files, "VERSION", 2)

@@ -24,6 +24,8 @@ def fit(reach=lambda trainer, point: None, is_stock=False, resume=None, options=
     from ringfold.lightning import ElasticStrategy
     from tests.elastic.classifier import BATCH, EPOCHS, SAMPLES, Model
 
+    plateau, saving = arguments.pop("plateau", False), arguments.pop("saving", {})
+
     class Module(lightning.LightningModule):
         def __init__(self):
             super().__init__()
@@ -33,6 +35,7 @@ def fit(reach=lambda trainer, point: None, is_stock=False, resume=None, options=
             reach(self.trainer, "training")
             self.log("loss", loss := self.model(rows), sync_dist=True, batch_size=len(rows))
             self.log("batch", float(number))
+            self.log("own", float(self.current_epoch * (-1) ** self.global_rank), logger=False)
             return loss
 
         def validation_step(self, rows, _):
@@ -43,6 +46,9 @@ def fit(reach=lambda trainer, point: None, is_stock=False, resume=None, options=
 
         def configure_optimizers(self):
             optimizer = torch.optim.AdamW(self.model.layers.parameters(), 0.05)
+            if plateau:
+                scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=0)
+                return [optimizer], [{"scheduler": scheduler, "monitor": "own"}]
             return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)]
 
     torch.manual_seed(0)
@@ -54,7 +60,7 @@ def fit(reach=lambda trainer, point: None, is_stock=False, resume=None, options=
         log_every_n_steps=1,
         gradient_clip_val=0.5,
         callbacks=[
-            callbacks.ModelCheckpoint(monitor="val", save_top_k=-1),
+            callbacks.ModelCheckpoint(monitor="val", save_top_k=-1, **saving),
             callbacks.EarlyStopping("val"),
         ],
         **arguments,
@@ -96,6 +102,17 @@ def test_a_joiner_takes_up_the_epoch_the_batch_and_the_schedule(job, step):
     (stock,) = job.run(lambda: fit(is_stock=True), 1)
     team = Team([*job.start(lambda: fit(reach), 1), job.joiner(fit, "late")])
     assert_close(the_same(team.results()), stock)
+
+
+def test_a_joiner_votes_on_checkpoints_and_schedules_as_the_others_do(job):
+    def work():
+        def reach(trainer, point):
+            if (trainer.global_step, point) == (3, "training"):
+                admit(trainer.strategy._elastic, "late")
+
+        return fit(reach, plateau=True, saving={"every_n_train_steps": 1})
+
+    assert the_same(Team([*job.start(work, 2), job.joiner(work, "late")]).results())[1] == STEPS
 
 
 def test_logging_validation_and_saving_outlive_rank_0(job):

@@ -137,6 +137,21 @@ def test_a_joiner_gets_the_kinds_of_leaves_that_training_made_and_skips_finished
     assert "Array([44., 44.]" in shown and "weak_type=True" in shown and (step, epoch) == (8, 2)
 
 
+def test_a_joiner_that_calls_the_group_between_finished_loops_fails_alone(job):
+    def work():
+        with ringfold.Elastic(0) as elastic:
+            for _ in range(2):
+                for _ in elastic.shares(3, 1):
+                    if elastic.step == 4:
+                        admit(elastic, "late")
+                elastic.group.barrier()
+        return elastic.step
+
+    team = job.start(work, 2)
+    error = job.joiner(work, "late").outcome()
+    assert "use elastic.mean" in str(error) and team.results() == [6, 6]
+
+
 def test_founders_must_agree_on_the_loop_and_a_joiner_that_differs_is_the_only_one_to_fail(job):
     def loop(batch_size):
         with ringfold.Elastic(initial_state()) as elastic:

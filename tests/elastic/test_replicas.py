@@ -60,6 +60,23 @@ def test_calls_run_among_counterparts_and_a_replica_goes_and_joins_whole(cluster
         attach_replica(cluster, job, "d", size=3).results()
 
 
+def test_shards_on_private_disks_are_pruned_and_a_replicas_workers_draw_alike(job):
+    def work():
+        replica = Replica("only", int(me()[-1]), 2)
+        with (
+            ringfold.attach(replica=replica) as group,
+            ringfold.Elastic(
+                0, group=group, checkpoints=folder() / me(), checkpoint_every=0
+            ) as elastic,
+        ):
+            for _ in elastic.shares(9, 1):
+                elastic._steps._checkpoints._await_writer()
+            return elastic._steps.stream
+
+    the_same(replicas(job, work, 1)[0].results())
+    assert len(list(job.folder.glob("r0-1/*.safetensors"))) == 4  # The last is not yet known whole.
+
+
 def replicas(job, work, founders, joiners=0):
     """Workers are named by replica and index, such as r0-1."""
     job.start(None, 0)

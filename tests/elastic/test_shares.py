@@ -45,6 +45,13 @@ def test_every_sample_is_used_once_an_epoch_or_still_owed(samples, batch_size, e
     assert_all_used(batches, progress.owed, samples, epochs, batch_size)
 
 
+def test_owed_samples_wait_for_the_next_loop_over_their_data():
+    training, validation = (Permutations(samples, 4, True, 0).terms for samples in (9, 5))
+    progress = owing(Progress().in_next_loop(0, training), [np.array([7, 8])])
+    between = Progress.decode(progress.in_next_loop(1, validation).encode())
+    assert (between.owed, between.in_next_loop(2, training).owed) == ((), (7, 8))
+
+
 def test_the_order_never_changes_since_checkpoints_rely_on_it():
     assert Permutations(8, 4, True, 0).epoch(2**40 + 3, 1).indices.tolist() == [
         0,

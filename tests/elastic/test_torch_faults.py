@@ -8,6 +8,7 @@ import time
 
 import pytest
 
+import ringfold
 from tests.support import ROOT
 from tests.support.cluster import TORCH, Team, wait_until
 from tests.support.commands import is_running
@@ -62,6 +63,29 @@ def test_a_loaders_processes_follow_the_members_outlive_a_notice_and_then_end(jo
     check(*the_same(Team([team[2], late]).results()))
     assert team[1].outcome().code == 143
     wait_until(lambda: not any(map(is_running, (job.folder / "pids").read_text().split())), 5)
+
+
+def test_a_joiner_learns_what_has_been_frozen_thawed_and_added_to_the_optimizer(job):
+    def work():
+        model = parts()[0]
+        first, _, second, _, _ = model.layers
+        second.requires_grad_(False)
+        optimizer = torch.optim.AdamW(first.parameters())
+        with ringfold.torch.Elastic(model, optimizer) as elastic:
+            for rows in elastic.shares(24, 4):
+                if elastic.step == 1:
+                    first.requires_grad_(False)
+                    optimizer.add_param_group(
+                        {"params": second.requires_grad_().parameters(), "lr": 1}
+                    )
+                if elastic.step == 2:
+                    admit(elastic, "late")
+                model.zero_grad(set_to_none=False)
+                model(torch.from_numpy(rows)).backward()
+                optimizer.step()
+        return [each.detach().numpy() for each in model.parameters()]
+
+    the_same(Team([*job.start(work, 1), job.joiner(work, "late")]).results())
 
 
 def test_a_preempted_job_resumes_and_its_checkpoint_is_a_state_dict(job):

@@ -233,6 +233,21 @@ def test_a_worker_loads_only_its_share_and_draws_no_random_number(team):
     assert len(set(first)) == len(set(second)) == len(second) == 18 and first != second
 
 
+def test_what_would_make_the_workers_diverge_is_an_error(team):
+    def attempt(group):
+        model = mlp()
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        with ringfold.torch.Elastic(model, optimizer, group=group) as elastic:
+            with pytest.raises(ringfold.MismatchError, match="learning rates differ before step 1"):
+                for _ in elastic.shares(2, 1):
+                    optimizer.param_groups[0]["lr"] = group.rank
+            model[2] = nn.Linear(8, 1)
+            with pytest.raises(ValueError, match="weight was made after the Elastic"):
+                next(elastic.shares(2, 1))
+
+    team.run(attempt)
+
+
 def test_what_cannot_be_shared_out_gets_an_error_that_says_why(team):
     class Stream(torch.utils.data.IterableDataset):
         __iter__ = iter

@@ -60,11 +60,11 @@ class BaseElastic:
     @property
     def step(self) -> int:
         """How many steps have finished. A joiner learns that when its loop begins."""
-        return self._steps.progress.step
+        return self._steps.run_progress.step
 
     @property
     def epoch(self) -> int:
-        """That of the batch in hand. Outside a loop, how many have finished."""
+        """That of the batch in hand. Outside a loop, how many this script's loops have finished."""
         return self._steps.progress.epoch if self._share is None else self._share.epoch
 
     def shares(

@@ -51,6 +51,9 @@ class Checkpoints:
         self._shard, self._shards = shard, shards
         self._writer: threading.Thread | None = None
         self._is_locked = False
+        self.written_step = 0
+        """That of the last one that this worker wrote."""
+        self._whole_steps: tuple[int, ...] = ()
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             self._lock_file = os.open(self.folder / f".lock-{shard}", os.O_RDWR | os.O_CREAT, 0o666)
@@ -110,6 +113,10 @@ class Checkpoints:
         finally:
             self._unlock()
 
+    def note_whole(self, step: int) -> None:
+        """Every shard of that step is on some worker's disk."""
+        self._whole_steps = tuple(sorted({*self._whole_steps, step})[-_KEPT:])
+
     def close(self) -> None:
         self._await_writer()
         os.close(self._lock_file)
@@ -125,6 +132,7 @@ class Checkpoints:
             checkpoint_files.write(aside / "file", self._lines, manifest, arrays)
             (aside / "file").rename(path)
             checkpoint_files.flush(self.folder)
+            self.written_step = key.step
             self._prune(key.run)
         except OSError as error:
             logger.error("the checkpoint %s was not written: %s", path, error)
@@ -132,9 +140,10 @@ class Checkpoints:
             shutil.rmtree(aside, ignore_errors=True)
 
     def _prune(self, run: int) -> None:
-        """Only this run's go, and only those older than a few of which every shard is here."""
+        """Only this run's go, and only those older than a few of which every shard exists."""
         shards = collections.Counter(key for key, _, _ in self._listing() if key.run == run)
-        whole = sorted(key for key, count in shards.items() if count == self._shards)
+        here = {key for key, count in shards.items() if count == self._shards}
+        whole = sorted(here.union(Key(step, run) for step in self._whole_steps))
         for key in shards if len(whole) >= _KEPT else ():
             if key < whole[-_KEPT]:
                 self.path(key).unlink(missing_ok=True)

@@ -38,6 +38,9 @@ class Stateful(Protocol):
     def rewind(self, *, may_be_updated: bool) -> bool:
         """Goes back to the mark, and returns whether the state is surely what it was there."""
 
+    def settings_digest(self) -> int:
+        """Of the learning rates and the like. Unless all workers have the same, they diverge."""
+
     def has_drifted(self) -> bool:
         """Whether this worker has changed something that should be the same on all."""
 
@@ -48,8 +51,8 @@ class Stateful(Protocol):
 class Handover:
     """It is the `State` of a `sync`. What it receives stays `pending` until `apply`.
 
-    A script may have several loops, with code between them that changes the state. A joiner runs
-    that code too, on its way to the run's loop, so the state must come after it.
+    A script may change the state before a loop, or between two. A joiner and a resumed job run that
+    code again on their way to the run's loop, so the state must come after it.
     """
 
     def __init__(self, stateful: Stateful) -> None:
@@ -79,6 +82,15 @@ class Handover:
     def result(self, received: list[Array] | None) -> None:
         if received is not None and self._received is not None:
             self.pending = Progress.decode(self._received[0].partition(b"\n")[0])
+
+    def preview(self) -> None:
+        """Loads a copy, so that a resumed script sees its state at once. It stays pending."""
+        assert self._received is not None
+        manifest, received = self._received
+        copy = self._stateful.allocate(manifest.partition(b"\n")[2])
+        for target, source in zip(copy.arrays, received.arrays, strict=True):
+            target[...] = source
+        copy.load()
 
     def apply(self) -> None:
         assert self.pending is not None and self._received is not None

@@ -30,6 +30,8 @@ class Progress:
     owed: tuple[int, ...] = ()
     digest: int = 0
     """Of this epoch's order, or 0 at the end of the loop."""
+    owed_elsewhere: tuple[tuple[int, tuple[int, ...]], ...] = ()
+    """What earlier loops left owed of other data, which is known by its number of samples."""
 
     def encode(self) -> bytes:
         return json.dumps(asdict(self)).encode()
@@ -38,12 +40,18 @@ class Progress:
     def decode(cls, data: bytes) -> "Progress":
         fields = json.loads(data)
         terms = fields["terms"] and Terms(**fields["terms"])
-        return cls(**fields | {"terms": terms, "owed": tuple(fields["owed"])})
+        elsewhere = tuple((samples, tuple(owed)) for samples, owed in fields["owed_elsewhere"])
+        return cls(
+            **fields | {"terms": terms, "owed": tuple(fields["owed"]), "owed_elsewhere": elsewhere}
+        )
 
     def in_next_loop(self, loop: int, terms: Terms) -> "Progress":
         epoch = self.epoch + (self.batch > 0)
-        is_same_data = self.terms is not None and self.terms.samples == terms.samples
-        return Progress(self.step, loop, terms, epoch, epoch, 0, self.owed if is_same_data else ())
+        debts = dict(self.owed_elsewhere)
+        if self.terms is not None and self.owed:
+            debts[self.terms.samples] = self.owed
+        owed = debts.pop(terms.samples, ())
+        return Progress(self.step, loop, terms, epoch, epoch, 0, owed, 0, tuple(debts.items()))
 
 
 class Loop:

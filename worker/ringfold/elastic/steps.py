@@ -12,14 +12,16 @@ the members grow, so a joiner's first call after its `sync` is always that poll.
 import contextlib
 import logging
 import time
+import zlib
 from collections.abc import Iterator
 from dataclasses import replace
 
 from ringfold.api.group import Group, attachment_of
+from ringfold.elastic import consistency
 from ringfold.elastic.checkpoints import Checkpoints, Key
 from ringfold.elastic.exchange import Exchange
 from ringfold.elastic.handover import Handover, Stateful
-from ringfold.elastic.orders import Order, Terms
+from ringfold.elastic.orders import Order
 from ringfold.elastic.preemption import Notice, Preemption
 from ringfold.elastic.progress import Loop, Progress, owing
 from ringfold.elastic.resuming import Founding
@@ -28,7 +30,6 @@ from ringfold.values.pool import fault_in
 from ringfold_protos.errors import (
     CallTimeoutError,
     CoordinatorLostError,
-    MismatchError,
     WorkerLostError,
 )
 
@@ -70,6 +71,7 @@ class Steps:
         self._is_cut_short = False
         """Whether the loop was left in a step that had committed, and so perhaps in its update."""
         self._has_joined = False
+        self._fence = self._dispatcher.fence
         self._saved_step = 0
 
         if self._dispatcher.is_member:
@@ -84,8 +86,12 @@ class Steps:
         return self._handover.progress
 
     @property
-    def worker_id(self) -> int:
-        return self._dispatcher.id
+    def stream(self) -> tuple[int, int]:
+        """Two workers have the same only if they take the same samples, as a replica's may."""
+        if not self.is_joining:
+            return self.exchange.rank, self._split.part
+        settings = self._attachment.settings
+        return zlib.crc32((settings.replica or settings).name.encode()), self._split.part
 
     @property
     def is_joining(self) -> bool:
@@ -93,8 +99,13 @@ class Steps:
 
     @property
     def is_in_step_with_run(self) -> bool:
-        """False for a worker that has yet to reach the loop that the others are in."""
-        return not self.is_joining and self._handover.pending is None
+        """False for a joiner that has yet to reach the loop that the others are in."""
+        return not self.is_joining and not (self._has_joined and self._handover.pending)
+
+    @property
+    def run_progress(self) -> Progress:
+        """The run's, even if this script has yet to reach its loop."""
+        return self._handover.pending or self.progress
 
     @property
     def _has_committed(self) -> bool:
@@ -112,19 +123,26 @@ class Steps:
                 fault_in(self._stateful.specs)  # Or the others would wait for these page faults.
                 self._sync(has_state=False)
             self._has_joined = True
+            # The others are waiting in a poll, and any other call would be a mismatch for all.
+            self._fence, self._dispatcher.fence = self._dispatcher.fence, _refuse_calls
         if pending := self._handover.pending:
             if pending.loop > number:
                 return False
             self._handover.apply()
+            if self._dispatcher.fence is _refuse_calls:
+                self._dispatcher.fence = self._fence
 
         start = self.progress
         is_new = start.terms is None or start.loop < number
-        terms = None if self._has_joined and not is_new else self._agree_on(order, epochs)
+        terms = None
+        if is_new or not self._has_joined:
+            with self.rescuing():
+                terms = consistency.agree_on_terms(self.exchange, order, epochs)
         if is_new and terms:
             start = start.in_next_loop(number, terms)
         loop = Loop(order, start, epochs)
         if not is_new:
-            self._check_terms(order, terms, loop)
+            consistency.check_terms(start, order, terms, loop)
         self._loop = loop
         self._handover.progress = self._cursor = replace(start, digest=loop.digest(start))
         return True
@@ -194,12 +212,13 @@ class Steps:
         self._loop, self._shares, self._cursor = None, [], self.progress
 
     def close(self, error: BaseException | None) -> None:
-        if error is None and (pending := self._handover.pending):
+        pending = self._handover.pending
+        if error is None and pending and self._has_joined:
             raise ValueError(
                 f"the run's state is from loop {pending.loop + 1} of its script, but this one has "
                 f"only {self._loops_begun}, so it was never loaded"
             )
-        if error is None:
+        if error is None and not pending:
             self.end_loop()
             self._save()
         elif isinstance(error, RUN_ENDINGS) and not self._is_cut_short:
@@ -224,67 +243,35 @@ class Steps:
         founding.run(lambda has_state: self._sync(has_state=has_state, admits=False))
         if pending := self._handover.pending:
             self._saved_step = pending.step
-            if pending.loop == 0:
+            if pending.terms is None:
                 self._handover.apply()
+            else:
+                self._handover.preview()
 
     def _sync(self, *, has_state: bool = True, admits: bool = True) -> None:
         lines = self._stateful.lines
         self._dispatcher.sync(lines, self._handover, has_state=has_state, admits=admits)
-
-    def _agree_on(self, order: Order, epochs: int) -> Terms:
-        """This worker's terms, with rank 0's seed."""
-        own = order.terms
-        names = ("samples", "batch_size", "shuffle", "epochs")
-        row = [own.samples, own.batch_size, own.shuffle, epochs, *divmod(own.seed, 2**32)]
-        with self.rescuing():
-            table = self.exchange.poll("loop", row)[0].reshape(-1, len(row)).astype(int)
-        for name, values in zip(names, map(set, table.T.tolist()), strict=False):
-            if len(values) > 1:
-                raise MismatchError(f"the workers disagree on the loop's {name}: {sorted(values)}")
-        high, low = table[0, len(names) :].tolist()
-        return replace(own, seed=high * 2**32 + low)
-
-    def _check_terms(self, order: Order, founders: Terms | None, loop: Loop) -> None:
-        """For a joiner, or for the `founders` of a resumed job. A joiner takes the run's seed."""
-        run, own = self.progress.terms, founders or order.terms
-        source = "the checkpoint" if founders else "the run"
-        names = ["samples", "batch_size", "shuffle"] + ["seed"] * bool(
-            founders and order.is_seed_given
-        )
-        for name in names:
-            if getattr(own, name) != getattr(run, name):
-                raise ValueError(
-                    f"this loop has {name}={getattr(own, name)}, but {source} has "
-                    f"{getattr(run, name)}, so samples would be skipped or used twice"
-                )
-        digests = {self.progress.digest, loop.digest(self.progress)}
-        if len(digests - {0}) > 1:
-            problem = f"the sampler's order differs from that of {source}"
-            if not founders:
-                raise ValueError(f"{problem}: it must depend only on its seed and its epoch")
-            logger.warning("%s, so this epoch will repeat some samples and skip others", problem)
 
     # Between steps.
 
     def _poll_and_act(self) -> bool:
         """Returns whether there must be another poll."""
         checkpoints, progress = self._checkpoints, self.progress
-        is_due = time.monotonic() - self._checkpointed_at >= self._checkpoint_every
-        is_busy = checkpoints is not None and checkpoints.is_busy
         row = [
             self._notice.has_come,
-            is_due,
-            is_busy,
+            time.monotonic() - self._checkpointed_at >= self._checkpoint_every,
+            checkpoints is not None and checkpoints.is_busy,
+            checkpoints.written_step if checkpoints else 0,
             self._stateful.has_drifted(),
             progress.digest,
+            self._stateful.settings_digest(),
         ]
         table, needs_sync = self.exchange.poll(f"step {progress.step}", row)
-        noticed, due, busy, drifted, digests = table.transpose(2, 0, 1)
-        if len(set(digests.flat) - {0}) > 1:
-            raise MismatchError(
-                f"the workers' samplers give different orders in epoch {progress.epoch}. "
-                "A sampler must depend only on its seed and its epoch"
-            )
+        noticed, due, busy, written, drifted, orders, settings = table.transpose(2, 0, 1)
+        consistency.check_digests(progress, orders, settings)
+        newest, *others = set(written.max(axis=0).tolist())
+        if checkpoints is not None and newest and not others:
+            checkpoints.note_whole(int(newest))
         if drifted.any():
             self._stateful.align()
 
@@ -327,10 +314,18 @@ class Steps:
         write(key, self._handover.export_by_name)
 
     def _rescue(self) -> None:
-        if self._checkpoints is None or not self.is_in_step_with_run:
+        if self._checkpoints is None or self.is_joining or self._handover.pending:
             return
         if not self._is_mid_step or self._stateful.rewind(may_be_updated=self._has_committed):
             self._save()
         else:
             logger.error("no checkpoint is written, since the run ended in the midst of an update")
         self._checkpoints, self._shares = None, []
+
+
+def _refuse_calls(deadline: float | None = None) -> None:
+    if deadline is None:
+        raise RuntimeError(
+            "this worker is passing through loops that the run has finished, so nobody would "
+            "answer a call on its group. Between loops, use elastic.mean"
+        )

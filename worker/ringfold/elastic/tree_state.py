@@ -89,6 +89,9 @@ class TreeStateful:
         self.value = unflatten(structure, leaves)
         return True
 
+    def settings_digest(self) -> int:
+        return 0
+
     def has_drifted(self) -> bool:
         return False
 

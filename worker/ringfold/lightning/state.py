@@ -7,6 +7,8 @@ from lightning.pytorch.loops.progress import _BaseProgress
 
 from ringfold.torch.elastic.hosted import Position
 
+_SAVED_STEP = "_last_global_step_saved"
+
 
 class TrainerProgress:
     def __init__(self, trainer: Any) -> None:
@@ -25,6 +27,9 @@ class TrainerProgress:
         return {
             "counters": counters if self.is_under_way else self._counters,
             "callbacks": {each.state_key: each.state_dict() for each in trainer.callbacks},
+            # Checkpoint callbacks decide by these two whether to vote, and all must decide alike.
+            "metrics": dict(trainer._logger_connector._callback_metrics),
+            "saved": [getattr(each, _SAVED_STEP, 0) for each in trainer.checkpoint_callbacks],
             "precision": trainer.precision_plugin.state_dict(),
         }
 
@@ -35,6 +40,9 @@ class TrainerProgress:
                 if callback in trainer.checkpoint_callbacks and "dirpath" in its_state:
                     callback.dirpath = its_state["dirpath"]
                 callback.load_state_dict(its_state)
+        trainer._logger_connector._callback_metrics.update(state["metrics"])
+        for callback, step in zip(trainer.checkpoint_callbacks, state["saved"], strict=False):
+            setattr(callback, _SAVED_STEP, step)
         if state["precision"]:
             trainer.precision_plugin.load_state_dict(state["precision"])
         self._counters = state["counters"]

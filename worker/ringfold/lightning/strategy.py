@@ -101,6 +101,13 @@ class ElasticStrategy(ParallelStrategy):
         loader, *others = trainer.fit_loop._combined_loader.flattened
         if others:
             raise ValueError("ElasticStrategy shares out one training loader, not several")
+        # A plateau scheduler must see the same value everywhere, even one without `sync_dist`.
+        loop, monitored = (
+            trainer.fit_loop.epoch_loop,
+            trainer.fit_loop.epoch_loop._get_monitor_value,
+        )
+        loop._get_monitor_value = lambda key: self.broadcast(monitored(key))
+        self._held.callback(delattr, loop, "_get_monitor_value")
         self._progress = TrainerProgress(trainer)
         schedulers = [config.scheduler for config in self.lr_scheduler_configs]
         stateful = [*self.optimizers, *schedulers, self._progress]

@@ -24,9 +24,12 @@ def states_of(holders: Sequence[Any]) -> list[Any]:
     return [each if isinstance(each, Tensor | dict) else each.state_dict() for each in holders]
 
 
-def load(holders: Sequence[Any], received: Unpacker) -> None:
+def unpack(holders: Sequence[Any], received: Unpacker) -> Any:
     own = (tensor for each in holders for _, tensor in tensors_in(each))
-    states = received.state({sharding_of(t): t for t in own if is_dtensor(t)})
+    return received.state({sharding_of(t): t for t in own if is_dtensor(t)})
+
+
+def load(holders: Sequence[Any], states: Sequence[Any]) -> None:
     for index, (target, state) in enumerate(zip(holders, states, strict=True)):
         _load(target, state, f"stateful[{index}]")
 

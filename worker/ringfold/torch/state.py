@@ -39,4 +39,4 @@ class _State:
 
     def result(self, received: list[Array] | None) -> None:
         if received is not None and self._unpacker is not None:
-            holders.load(self._stateful, self._unpacker)
+            holders.load(self._stateful, holders.unpack(self._stateful, self._unpacker))

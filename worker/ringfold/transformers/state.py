@@ -5,7 +5,11 @@ from typing import Any
 
 from transformers.trainer_callback import ExportableState
 
-_OWN_FIELDS = ("is_local_process_zero", "is_world_process_zero", "stateful_callbacks")
+# These come from this worker's rank or from its arguments, which a resumed job may have changed.
+_OWN_FIELDS = {
+    *("is_local_process_zero", "is_world_process_zero", "stateful_callbacks"),
+    *("max_steps", "num_train_epochs", "logging_steps", "eval_steps", "save_steps"),
+}
 _COUNTERS = (
     "_total_loss_scalar",
     "_globalstep_last_logged",

@@ -157,7 +157,8 @@ class Trainer(transformers.Trainer):
         """Rank 0's metrics count, since they may decide a learning rate or an early stop."""
         output = super().evaluation_loop(*args, **kwargs)
         if self._elastic is not None and output.metrics is not None:
-            output.metrics.update(self._elastic.from_first(output.metrics))
+            scalars = {k: v for k, v in output.metrics.items() if isinstance(v, int | float)}
+            output.metrics.update(self._elastic.from_first(scalars))
         return output
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import math
 import os
 import shutil
 import signal
@@ -196,7 +197,7 @@ class _Supervisor:
         if (last := _last_run(status)) and last.finishers:
             say(f"{failure}, but the run has finished")
             return True
-        if self._may_replace(child, rank):
+        if self._may_replace(child, rank, last):
             say(f"{failure}; starting a replacement")
             self._replacements.add(self._start(rank, len(self._replacements) + 1))
             return True
@@ -211,10 +212,15 @@ class _Supervisor:
             self._status()
         return self._min_workers is not None
 
-    def _may_replace(self, child: Child, rank: int) -> bool:
-        """A preemption is no fault of the job's, so it uses up none of the restarts."""
-        if child.status == PREEMPTED:
-            now = time.monotonic()
+    def _may_replace(self, child: Child, rank: int, ended: EndedRun | None) -> bool:
+        """A preemption is no fault of the job's, so it uses up none of the restarts.
+
+        Nor is the failure of a replacement whose run was preempted away before it could join.
+        """
+        now = time.monotonic()
+        latest = max((times[-1] for times in self._preemptions.values()), default=-math.inf)
+        is_orphan = ended and child in self._replacements and now - latest < _PREEMPTIONS_SECONDS
+        if child.status == PREEMPTED or is_orphan:
             recent = [at for at in self._preemptions[rank] if now - at < _PREEMPTIONS_SECONDS]
             self._preemptions[rank] = [*recent, now]
             if len(recent) < _MOST_PREEMPTIONS:

@@ -66,7 +66,7 @@ class Hosted(Elastic):
 
     def position(self, batches: int) -> Position:
         """Where this step began, if the framework takes that many batches of each epoch."""
-        epoch, batch = self._steps.progress.epoch, self._steps.progress.batch
+        epoch, batch = self._steps.run_progress.epoch, self._steps.run_progress.batch
         return (epoch, batch) if batch < batches else (epoch + 1, 0)
 
     def tell_rank(self) -> None:
@@ -121,6 +121,7 @@ class HostedAhead(Hosted):
             self._reducer.end_batch()
 
     def _step(self) -> Iterator[Share]:
+        self._state.check_optimizers()
         self._reducer.begin_step()
         self.shares_of_step = []
         for _ in range(self.accumulation):

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 from ringfold.api.group import Group
 from ringfold.elastic.base import BaseElastic, Folder
 from ringfold.elastic.exchange import checked_weight
-from ringfold.elastic.orders import checked_count
+from ringfold.elastic.orders import Order, checked_count
 from ringfold.elastic.shares import STAND_INS, Share
 from ringfold.torch.elastic import sharding
 from ringfold.torch.elastic.loader_order import LoaderOrder
@@ -45,7 +45,7 @@ class Elastic(BaseElastic):
         ]
         sharding.check_wrappers(modules)
         sharding.reshard(modules)
-        state = TrainingState(model, stateful)
+        self._state = state = TrainingState(model, stateful)
         options = group, checkpoints, checkpoint_every, compress
         super().__init__(
             state, sharding.split_of(modules), lambda: sharding.replica_of(model), *options
@@ -83,15 +83,20 @@ class Elastic(BaseElastic):
         steps = self._steps
         loading = Loading(loader, steps.forecast)
         self._held.callback(loading.close)
-        loading.seed(torch.initial_seed(), steps.worker_id, steps.progress.step)
+        loading.seed(torch.initial_seed(), *steps.stream, steps.run_progress.step)
         with contextlib.closing(loading), contextlib.closing(self._loop(order, epochs)) as shares:
             if steps.is_joining:
                 loading.warm_up(order.epoch(order.terms.seed, 0).batch(0)[:STAND_INS])
             for share in shares:
                 yield loading.load(share)
 
+    def _loop(self, order: Order, epochs: int) -> Generator[Share, None, None]:
+        self._state.check_model()
+        return super()._loop(order, epochs)
+
     def _step(self) -> Iterator[Share]:
         steps, reducer = self._steps, self._reducer
+        self._state.check_optimizers()
         reducer.begin_step()
         while True:
             self._share = steps.take()

@@ -1,15 +1,18 @@
 """A model with its optimizers and the like, as a job's state."""
 
+import zlib
 from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from ringfold.elastic.handover import Incoming, unique
 from ringfold.torch import holders, manifests
+from ringfold.torch.elastic import sharding
 from ringfold.torch.elastic.buckets import Slot
 from ringfold.torch.elastic.module_buffers import ModuleBuffers, Values
+from ringfold.torch.elastic.trained import Trained
 from ringfold.torch.sparsity import sparse_tables
 from ringfold.torch.tensors import local
 from ringfold.values.dtypes import Array
@@ -31,9 +34,11 @@ class TrainingState:
         apart = [each for each in given if not isinstance(each, torch.optim.Optimizer)]
         known = {id(tensor) for each in apart for _, tensor in holders.tensors_in(each)}
         loose = {s.name: s.parameter for s in self.slots if id(s.parameter) not in known}
-        self._holders = [*given, loose, _Freezing([slot.parameter for slot in self.slots])]
+        self._holders: list[Any] = [*given, loose]
+        self._optimizers = [each for each in given if isinstance(each, torch.optim.Optimizer)]
+        self._trained = Trained([slot.parameter for slot in self.slots], self._optimizers)
         self._marked: Values = {}
-        self.lines: Sequence[str] = holders.describe(self._holders[:-1])
+        self.lines: Sequence[str] = holders.describe(self._holders)
         dense = [local(s.parameter) for s in self.slots if s.parameter.layout == torch.strided]
         self.specs = [kind_of(each).spec(each) for each in dense]
         names = self.export()[1]  # Refuses now what could not be sent later.
@@ -45,7 +50,7 @@ class TrainingState:
 
     def export(self) -> tuple[bytes, dict[str, Array]]:
         """The model's arrays have the names of its state dict, so other tools can read them."""
-        states = holders.states_of(self._holders)
+        states = holders.states_of([*self._holders, self._trained])
         manifest, arrays, paths = manifests.pack(states, by_index=True)
         keys = {f"stateful[0][{key!r}]": key for key in states[0]}
         names = unique([keys.get(path, path) for path in paths])
@@ -55,7 +60,10 @@ class TrainingState:
         received = manifests.Unpacker(manifest, pooled=self._weight_numbers)
 
         def load() -> None:
-            holders.load(self._holders, received)
+            sharding.reshard([module for _, module in self.modules])
+            *states, trained = holders.unpack(self._holders, received)
+            self._trained.load_state_dict(trained)
+            holders.load(self._holders, states)
             self.buffers.note_agreement()
 
         return Incoming(received.arrays, load)
@@ -69,32 +77,26 @@ class TrainingState:
             self.buffers.write(self._marked)
         return not may_be_updated
 
+    def check_model(self) -> None:
+        sharding.reshard([module for _, module in self.modules])
+        self._trained.check(self._holders[0].named_parameters())
+
+    def check_optimizers(self) -> None:
+        for optimizer in self._optimizers:
+            groups = optimizer.param_groups
+            self._trained.check(
+                ("an optimizer's parameter", p) for g in groups for p in g["params"]
+            )
+
+    def settings_digest(self) -> int:
+        groups = (group for optimizer in self._optimizers for group in optimizer.param_groups)
+        return zlib.crc32(repr([float(group.get("lr") or 0) for group in groups]).encode())
+
     def has_drifted(self) -> bool:
         return self.buffers.has_drifted()
 
     def align(self) -> None:
         self.buffers.take(self.buffers.start_broadcast()()[0])
-
-
-class _Freezing:
-    """Which parameters are trained, since a joiner has missed the step at which that changed."""
-
-    def __init__(self, parameters: Sequence[Tensor]) -> None:
-        self._parameters = parameters
-
-    def state_dict(self) -> dict[str, list[int]]:
-        frozen = [i for i, each in enumerate(self._parameters) if not each.requires_grad]
-        # An optimizer goes on updating a frozen parameter for as long as that has a gradient.
-        return {
-            "frozen": frozen,
-            "with zeros": [i for i in frozen if self._parameters[i].grad is not None],
-        }
-
-    def load_state_dict(self, state: dict[str, list[int]]) -> None:
-        frozen, with_zeros = set(state["frozen"]), set(state["with zeros"])
-        for index, parameter in enumerate(self._parameters):
-            parameter.requires_grad_(index not in frozen)
-            parameter.grad = torch.zeros_like(parameter) if index in with_zeros else None
 
 
 def _slots(given: Sequence[Any], tables: set[int]) -> list[Slot]:
