@@ -148,8 +148,9 @@ def test_it_resumes_from_its_own_checkpoints_and_from_the_stock_trainers(job):
     assert [e.code for e in job.start(lambda: train(preempt, options=options), 2).outcomes()] == [
         143
     ] * 2
-    job.run(lambda: train(options={"checkpoints": job.folder / "short"}, max_steps=2), 1)
-    longer = job.run(lambda: train(options={"checkpoints": job.folder / "short"}, max_steps=5), 1)
+    short = {"checkpoints": job.folder / "short"}
+    job.run(lambda: train(options=short, max_steps=2), 1)
+    longer = job.run(lambda: train(options=short, max_steps=5), 1)
     assert longer[0][1][-1]["step"] == 5
     for _ in range(2):  # The second finds it finished.
         weights, history = the_same(job.run(lambda: train(options=options), 3))
