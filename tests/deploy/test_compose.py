@@ -34,7 +34,7 @@ def trains_on(size):
     """Waits for that many members, and then for further steps. Returns the run's id."""
 
     def last_step():
-        return max(map(int, re.findall(r"step (\d+)", compose("logs", "worker"))), default=0)
+        return max(map(int, re.findall(r"step +(\d+)", compose("logs", "worker"))), default=0)
 
     wait_until(lambda: sum(w["state"] == "running" for w in job()["workers"]) == size, 180)
     step = last_step()

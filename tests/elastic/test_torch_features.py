@@ -35,7 +35,7 @@ def team(lasting_cluster):
     return lasting_cluster.team(3, min_workers=1)
 
 
-def compare(team, make, body, **tolerances):
+def compare(team, make, body, compress=None, **tolerances):
     """`body` takes the loop, the model, its optimizer, and a batch of numbers."""
 
     def train(group):
@@ -47,7 +47,9 @@ def compare(team, make, body, **tolerances):
         model = make()
         optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.5)
         loop = contextlib.nullcontext(Alone())
-        with ringfold.torch.Elastic(model, optimizer, group=group) if group else loop as elastic:
+        if group is not None:
+            loop = ringfold.torch.Elastic(model, optimizer, group=group, compress=compress)
+        with loop as elastic:
             for rows in elastic.batches(DataLoader(range(SAMPLES), BATCH), epochs=2):
                 body(elastic, model, optimizer, rows)
         return {name: value.float().numpy() for name, value in model.state_dict().items()}
@@ -187,6 +189,10 @@ def test_autocast_with_a_scaler(team):
         scaler.update()
 
     compare(team, mlp, body, atol=0.01, rtol=0)
+
+
+def test_compressed_gradients(team):
+    compare(team, mlp, plain(squares), compress="int8", atol=0.01, rtol=0)
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
