@@ -132,7 +132,8 @@ def test_a_queued_call_that_is_interrupted_has_ended_before_its_caller_goes_on(c
     def interrupted(group):
         def interrupt_once_queued():
             wait_until(lambda: len(pending) == 2)
-            os.kill(os.getpid(), signal.SIGINT)
+            time.sleep(0.1)
+            signal.raise_signal(signal.SIGINT)  # At this thread, so it wakes no other.
 
         earlier, pending = group.barrier_async(), attachment_of(group).dispatcher.queue._pending
         threading.Thread(target=interrupt_once_queued).start()

@@ -6,6 +6,7 @@ holds that lock, and a call from the handler would then wait for a thread that n
 
 import collections
 import contextlib
+import math
 import threading
 import time
 from collections.abc import Callable, Iterable
@@ -15,6 +16,10 @@ from ringfold.agreement.membership import Outcome
 
 Finished = tuple[Any, Outcome]
 """A call's value, or None after a failure, and its outcome."""
+
+# A signal wakes no wait that it has just preceded, nor one on another thread than it was given to.
+# Its handler runs only once the main thread is back in Python.
+_SIGNAL_SECONDS = 0.2
 
 
 class Completion:
@@ -49,8 +54,9 @@ class Completion:
         latch = threading.Lock()
         latch.acquire()
         self._callbacks.appendleft(release := latch.release)
-        if self._end is None:
-            latch.acquire(timeout=-1 if deadline is None else max(deadline - time.monotonic(), 0))
+        end = math.inf if deadline is None else deadline
+        while self._end is None and (left := end - time.monotonic()) > 0:
+            latch.acquire(timeout=min(left, _SIGNAL_SECONDS))
         with contextlib.suppress(ValueError, IndexError):  # The finishing thread may have taken it.
             self._callbacks.remove(release)
         return self._end is not None

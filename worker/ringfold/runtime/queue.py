@@ -49,7 +49,7 @@ class CallQueue:
             if status is None:
                 status = self.native.run(call.prepared, call.signature, call.label, call.arrays)
             if status == _native.QUEUED:
-                completion = self.submit(call)
+                self.submit(call, completion := Completion())
                 while threading.current_thread() is self._thread and not completion.is_done:
                     self._serve_one()  # A callback is making this call.
                 return completion.result()
@@ -60,11 +60,11 @@ class CallQueue:
             self.abandon(error, call.label, completion)
             raise
 
-    def submit(self, call: Call) -> Completion:
+    def submit(self, call: Call, completion: Completion | None = None) -> Completion:
         self.check_open()
         while len(self._pending) >= MOST_PENDING:
             self._await_room()
-        completion = Completion()
+        completion = completion or Completion()
         if call.prepared.plan is not self._engine.snapshot.plan and self.native.try_take_turn():
             try:
                 self._engine.bind_early(call)
@@ -83,11 +83,11 @@ class CallQueue:
         self, error: BaseException, label: str, completion: Completion | None = None
     ) -> None:
         """After an exception in a blocking call. A worker that is interrupted in one leaves."""
-        is_queued = completion is not None and not completion.is_done
+        is_queued = completion in self._pending
         if is_queued or self.native.has_turn or isinstance(error, KeyboardInterrupt | SystemExit):
             self._engine.post(Abort(f"{type(error).__name__} in {label}"))
             self.native.release_turn()
-        if completion is not None and threading.current_thread() is not self._thread:
+        if completion and is_queued and threading.current_thread() is not self._thread:
             # The caller may free the call's buffers, as XLA does, so the pump must stop first.
             completion.wait(time.monotonic() + _STOP_SECONDS)
 
