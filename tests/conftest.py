@@ -16,12 +16,10 @@ for variable in [name for name in os.environ if name.startswith("RINGFOLD_")]:
     del os.environ[variable]
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_itemcollected(item):
     """A module's tests share workers, and modules with the same `IMPORTS` share that start-up."""
-    for item in items:
-        group = getattr(item.module, "IMPORTS", [item.module.__name__])[-1]
-        item.add_marker(pytest.mark.xdist_group(group))
+    group = getattr(item.module, "IMPORTS", [item.module.__name__])[-1]
+    item.add_marker(pytest.mark.xdist_group(group))
 
 
 @pytest.fixture(scope="session")

@@ -120,6 +120,7 @@ def test_an_elastic_job_carries_on_past_a_dead_worker(script):
     assert finished.stdout.count("worker-0 worker-2\n") == 2
 
 
+@pytest.mark.slow
 def test_a_failure_that_is_noticed_after_the_runs_end_spares_the_survivors(script, tmp_path):
     """They are still saving their model when the failed worker at last exits."""
     path = script(f"""
@@ -148,6 +149,7 @@ def test_a_dead_worker_is_replaced(script):
     assert finished.stdout.count("worker-0 worker-2 worker-1.1\n") == 3
 
 
+@pytest.mark.slow
 def test_a_replacement_that_comes_after_the_end_holds_nothing_up(script):
     path = script("""
         if os.environ["RINGFOLD_NAME"] == "worker-1.1":

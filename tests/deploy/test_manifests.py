@@ -25,6 +25,7 @@ def test_compose_publishes_ports_on_loopback_alone():
     assert ports and all(port.startswith("127.0.0.1:") for port in ports)
 
 
+@pytest.mark.slow
 def test_the_slurm_script_runs_a_job_through_a_stand_in_for_srun(tmp_path):
     (tmp_path / "srun").write_text(
         "#!/bin/sh\nshift 3\nfor rank in 0 1; do\n"

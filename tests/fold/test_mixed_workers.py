@@ -8,6 +8,7 @@ import pytest
 
 from ringfold import Network, Reducer
 from ringfold.fold.table import fold_for
+from tests.support import slow
 from tests.support.internals import engine_of
 
 ODD_ONES = {
@@ -37,7 +38,7 @@ def identical_folds(group):
     return engine_of(group)._executor._site.identical_folds
 
 
-@pytest.mark.parametrize(("size", "transport"), [(2, "tcp"), (3, "auto")])
+@pytest.mark.parametrize(("size", "transport"), [(2, "tcp"), slow(3, "auto")])
 @pytest.mark.parametrize("difference", ODD_ONES)
 def test_all_get_the_same_bits(cluster, difference, size, transport):
     def each(rank):

@@ -22,7 +22,9 @@ SIZE, COLUMNS = 3, 50_000
 DEVICES = with_devices(SIZE)
 
 
-@pytest.fixture(scope="module", params=["in place", slow("on one core"), "through host memory"])
+@pytest.fixture(
+    scope="module", params=["in place", slow("on one core"), slow("through host memory")]
+)
 def team(request, lasting_cluster):
     team = lasting_cluster.team(SIZE, env=DEVICES)
     team.run(choose_way, request.param)

@@ -37,7 +37,7 @@ def stuck(lasting_cluster, coordinator):
     team = lasting_cluster.team(4, lambda rank: {"name": names[rank]}, **options)
     team.pop().kill()
     team.run(lambda group: group.all_reduce(1))
-    team[:2].start(lambda group: group.barrier(name="step"))
+    team[:2].start(lambda group: group.barrier_async(name="step").result())
     wait_until(lambda: states(await_state(lasting_cluster, team, "stuck")).count("waiting") == 2)
     return team
 
@@ -66,6 +66,7 @@ def test_status_names_the_call_and_who_is_missing(coordinator, stuck):
     assert found == [(0, "waiting"), (1, "waiting"), (2, "late"), (None, "gone")]
 
 
+@pytest.mark.slow
 def test_doctor_checks_the_install_the_coordinator_and_the_links(coordinator, stuck):
     finished = command(coordinator, "doctor")
     assert finished.returncode == 0 and "reached 3 of 3 workers" in finished.stdout
@@ -91,8 +92,8 @@ def test_metrics(site, stuck):
     found = samples()
     assert (found["ringfold_epoch", None], found["ringfold_evictions_total", None]) == (2, 1)
     wait_until(lambda: samples()["ringfold_calls_total", SHOWN] == 1)
-    assert found["ringfold_sent_bytes_total", "w0"] > 0
-    assert found["ringfold_waiting_seconds_total", "w0"] > 0.5
+    wait_until(lambda: samples()["ringfold_sent_bytes_total", "w0"] > 0)
+    wait_until(lambda: samples()["ringfold_waiting_seconds_total", "w0"] > 0.5)
 
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")

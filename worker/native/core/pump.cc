@@ -146,7 +146,8 @@ bool Pump::sleep() {
   }
   if (!worked && !interrupted_) {
     const auto start = Clock::now();
-    const int timeout_ms = pauses_ ? kPauseInterval.count() : -1;
+    // Even a thread that never pauses wakes now and then, or a long wait would show in no metric.
+    const int timeout_ms = (pauses_ ? 1 : 5) * kPauseInterval.count();
     // After a timeout or a signal, Python gets its turn at once.
     if (poll(watched_.data(), watched_.size(), timeout_ms) <= 0) pause_at_ = start;
     count(traffic_.slept_ns, std::chrono::nanoseconds(Clock::now() - start).count());
