@@ -8,6 +8,8 @@ MAX_SUBGROUP_NAME_LENGTH = 8 * MAX_NAME_LENGTH
 MAX_TOKEN_LENGTH = 1024
 MAX_WATCHERS = 8192
 MAX_SUBCHUNKS = 64
+# Planning from measurements takes a table with an entry for every two hosts.
+MAX_MEASURED_HOSTS = 2048
 MAX_MESH_POSITIONS = 2**20
 # Entries of each ring table, over all subchunks. It keeps a plan within one message.
 MAX_RING_ENTRIES = 2**18

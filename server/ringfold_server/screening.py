@@ -13,7 +13,11 @@ from ringfold_protos.protocol import wire
 from ringfold_protos.protocol.messages import (
     SIGNATURE_BYTES,
     Awaiting,
+    DialBack,
+    DialBackFailed,
     Join,
+    Measured,
+    Probed,
     Progress,
     Report,
     WorkerMessage,
@@ -21,6 +25,7 @@ from ringfold_protos.protocol.messages import (
 from ringfold_protos.text import clipped
 
 _LONGEST_PROBLEM = 500
+_RUN_ID_LENGTH = 32
 
 
 class Malformed(Exception):
@@ -34,9 +39,18 @@ def read_message(data: bytes) -> WorkerMessage:
         raise Malformed("a message is not a valid WorkerMessage") from None
     if isinstance(message, Progress):
         times = message.call_seconds, message.stalled_seconds, message.waited_seconds
-        if not all(0 <= seconds < math.inf for seconds in times):
-            raise Malformed("a Progress holds a time that is negative or not finite")
+        _check_figures(message, *times)
         return replace(message, label=clipped(message.label, limits.MAX_NAME_LENGTH))
+    if isinstance(message, Probed | Measured):
+        _check_figures(message, message.round_trip_seconds)
+    if isinstance(message, Measured):
+        _check_figures(message, message.bytes_per_second)
+    if isinstance(message, DialBack | DialBackFailed) and len(message.run_id) > _RUN_ID_LENGTH:
+        raise Malformed(f"a run's id is longer than {_RUN_ID_LENGTH} characters")
+    if isinstance(message, DialBack):
+        _check_figures(message, message.timeout_seconds)
+    if isinstance(message, DialBackFailed):
+        return replace(message, reason=clipped(message.reason, _LONGEST_PROBLEM))
     if isinstance(message, Report | Join) and len(message.signature) > SIGNATURE_BYTES:
         raise Malformed(f"a signature is longer than {SIGNATURE_BYTES} bytes")
     if isinstance(message, Report) and len(message.unreachable) > limits.MAX_WORKERS:
@@ -46,3 +60,8 @@ def read_message(data: bytes) -> WorkerMessage:
     if isinstance(message, Report):
         return replace(message, problem=clipped(message.problem, _LONGEST_PROBLEM))
     return message
+
+
+def _check_figures(message: WorkerMessage, *figures: float) -> None:
+    if not all(0 <= figure < math.inf for figure in figures):
+        raise Malformed(f"a {type(message).__name__} holds a figure that is negative or not finite")

@@ -18,8 +18,7 @@ pytestmark = needs_hosts
 @pytest.fixture
 def hosts(cluster):
     with Hosts(3) as hosts:
-        options = ("--insecure", "--dead-after", 2)
-        cluster.own_coordinator(*options, listen=f"{SWITCH_ADDRESS}:0", namespace=hosts.switch)
+        hosts.start_coordinator(cluster, "--dead-after", 2)
         yield hosts
 
 

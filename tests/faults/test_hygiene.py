@@ -17,7 +17,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ringfold import AttachError, Network, Rings, WorkerLostError
-from ringfold.transport import dialing, handshake, segments
+from ringfold.transport import dialing, handshake, segments, stepping
 from ringfold_protos.address import Address
 from tests.faults.calls import assert_all, await_state, break_links, roll_call
 from tests.support.cluster import Team, wait_until
@@ -82,11 +82,12 @@ def test_junk_on_the_data_port_fails_nothing(beset, start, junk):
 def test_a_wrong_secret_opens_no_link(beset):
     team, plan = beset
     name = handshake.LinkName(plan.run_id, 1, plan.members[0].id, plan.members[1].id, 5)
+    request, patience = handshake.Request(name), {"connect_seconds": 5, "cut_seconds": 5}
     with pytest.raises(PermissionError):
-        dialing.dial(plan.members[1].address, name, b"wrong", 0, 5, lambda: None)
+        stepping.finish(dialing.dial(plan.members[1].address, request, b"wrong", **patience))
     address = Address.parse(plan.members[1].address)
     with socket.create_connection((address.host, address.port), 10) as forger:
-        forger.sendall(handshake.request(name, None))
+        forger.sendall(request.with_nonce())
         challenge = forger.recv(handshake.NONCE_BYTES + handshake.PROOF_BYTES, socket.MSG_WAITALL)
         forger.sendall(challenge[handshake.NONCE_BYTES :])
         assert forger.recv(1) == b""

@@ -6,7 +6,7 @@ import socket
 
 import atheris
 
-from ringfold.transport import dialing, handshake, listener, segments
+from ringfold.transport import dialing, handshake, listener, segments, stepping
 from tests.fuzz.atheris_main import run
 
 SECRET = b"secret"
@@ -36,7 +36,10 @@ def against_acceptor(choices, ours, theirs):
                 PORT._advance(theirs.fileno())
 
     PORT._begin(theirs)
-    request = damaged(handshake.request(NAME, OFFER if choices.ConsumeBool() else None), choices)
+    request = damaged(
+        handshake.Request(NAME, offer=OFFER if choices.ConsumeBool() else None).with_nonce(),
+        choices,
+    )
     send(request)
     is_proved = False
     with contextlib.suppress(BlockingIOError, ConnectionResetError):
@@ -46,7 +49,7 @@ def against_acceptor(choices, ours, theirs):
         is_proved = proof.startswith(right)
     for link in PORT._ready.values():
         assert is_proved
-        assert link.segment is None or handshake.read_request(request)[1] == OFFER
+        assert link.segment is None or handshake.Request.parse(request).offer == OFFER
     PORT.discard(lambda _: True)
     PORT._handshakes.clear()
 
@@ -64,7 +67,9 @@ def against_dialer(choices, ours, theirs):
                 ours.shutdown(socket.SHUT_WR)
 
     with Answered(fileno=theirs.detach()) as connection, contextlib.suppress(OSError):
-        dialing._shake_hands(connection, NAME, SECRET, OFFER, 60, lambda: None)
+        stepping.finish(
+            dialing._shake_hands(connection, handshake.Request(NAME, offer=OFFER), SECRET)
+        )
         assert replies[1].startswith(replies[0])
 
 

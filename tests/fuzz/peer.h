@@ -47,7 +47,7 @@ inline FrameKind pick_kind(FuzzedDataProvider& input) {
 
 class Peer {
  public:
-  explicit Peer(FuzzedDataProvider& input) : input_(input) {
+  explicit Peer(FuzzedDataProvider& input) : input_(input), is_checked_(input.ConsumeBool()) {
     socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, sockets_);
     if (input.ConsumeBool()) {
       segment_ = memfd_create("fuzz", 0);
@@ -120,7 +120,8 @@ class Peer {
   static constexpr SegmentShape kShape{8, Channel::kFrameBytes};
 
   std::unique_ptr<Link> make_link(int side) {
-    if (segment_ < 0) return make_tcp_link(sockets_[side], traffic_);
+    if (segment_ < 0)
+      return make_tcp_link(make_plain_stream(sockets_[side]), traffic_, is_checked_);
     return make_shared_link(sockets_[side], traffic_, segment_, kShape, side);
   }
 
@@ -134,6 +135,7 @@ class Peer {
   }
 
   FuzzedDataProvider& input_;
+  const bool is_checked_;
   int sockets_[2];
   int segment_ = -1;
   Traffic traffic_;

@@ -23,31 +23,43 @@ class Hosts:
         self.switch = f"ringfold-{os.getpid()}"
         self.names = [f"{self.switch}-{index}" for index in range(count)]
         self.addresses = [f"10.77.0.{index + 1}" for index in range(count)]
+        self._namespaces = dict(zip(self.names, self.addresses, strict=True))
+        self._namespaces[self.switch] = SWITCH_ADDRESS
 
     def __enter__(self):
         try:
-            self._add(self.switch)
-            # A bridge would otherwise borrow a port's address, and lose it when that is unplugged.
-            self._ip(self.switch, "link add eth0 address 02:00:00:00:00:fe type bridge")
-            self._bring_up(self.switch, SWITCH_ADDRESS)
-            for index, (name, address) in enumerate(zip(self.names, self.addresses, strict=True)):
-                self._add(name)
-                self._ip(self.switch, f"link add port{index} type veth peer eth0 netns {name}")
-                self._ip(self.switch, f"link set port{index} master eth0 up")
-                self._bring_up(name, address)
+            for name in self._namespaces:
+                subprocess.run(["ip", "netns", "add", name], check=True)
+            self._wire()
+            for name, address in self._namespaces.items():
+                self._ip(name, f"address add {address}/24 dev eth0")
+                self._ip(name, "link set lo up")
+                self._ip(name, "link set eth0 up")
         except BaseException:
             self.__exit__()
             raise
         return self
 
     def __exit__(self, *_):
-        for name in (*self.names, self.switch):
+        for name in self._namespaces:
             subprocess.run(["ip", "netns", "delete", name], capture_output=True)
 
     def deafen(self, host, *sources):
         """The host silently drops whatever comes from these addresses."""
         chain = f"type filter hook input priority 0; ip saddr {{ {', '.join(sources)} }} drop;"
         self._run(host, "nft", f"table inet cut {{ chain input {{ {chain} }}; }}")
+
+    def take_no_connections(self, host, verdict="drop"):
+        """As behind NAT. With the verdict "reject with tcp reset", a dialer is refused at once."""
+        rule = f'iifname "eth0" tcp flags & (syn | ack) == syn {verdict};'
+        chain = f"type filter hook input priority 0; {rule}"
+        self._run(host, "nft", f"table inet nat_like {{ chain input {{ {chain} }}; }}")
+
+    def start_coordinator(self, cluster, *options, **settings):
+        """On the switch, where every host reaches it."""
+        options = options if "--tls-cert" in options else ("--insecure", *options)
+        listen = f"{SWITCH_ADDRESS}:0"
+        return cluster.own_coordinator(*options, listen=listen, namespace=self.switch, **settings)
 
     def mend(self, host):
         self._run(host, "nft", "flush ruleset")
@@ -69,13 +81,13 @@ class Hosts:
     def _run(self, host, *command):
         subprocess.run(["ip", "netns", "exec", self.names[host], *command], check=True)
 
-    def _add(self, name):
-        subprocess.run(["ip", "netns", "add", name], check=True)
-        self._ip(name, "link set lo up")
-
-    def _bring_up(self, name, address):
-        self._ip(name, f"address add {address}/24 dev eth0")
-        self._ip(name, "link set eth0 up")
+    def _wire(self):
+        """Gives each namespace its eth0."""
+        # A bridge would otherwise borrow a port's address, and lose it when that is unplugged.
+        self._ip(self.switch, "link add eth0 address 02:00:00:00:00:fe type bridge")
+        for index, name in enumerate(self.names):
+            self._ip(self.switch, f"link add port{index} type veth peer eth0 netns {name}")
+            self._ip(self.switch, f"link set port{index} master eth0 up")
 
     def _ip(self, name, command):
         subprocess.run(["ip", "-n", name, *command.split()], check=True)

@@ -28,7 +28,7 @@ class Outcome(NamedTuple):
     outputs: list
     """For each rank, a `Term` by (piece, index)."""
     sent: Counter
-    """Slices, by rank."""
+    """Slices, by sender, receiver and form."""
 
 
 def run(schedules, *, window=1, as_the_pump=False):
@@ -104,7 +104,7 @@ class _Machine:
             elif isinstance(target, Peer):
                 yield lambda link=outgoing[target]: len(link) < self.capacity
                 outgoing[target].append((target.form, term))
-                self.sent[rank] += 1
+                self.sent[rank, target.rank, target.form] += 1
             elif (place := (target.piece, target.start + at)) in self.outputs[rank]:
                 raise Flaw(f"rank {rank} writes {place} twice")
             else:

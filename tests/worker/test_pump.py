@@ -36,7 +36,7 @@ def linked():
     pump, (mine, theirs) = _native.CallQueue(0.0, 0).pump, socket.socketpair()
     with mine, theirs:
         mine.setblocking(False)
-        pump.add_link(7, mine.fileno(), None, _native.SegmentShape(0, 0), False)
+        pump.add_link(7, _native.LinkEnd.plain(mine.fileno()))
         yield pump, theirs
         pump.drop_links()
 
@@ -84,7 +84,7 @@ def test_a_decline_after_a_grant_does_not_free_an_array_that_is_still_lent():
     with mine, theirs, contextlib.ExitStack() as stack:
         stack.callback(messenger.stop)
         mine.setblocking(False)
-        messenger.connect(7, True, mine.fileno(), None, _native.SegmentShape(0, 0))
+        messenger.connect(7, True, _native.LinkEnd.plain(mine.fileno()))
         messenger.post(send, 0)
         theirs.recv(4096)
         theirs.sendall(grant)

@@ -1,13 +1,13 @@
 """Every schedule, checked against the definition of its collective."""
 
 import random
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from dataclasses import replace
 
 import pytest
 
-from ringfold.fold.forms import BLOCK_ELEMENTS
-from ringfold.schedules import barriers, butterfly, choice, direct, rewrites, ring
+from ringfold.fold.forms import BLOCK_ELEMENTS, Form
+from ringfold.schedules import barriers, butterfly, choice, direct, hierarchical, rewrites, ring
 from ringfold.schedules.steps import Input, Layout, Peer, Step
 from ringfold_protos.limits import MAX_SUBCHUNKS
 from tests.support import symbolic
@@ -53,6 +53,7 @@ def check(schedules, outputs, slices_sent=None):
         if outcome.outputs != outputs:
             raise Flaw("the outputs are not the collective's")
         assert slices_sent in (None, outcome.sent.total())
+    return outcome.sent
 
 
 def check_ring_collectives(size, subchunks):
@@ -144,6 +145,88 @@ def test_a_ring_spread_over_connections(size):
     length = size * 2 * (2 * BLOCK_ELEMENTS + 7)
     schedules = [rewrites.spread(ring.all_reduce(place, length), 4) for place in layouts(size, 2)]
     check(schedules, [reduced(size, length)] * size, 2 * (size - 1) * length)
+
+
+GROUP_SIZES = [(2, 1), (1, 2), (2, 2), (1, 4), (3, 1, 2), (1, 1, 2, 1), (4, 4, 4), (11, 2, 9)]
+
+
+def on_hosts(group_sizes, subchunks=1):
+    """The rings are shuffled, so they do not keep a host's workers together by themselves."""
+    hosts = tuple(host for host, workers in enumerate(group_sizes) for _ in range(workers))
+    return [replace(place, hosts=hosts) for place in layouts(len(hosts), subchunks)]
+
+
+def leaving(groups, sent):
+    """The slices that leave each group."""
+    crossings = Counter()
+    for (source, target, _), slices in sent.items():
+        crossings[groups[source]] += slices * (groups[source] != groups[target])
+    return [crossings[group] for group in sorted(set(groups))]
+
+
+@pytest.mark.parametrize("subchunks", [1, 3])
+@pytest.mark.parametrize("group_sizes", GROUP_SIZES)
+def test_hierarchical_collectives_send_the_least_between_hosts(group_sizes, subchunks):
+    places, count = on_hosts(group_sizes, subchunks), len(group_sizes)
+    hosts, size = places[0].hosts, len(places)
+    for length in (0, 1, 5 * count * subchunks - 1, 5 * count * subchunks):
+        schedules = [hierarchical.all_reduce(place, length) for place in places]
+        sent = check(schedules, [reduced(size, length)] * size)
+    assert leaving(hosts, sent) == [2 * (count - 1) * length // count] * count
+
+    lengths = uneven(size, 5 * subchunks)
+    owned = [
+        sum(n for n, host in zip(lengths, hosts, strict=True) if host == h) for h in range(count)
+    ]
+    sent = check(
+        [hierarchical.reduce_scatter(place, lengths) for place in places],
+        [reduced(size, lengths[rank], piece=rank) for rank in range(size)],
+    )
+    assert leaving(hosts, sent) == [sum(lengths) - own for own in owned]
+    sent = check(
+        [hierarchical.all_gather(place, lengths) for place in places],
+        [joined(lengths)] * size,
+        (size - 1) * sum(lengths),
+    )
+    assert sum(leaving(hosts, sent)) == (count - 1) * sum(lengths)
+    for root in range(size):
+        sent = check(
+            [hierarchical.broadcast(place, length, root) for place in places],
+            [moved(length, root)] * size,
+            (size - 1) * length,
+        )
+        assert sum(leaving(hosts, sent)) == (count - 1) * length
+
+
+@pytest.mark.parametrize("group_sizes", GROUP_SIZES)
+def test_a_hierarchical_all_reduce_codes_partial_results_only_between_hosts(group_sizes):
+    places, count = on_hosts(group_sizes), len(group_sizes)
+    hosts, size, length = places[0].hosts, len(places), 5 * count
+    schedules = [
+        rewrites.compressed(hierarchical.all_reduce(place, length), place.is_on_another_host)
+        for place in places
+    ]
+    sent = check(schedules, [reduced(size, length)] * size)
+    assert all(form is Form.CODED for one, other, form in sent if hosts[one] != hosts[other])
+    uncoded = sum(slices for (*_, form), slices in sent.items() if form is not Form.CODED)
+    assert uncoded == (size - count) * length
+
+
+def test_sites_are_the_groups_and_keep_each_of_their_hosts_together():
+    sites = (0, 0, 0, 1, 1, 1, 1, 1)
+    places = [replace(place, sites=sites) for place in on_hosts((2, 1, 3, 2))]
+    sent = check([hierarchical.all_reduce(place, 10) for place in places], [reduced(8, 10)] * 8)
+    assert leaving(sites, sent) == [10, 10]
+    hosts = places[0].hosts
+    neighbours = {frozenset((one, other)) for one, other, _ in sent if hosts[one] != hosts[other]}
+    assert len(neighbours) == 4
+
+
+def test_hierarchical_rounds_spread_over_connections():
+    places, lengths = on_hosts((3, 2), 2), [2 * BLOCK_ELEMENTS * rank + 7 for rank in range(5)]
+    schedules = [rewrites.spread(hierarchical.all_gather(place, lengths), 3) for place in places]
+    check(schedules, [joined(lengths)] * 5)
+    assert len(set(map(len, schedules))) == 1, "slices are sized by the number of lanes"
 
 
 @pytest.mark.parametrize("size", SIZES)

@@ -7,7 +7,7 @@ from enum import IntEnum
 from ringfold_protos import errors
 from ringfold_protos.protocol.plan import Plan
 
-PROTOCOL = 4
+PROTOCOL = 5
 """Covers these messages, the link handshake, frames and schedules. Attaching checks it."""
 
 SIGNATURE_BYTES = 16
@@ -47,6 +47,25 @@ class Failure:
         return _ERRORS[self.kind](f"{call}: {self.message}")
 
 
+class Encryption(IntEnum):
+    """Which of a job's TCP links use TLS."""
+
+    NONE = 0
+    BETWEEN_HOSTS = 1
+    ALL = 2
+
+    def applies(self, *, between_hosts: bool) -> bool:
+        return self is Encryption.ALL or (self is Encryption.BETWEEN_HOSTS and between_hosts)
+
+
+class Protection(IntEnum):
+    """What guards the frames of one TCP link."""
+
+    NONE = 0
+    CHECKSUMS = 1
+    TLS = 2
+
+
 # From a worker.
 
 
@@ -62,6 +81,8 @@ class JobSettings:
     device_order: tuple[int, ...] = ()
     replica_size: int = 0
     """If this is not 0, `workers` and `min_workers` count replicas of so many workers."""
+    measure: bool = False
+    encryption: Encryption = Encryption.NONE
 
     @property
     def founders(self) -> int:
@@ -103,6 +124,8 @@ class Hello:
     """Tells apart the jobs that one name covers, such as the steps of a Slurm job."""
     replica: str = ""
     index: int = 0
+    tls_obstacle: str = ""
+    """Why it could not encrypt a link, if its settings may come to ask for that."""
     protocol: int = PROTOCOL
 
 
@@ -149,6 +172,17 @@ class Probed:
     asked_at: float
     target: int
     answer: Answer
+    round_trip_seconds: float = 0.0
+
+
+@dataclass(frozen=True)
+class Measured:
+    """What came in during the `Measure` with that number."""
+
+    number: int
+    bytes_per_second: float = 0.0
+    round_trip_seconds: float = 0.0
+    is_unreachable: bool = False
 
 
 class Cause(IntEnum):
@@ -255,6 +289,18 @@ class Probe:
 
 
 @dataclass(frozen=True)
+class Measure:
+    """Fill the link to `peer`, which is told the same, and send a `Measured`."""
+
+    run_id: str
+    secret: bytes
+    number: int
+    peer: Target
+    dials: bool
+    dead_after_seconds: float
+
+
+@dataclass(frozen=True)
 class Hint:
     """A joiner is waiting for the next `sync`."""
 
@@ -273,5 +319,34 @@ class Dismissal:
     failure: Failure
 
 
-WorkerMessage = Hello | Progress | Awaiting | Probed | Report | Join | Leave
-CoordinatorMessage = Welcome | Verdict | Notice | Probe | Hint | Stall | Dismissal
+# From one worker to another. The coordinator passes these on, and makes `peer` the sender.
+
+
+@dataclass(frozen=True)
+class DialBack:
+    """This worker could not dial its link to `peer`, which is to dial it instead."""
+
+    run_id: str
+    epoch: int
+    channel: int
+    peer: int
+    protection: Protection
+    timeout_seconds: float
+    address: str = ""
+    """The sender's, which the coordinator fills in."""
+
+
+@dataclass(frozen=True)
+class DialBackFailed:
+    run_id: str
+    epoch: int
+    channel: int
+    peer: int
+    reason: str
+
+
+Relayed = DialBack | DialBackFailed
+WorkerMessage = Hello | Progress | Awaiting | Probed | Measured | Report | Join | Leave | Relayed
+CoordinatorMessage = (
+    Welcome | Verdict | Notice | Probe | Measure | Hint | Stall | Dismissal | Relayed
+)

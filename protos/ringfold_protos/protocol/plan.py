@@ -41,6 +41,10 @@ class Plan:
     members: tuple[Member, ...]
     """Replica by replica, and by index within each. A worker without a replica counts as one."""
     rings: tuple[Ring, ...]
+    sites: tuple[int, ...] = ()
+    """A number for each member's site. It is empty unless measurements show several."""
+    round_trip_seconds: float = 0.0
+    """The longest that is known between two members."""
 
     @cached_property
     def ranks(self) -> dict[int, int]:

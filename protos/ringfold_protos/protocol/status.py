@@ -1,8 +1,13 @@
 """What an operator sees of a coordinator's jobs."""
 
+import itertools
 from dataclasses import dataclass
 
+from ringfold_protos.address import Address
+from ringfold_protos.protocol.links import MeasuredLink
 from ringfold_protos.protocol.messages import PROTOCOL, Progress
+
+LINK_HEADINGS = ("measured from", "to", "rate", "round trip", "on the ring")
 
 
 @dataclass(frozen=True)
@@ -17,6 +22,12 @@ class WorkerStatus:
     devices: tuple[int, ...] = ()
     progress: Progress | None = None
     """The last that was heard of it."""
+    site: int | None = None
+
+    @property
+    def host_label(self) -> str:
+        host = Address.parse(self.address).host
+        return host if self.site is None else f"{host} (site {self.site})"
 
     @property
     def place(self) -> str:
@@ -54,6 +65,32 @@ class JobStatus:
     changes: tuple[Change, ...] = ()
     evictions: int = 0
     min_workers: int | None = None
+    links: tuple[MeasuredLink, ...] = ()
+    ring_hosts: tuple[str, ...] = ()
+    """The order in which the rings visit the hosts, if they are laid from `links`."""
+
+    def link_rows(self) -> list[tuple[str, ...]]:
+        """Cells under `LINK_HEADINGS`: the ring's links in order, then the rest from the slowest.
+
+        A host is shown as its workers' address, with its site if there are several.
+        """
+        names = {worker.host: worker.host_label for worker in self.workers if worker.address}
+        ring = itertools.pairwise((*self.ring_hosts, *self.ring_hosts[:1]))
+        positions = {pair: position for position, pair in enumerate(ring)}
+
+        def order(link: MeasuredLink) -> tuple[int, float]:
+            return positions.get((link.source, link.target), len(positions)), link.bytes_per_second
+
+        return [
+            (
+                names.get(link.source, link.source),
+                names.get(link.target, link.target),
+                f"{link.bytes_per_second / 125e3:,.0f} Mbit/s" if link.bytes_per_second else "cut",
+                f"{link.round_trip_seconds * 1e3:.1f} ms" if link.bytes_per_second else "",
+                "yes" if (link.source, link.target) in positions else "",
+            )
+            for link in sorted(self.links, key=order)
+        ]
 
     def most_telling(self, most: int) -> list[WorkerStatus]:
         """That many workers in their usual order, among them first whoever holds the job up."""

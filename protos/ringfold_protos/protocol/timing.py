@@ -7,6 +7,8 @@ TICK_SECONDS = 0.25
 """How often a worker looks at its calls."""
 WAITING_SECONDS = 1.0
 """A worker counts as waiting for the others once its call has moved no byte for this long."""
+LONGEST_MEASUREMENT_SECONDS = 2.0
+"""For which two hosts fill the link between them."""
 
 _LONGEST_STEP_SECONDS = 1.0
 
@@ -44,6 +46,11 @@ class Timing:
     def cut(self) -> float:
         """A collective gives up a link that is unacknowledged for this long, and runs again."""
         return self.dead_after / 2
+
+    @property
+    def link_opening(self) -> float:
+        """By then a link for a measurement has opened or failed, unless one end is busy."""
+        return self.cut + 1
 
     @property
     def backoff(self) -> float:

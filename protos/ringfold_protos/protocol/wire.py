@@ -3,6 +3,7 @@
 import dataclasses
 import enum
 import functools
+import re
 import types
 import typing
 from collections.abc import Callable
@@ -15,9 +16,12 @@ from ringfold_protos.v1 import coordinator_pb2
 
 T = TypeVar("T")
 
-_BODIES: dict[str, type] = {
-    kind.__name__.lower(): kind for kind in typing.get_args(WorkerMessage | CoordinatorMessage)
+# A message's field in its envelope is its class's name in snake case.
+_FIELDS: dict[type, str] = {
+    kind: re.sub(r"\B[A-Z]", r"_\g<0>", kind.__name__).lower()
+    for kind in typing.get_args(WorkerMessage | CoordinatorMessage)
 }
+_BODIES = {field: kind for kind, field in _FIELDS.items()}
 
 
 def encode(value: object, message_type: type[Message]) -> bytes:
@@ -54,7 +58,7 @@ def decode_from_coordinator(data: bytes) -> CoordinatorMessage:
 
 
 def _wrap(body: object, envelope: type[Message]) -> bytes:
-    return envelope(**{type(body).__name__.lower(): _to_fields(body)}).SerializeToString()
+    return envelope(**{_FIELDS[type(body)]: _to_fields(body)}).SerializeToString()
 
 
 def _unwrap(envelope: Message) -> object:

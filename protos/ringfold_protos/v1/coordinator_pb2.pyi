@@ -7,6 +7,7 @@ from collections.abc import Iterable as _Iterable, Mapping as _Mapping
 from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 from ringfold_protos.v1.plan_pb2 import Plan as Plan
 from ringfold_protos.v1.plan_pb2 import Member as Member
+from ringfold_protos.v1.plan_pb2 import MeasuredLink as MeasuredLink
 from ringfold_protos.v1.plan_pb2 import Ring as Ring
 from ringfold_protos.v1.session_pb2 import WorkerMessage as WorkerMessage
 from ringfold_protos.v1.session_pb2 import CoordinatorMessage as CoordinatorMessage
@@ -16,6 +17,7 @@ from ringfold_protos.v1.session_pb2 import Hello as Hello
 from ringfold_protos.v1.session_pb2 import Progress as Progress
 from ringfold_protos.v1.session_pb2 import Awaiting as Awaiting
 from ringfold_protos.v1.session_pb2 import Probed as Probed
+from ringfold_protos.v1.session_pb2 import Measured as Measured
 from ringfold_protos.v1.session_pb2 import Report as Report
 from ringfold_protos.v1.session_pb2 import Join as Join
 from ringfold_protos.v1.session_pb2 import Leave as Leave
@@ -25,14 +27,22 @@ from ringfold_protos.v1.session_pb2 import Verdict as Verdict
 from ringfold_protos.v1.session_pb2 import Notice as Notice
 from ringfold_protos.v1.session_pb2 import Target as Target
 from ringfold_protos.v1.session_pb2 import Probe as Probe
+from ringfold_protos.v1.session_pb2 import Measure as Measure
 from ringfold_protos.v1.session_pb2 import Hint as Hint
 from ringfold_protos.v1.session_pb2 import Stall as Stall
 from ringfold_protos.v1.session_pb2 import Dismissal as Dismissal
+from ringfold_protos.v1.session_pb2 import DialBack as DialBack
+from ringfold_protos.v1.session_pb2 import DialBackFailed as DialBackFailed
+from ringfold_protos.v1.session_pb2 import Encryption as Encryption
 from ringfold_protos.v1.session_pb2 import Answer as Answer
 from ringfold_protos.v1.session_pb2 import Cause as Cause
 from ringfold_protos.v1.session_pb2 import FailureKind as FailureKind
+from ringfold_protos.v1.session_pb2 import Protection as Protection
 
 DESCRIPTOR: _descriptor.FileDescriptor
+ENCRYPTION_NONE: _session_pb2.Encryption
+ENCRYPTION_BETWEEN_HOSTS: _session_pb2.Encryption
+ENCRYPTION_ALL: _session_pb2.Encryption
 ANSWER_NONE: _session_pb2.Answer
 ANSWER_REFUSED: _session_pb2.Answer
 ANSWER_BUSY: _session_pb2.Answer
@@ -52,6 +62,9 @@ FAILURE_KIND_WORKER_LOST: _session_pb2.FailureKind
 FAILURE_KIND_TIMEOUT: _session_pb2.FailureKind
 FAILURE_KIND_EVICTED: _session_pb2.FailureKind
 FAILURE_KIND_COORDINATOR_LOST: _session_pb2.FailureKind
+PROTECTION_NONE: _session_pb2.Protection
+PROTECTION_CHECKSUMS: _session_pb2.Protection
+PROTECTION_TLS: _session_pb2.Protection
 
 class PlanRequest(_message.Message):
     __slots__ = ("job",)
@@ -86,7 +99,7 @@ class EndedRun(_message.Message):
     def __init__(self, job: _Optional[str] = ..., run_id: _Optional[str] = ..., lost_ranks: _Optional[_Iterable[int]] = ..., finishers: _Optional[_Iterable[str]] = ..., evicted: _Optional[_Iterable[str]] = ..., min_workers: _Optional[int] = ...) -> None: ...
 
 class JobStatus(_message.Message):
-    __slots__ = ("job", "state", "summary", "workers", "run_id", "epoch", "changes", "evictions", "min_workers")
+    __slots__ = ("job", "state", "summary", "workers", "run_id", "epoch", "changes", "evictions", "min_workers", "links", "ring_hosts")
     JOB_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
     SUMMARY_FIELD_NUMBER: _ClassVar[int]
@@ -96,6 +109,8 @@ class JobStatus(_message.Message):
     CHANGES_FIELD_NUMBER: _ClassVar[int]
     EVICTIONS_FIELD_NUMBER: _ClassVar[int]
     MIN_WORKERS_FIELD_NUMBER: _ClassVar[int]
+    LINKS_FIELD_NUMBER: _ClassVar[int]
+    RING_HOSTS_FIELD_NUMBER: _ClassVar[int]
     job: str
     state: str
     summary: str
@@ -105,10 +120,12 @@ class JobStatus(_message.Message):
     changes: _containers.RepeatedCompositeFieldContainer[Change]
     evictions: int
     min_workers: int
-    def __init__(self, job: _Optional[str] = ..., state: _Optional[str] = ..., summary: _Optional[str] = ..., workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., run_id: _Optional[str] = ..., epoch: _Optional[int] = ..., changes: _Optional[_Iterable[_Union[Change, _Mapping]]] = ..., evictions: _Optional[int] = ..., min_workers: _Optional[int] = ...) -> None: ...
+    links: _containers.RepeatedCompositeFieldContainer[_plan_pb2.MeasuredLink]
+    ring_hosts: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, job: _Optional[str] = ..., state: _Optional[str] = ..., summary: _Optional[str] = ..., workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., run_id: _Optional[str] = ..., epoch: _Optional[int] = ..., changes: _Optional[_Iterable[_Union[Change, _Mapping]]] = ..., evictions: _Optional[int] = ..., min_workers: _Optional[int] = ..., links: _Optional[_Iterable[_Union[_plan_pb2.MeasuredLink, _Mapping]]] = ..., ring_hosts: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class WorkerStatus(_message.Message):
-    __slots__ = ("name", "state", "rank", "host", "address", "task", "devices", "progress")
+    __slots__ = ("name", "state", "rank", "host", "address", "task", "devices", "progress", "site")
     NAME_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
     RANK_FIELD_NUMBER: _ClassVar[int]
@@ -117,6 +134,7 @@ class WorkerStatus(_message.Message):
     TASK_FIELD_NUMBER: _ClassVar[int]
     DEVICES_FIELD_NUMBER: _ClassVar[int]
     PROGRESS_FIELD_NUMBER: _ClassVar[int]
+    SITE_FIELD_NUMBER: _ClassVar[int]
     name: str
     state: str
     rank: int
@@ -125,7 +143,8 @@ class WorkerStatus(_message.Message):
     task: int
     devices: _containers.RepeatedScalarFieldContainer[int]
     progress: _session_pb2.Progress
-    def __init__(self, name: _Optional[str] = ..., state: _Optional[str] = ..., rank: _Optional[int] = ..., host: _Optional[str] = ..., address: _Optional[str] = ..., task: _Optional[int] = ..., devices: _Optional[_Iterable[int]] = ..., progress: _Optional[_Union[_session_pb2.Progress, _Mapping]] = ...) -> None: ...
+    site: int
+    def __init__(self, name: _Optional[str] = ..., state: _Optional[str] = ..., rank: _Optional[int] = ..., host: _Optional[str] = ..., address: _Optional[str] = ..., task: _Optional[int] = ..., devices: _Optional[_Iterable[int]] = ..., progress: _Optional[_Union[_session_pb2.Progress, _Mapping]] = ..., site: _Optional[int] = ...) -> None: ...
 
 class Change(_message.Message):
     __slots__ = ("epoch", "reason")

@@ -8,6 +8,12 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class Encryption(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    ENCRYPTION_NONE: _ClassVar[Encryption]
+    ENCRYPTION_BETWEEN_HOSTS: _ClassVar[Encryption]
+    ENCRYPTION_ALL: _ClassVar[Encryption]
+
 class Answer(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
     ANSWER_NONE: _ClassVar[Answer]
@@ -35,6 +41,15 @@ class FailureKind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     FAILURE_KIND_TIMEOUT: _ClassVar[FailureKind]
     FAILURE_KIND_EVICTED: _ClassVar[FailureKind]
     FAILURE_KIND_COORDINATOR_LOST: _ClassVar[FailureKind]
+
+class Protection(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    PROTECTION_NONE: _ClassVar[Protection]
+    PROTECTION_CHECKSUMS: _ClassVar[Protection]
+    PROTECTION_TLS: _ClassVar[Protection]
+ENCRYPTION_NONE: Encryption
+ENCRYPTION_BETWEEN_HOSTS: Encryption
+ENCRYPTION_ALL: Encryption
 ANSWER_NONE: Answer
 ANSWER_REFUSED: Answer
 ANSWER_BUSY: Answer
@@ -54,9 +69,12 @@ FAILURE_KIND_WORKER_LOST: FailureKind
 FAILURE_KIND_TIMEOUT: FailureKind
 FAILURE_KIND_EVICTED: FailureKind
 FAILURE_KIND_COORDINATOR_LOST: FailureKind
+PROTECTION_NONE: Protection
+PROTECTION_CHECKSUMS: Protection
+PROTECTION_TLS: Protection
 
 class WorkerMessage(_message.Message):
-    __slots__ = ("hello", "progress", "report", "join", "leave", "awaiting", "probed")
+    __slots__ = ("hello", "progress", "report", "join", "leave", "awaiting", "probed", "measured", "dial_back", "dial_back_failed")
     HELLO_FIELD_NUMBER: _ClassVar[int]
     PROGRESS_FIELD_NUMBER: _ClassVar[int]
     REPORT_FIELD_NUMBER: _ClassVar[int]
@@ -64,6 +82,9 @@ class WorkerMessage(_message.Message):
     LEAVE_FIELD_NUMBER: _ClassVar[int]
     AWAITING_FIELD_NUMBER: _ClassVar[int]
     PROBED_FIELD_NUMBER: _ClassVar[int]
+    MEASURED_FIELD_NUMBER: _ClassVar[int]
+    DIAL_BACK_FIELD_NUMBER: _ClassVar[int]
+    DIAL_BACK_FAILED_FIELD_NUMBER: _ClassVar[int]
     hello: Hello
     progress: Progress
     report: Report
@@ -71,10 +92,13 @@ class WorkerMessage(_message.Message):
     leave: Leave
     awaiting: Awaiting
     probed: Probed
-    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., join: _Optional[_Union[Join, _Mapping]] = ..., leave: _Optional[_Union[Leave, _Mapping]] = ..., awaiting: _Optional[_Union[Awaiting, _Mapping]] = ..., probed: _Optional[_Union[Probed, _Mapping]] = ...) -> None: ...
+    measured: Measured
+    dial_back: DialBack
+    dial_back_failed: DialBackFailed
+    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., join: _Optional[_Union[Join, _Mapping]] = ..., leave: _Optional[_Union[Leave, _Mapping]] = ..., awaiting: _Optional[_Union[Awaiting, _Mapping]] = ..., probed: _Optional[_Union[Probed, _Mapping]] = ..., measured: _Optional[_Union[Measured, _Mapping]] = ..., dial_back: _Optional[_Union[DialBack, _Mapping]] = ..., dial_back_failed: _Optional[_Union[DialBackFailed, _Mapping]] = ...) -> None: ...
 
 class CoordinatorMessage(_message.Message):
-    __slots__ = ("welcome", "verdict", "notice", "probe", "hint", "stall", "dismissal")
+    __slots__ = ("welcome", "verdict", "notice", "probe", "hint", "stall", "dismissal", "measure", "dial_back", "dial_back_failed")
     WELCOME_FIELD_NUMBER: _ClassVar[int]
     VERDICT_FIELD_NUMBER: _ClassVar[int]
     NOTICE_FIELD_NUMBER: _ClassVar[int]
@@ -82,6 +106,9 @@ class CoordinatorMessage(_message.Message):
     HINT_FIELD_NUMBER: _ClassVar[int]
     STALL_FIELD_NUMBER: _ClassVar[int]
     DISMISSAL_FIELD_NUMBER: _ClassVar[int]
+    MEASURE_FIELD_NUMBER: _ClassVar[int]
+    DIAL_BACK_FIELD_NUMBER: _ClassVar[int]
+    DIAL_BACK_FAILED_FIELD_NUMBER: _ClassVar[int]
     welcome: Welcome
     verdict: Verdict
     notice: Notice
@@ -89,10 +116,13 @@ class CoordinatorMessage(_message.Message):
     hint: Hint
     stall: Stall
     dismissal: Dismissal
-    def __init__(self, welcome: _Optional[_Union[Welcome, _Mapping]] = ..., verdict: _Optional[_Union[Verdict, _Mapping]] = ..., notice: _Optional[_Union[Notice, _Mapping]] = ..., probe: _Optional[_Union[Probe, _Mapping]] = ..., hint: _Optional[_Union[Hint, _Mapping]] = ..., stall: _Optional[_Union[Stall, _Mapping]] = ..., dismissal: _Optional[_Union[Dismissal, _Mapping]] = ...) -> None: ...
+    measure: Measure
+    dial_back: DialBack
+    dial_back_failed: DialBackFailed
+    def __init__(self, welcome: _Optional[_Union[Welcome, _Mapping]] = ..., verdict: _Optional[_Union[Verdict, _Mapping]] = ..., notice: _Optional[_Union[Notice, _Mapping]] = ..., probe: _Optional[_Union[Probe, _Mapping]] = ..., hint: _Optional[_Union[Hint, _Mapping]] = ..., stall: _Optional[_Union[Stall, _Mapping]] = ..., dismissal: _Optional[_Union[Dismissal, _Mapping]] = ..., measure: _Optional[_Union[Measure, _Mapping]] = ..., dial_back: _Optional[_Union[DialBack, _Mapping]] = ..., dial_back_failed: _Optional[_Union[DialBackFailed, _Mapping]] = ...) -> None: ...
 
 class JobSettings(_message.Message):
-    __slots__ = ("workers", "min_workers", "raise_on_loss", "topology", "subchunks", "device_order", "replica_size")
+    __slots__ = ("workers", "min_workers", "raise_on_loss", "topology", "subchunks", "device_order", "replica_size", "measure", "encryption")
     WORKERS_FIELD_NUMBER: _ClassVar[int]
     MIN_WORKERS_FIELD_NUMBER: _ClassVar[int]
     RAISE_ON_LOSS_FIELD_NUMBER: _ClassVar[int]
@@ -100,6 +130,8 @@ class JobSettings(_message.Message):
     SUBCHUNKS_FIELD_NUMBER: _ClassVar[int]
     DEVICE_ORDER_FIELD_NUMBER: _ClassVar[int]
     REPLICA_SIZE_FIELD_NUMBER: _ClassVar[int]
+    MEASURE_FIELD_NUMBER: _ClassVar[int]
+    ENCRYPTION_FIELD_NUMBER: _ClassVar[int]
     workers: int
     min_workers: int
     raise_on_loss: bool
@@ -107,7 +139,9 @@ class JobSettings(_message.Message):
     subchunks: int
     device_order: _containers.RepeatedScalarFieldContainer[int]
     replica_size: int
-    def __init__(self, workers: _Optional[int] = ..., min_workers: _Optional[int] = ..., raise_on_loss: bool = ..., topology: _Optional[bytes] = ..., subchunks: _Optional[int] = ..., device_order: _Optional[_Iterable[int]] = ..., replica_size: _Optional[int] = ...) -> None: ...
+    measure: bool
+    encryption: Encryption
+    def __init__(self, workers: _Optional[int] = ..., min_workers: _Optional[int] = ..., raise_on_loss: bool = ..., topology: _Optional[bytes] = ..., subchunks: _Optional[int] = ..., device_order: _Optional[_Iterable[int]] = ..., replica_size: _Optional[int] = ..., measure: bool = ..., encryption: _Optional[_Union[Encryption, str]] = ...) -> None: ...
 
 class Parent(_message.Message):
     __slots__ = ("run_id", "siblings")
@@ -118,7 +152,7 @@ class Parent(_message.Message):
     def __init__(self, run_id: _Optional[str] = ..., siblings: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Hello(_message.Message):
-    __slots__ = ("protocol", "job", "id", "name", "host", "address", "shares_memory", "settings", "timeout_seconds", "rank", "task", "devices", "parent", "run_id", "epoch", "launch", "replica", "index")
+    __slots__ = ("protocol", "job", "id", "name", "host", "address", "shares_memory", "settings", "timeout_seconds", "rank", "task", "devices", "parent", "run_id", "epoch", "launch", "replica", "index", "tls_obstacle")
     PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     JOB_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
@@ -137,6 +171,7 @@ class Hello(_message.Message):
     LAUNCH_FIELD_NUMBER: _ClassVar[int]
     REPLICA_FIELD_NUMBER: _ClassVar[int]
     INDEX_FIELD_NUMBER: _ClassVar[int]
+    TLS_OBSTACLE_FIELD_NUMBER: _ClassVar[int]
     protocol: int
     job: str
     id: int
@@ -155,7 +190,8 @@ class Hello(_message.Message):
     launch: str
     replica: str
     index: int
-    def __init__(self, protocol: _Optional[int] = ..., job: _Optional[str] = ..., id: _Optional[int] = ..., name: _Optional[str] = ..., host: _Optional[str] = ..., address: _Optional[str] = ..., shares_memory: bool = ..., settings: _Optional[_Union[JobSettings, _Mapping]] = ..., timeout_seconds: _Optional[float] = ..., rank: _Optional[int] = ..., task: _Optional[int] = ..., devices: _Optional[_Iterable[int]] = ..., parent: _Optional[_Union[Parent, _Mapping]] = ..., run_id: _Optional[str] = ..., epoch: _Optional[int] = ..., launch: _Optional[str] = ..., replica: _Optional[str] = ..., index: _Optional[int] = ...) -> None: ...
+    tls_obstacle: str
+    def __init__(self, protocol: _Optional[int] = ..., job: _Optional[str] = ..., id: _Optional[int] = ..., name: _Optional[str] = ..., host: _Optional[str] = ..., address: _Optional[str] = ..., shares_memory: bool = ..., settings: _Optional[_Union[JobSettings, _Mapping]] = ..., timeout_seconds: _Optional[float] = ..., rank: _Optional[int] = ..., task: _Optional[int] = ..., devices: _Optional[_Iterable[int]] = ..., parent: _Optional[_Union[Parent, _Mapping]] = ..., run_id: _Optional[str] = ..., epoch: _Optional[int] = ..., launch: _Optional[str] = ..., replica: _Optional[str] = ..., index: _Optional[int] = ..., tls_obstacle: _Optional[str] = ...) -> None: ...
 
 class Progress(_message.Message):
     __slots__ = ("entered", "label", "in_call", "call_seconds", "stalled_seconds", "calls", "bytes_sent", "waited_seconds")
@@ -184,14 +220,28 @@ class Awaiting(_message.Message):
     def __init__(self, peers: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Probed(_message.Message):
-    __slots__ = ("asked_at", "target", "answer")
+    __slots__ = ("asked_at", "target", "answer", "round_trip_seconds")
     ASKED_AT_FIELD_NUMBER: _ClassVar[int]
     TARGET_FIELD_NUMBER: _ClassVar[int]
     ANSWER_FIELD_NUMBER: _ClassVar[int]
+    ROUND_TRIP_SECONDS_FIELD_NUMBER: _ClassVar[int]
     asked_at: float
     target: int
     answer: Answer
-    def __init__(self, asked_at: _Optional[float] = ..., target: _Optional[int] = ..., answer: _Optional[_Union[Answer, str]] = ...) -> None: ...
+    round_trip_seconds: float
+    def __init__(self, asked_at: _Optional[float] = ..., target: _Optional[int] = ..., answer: _Optional[_Union[Answer, str]] = ..., round_trip_seconds: _Optional[float] = ...) -> None: ...
+
+class Measured(_message.Message):
+    __slots__ = ("number", "bytes_per_second", "round_trip_seconds", "is_unreachable")
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    BYTES_PER_SECOND_FIELD_NUMBER: _ClassVar[int]
+    ROUND_TRIP_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    IS_UNREACHABLE_FIELD_NUMBER: _ClassVar[int]
+    number: int
+    bytes_per_second: float
+    round_trip_seconds: float
+    is_unreachable: bool
+    def __init__(self, number: _Optional[int] = ..., bytes_per_second: _Optional[float] = ..., round_trip_seconds: _Optional[float] = ..., is_unreachable: bool = ...) -> None: ...
 
 class Report(_message.Message):
     __slots__ = ("epoch", "cause", "held", "entered", "signature", "description", "in_sync", "unreachable", "away_seconds", "problem")
@@ -299,6 +349,22 @@ class Probe(_message.Message):
     timeout_seconds: float
     def __init__(self, asked_at: _Optional[float] = ..., targets: _Optional[_Iterable[_Union[Target, _Mapping]]] = ..., timeout_seconds: _Optional[float] = ...) -> None: ...
 
+class Measure(_message.Message):
+    __slots__ = ("run_id", "secret", "number", "peer", "dials", "dead_after_seconds")
+    RUN_ID_FIELD_NUMBER: _ClassVar[int]
+    SECRET_FIELD_NUMBER: _ClassVar[int]
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    PEER_FIELD_NUMBER: _ClassVar[int]
+    DIALS_FIELD_NUMBER: _ClassVar[int]
+    DEAD_AFTER_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    run_id: str
+    secret: bytes
+    number: int
+    peer: Target
+    dials: bool
+    dead_after_seconds: float
+    def __init__(self, run_id: _Optional[str] = ..., secret: _Optional[bytes] = ..., number: _Optional[int] = ..., peer: _Optional[_Union[Target, _Mapping]] = ..., dials: bool = ..., dead_after_seconds: _Optional[float] = ...) -> None: ...
+
 class Hint(_message.Message):
     __slots__ = ("epoch",)
     EPOCH_FIELD_NUMBER: _ClassVar[int]
@@ -316,3 +382,35 @@ class Dismissal(_message.Message):
     FAILURE_FIELD_NUMBER: _ClassVar[int]
     failure: Failure
     def __init__(self, failure: _Optional[_Union[Failure, _Mapping]] = ...) -> None: ...
+
+class DialBack(_message.Message):
+    __slots__ = ("run_id", "epoch", "channel", "peer", "protection", "timeout_seconds", "address")
+    RUN_ID_FIELD_NUMBER: _ClassVar[int]
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    CHANNEL_FIELD_NUMBER: _ClassVar[int]
+    PEER_FIELD_NUMBER: _ClassVar[int]
+    PROTECTION_FIELD_NUMBER: _ClassVar[int]
+    TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    run_id: str
+    epoch: int
+    channel: int
+    peer: int
+    protection: Protection
+    timeout_seconds: float
+    address: str
+    def __init__(self, run_id: _Optional[str] = ..., epoch: _Optional[int] = ..., channel: _Optional[int] = ..., peer: _Optional[int] = ..., protection: _Optional[_Union[Protection, str]] = ..., timeout_seconds: _Optional[float] = ..., address: _Optional[str] = ...) -> None: ...
+
+class DialBackFailed(_message.Message):
+    __slots__ = ("run_id", "epoch", "channel", "peer", "reason")
+    RUN_ID_FIELD_NUMBER: _ClassVar[int]
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    CHANNEL_FIELD_NUMBER: _ClassVar[int]
+    PEER_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    run_id: str
+    epoch: int
+    channel: int
+    peer: int
+    reason: str
+    def __init__(self, run_id: _Optional[str] = ..., epoch: _Optional[int] = ..., channel: _Optional[int] = ..., peer: _Optional[int] = ..., reason: _Optional[str] = ...) -> None: ...

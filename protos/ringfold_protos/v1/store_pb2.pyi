@@ -10,7 +10,7 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class RunRecord(_message.Message):
-    __slots__ = ("settings", "plan", "verdict", "timeout_seconds", "is_subgroup", "owns_name", "leavers", "evicted", "changes", "evictions", "accepting", "launch", "is_over")
+    __slots__ = ("settings", "plan", "verdict", "timeout_seconds", "is_subgroup", "owns_name", "leavers", "evicted", "changes", "evictions", "accepting", "launch", "is_over", "links")
     SETTINGS_FIELD_NUMBER: _ClassVar[int]
     PLAN_FIELD_NUMBER: _ClassVar[int]
     VERDICT_FIELD_NUMBER: _ClassVar[int]
@@ -24,6 +24,7 @@ class RunRecord(_message.Message):
     ACCEPTING_FIELD_NUMBER: _ClassVar[int]
     LAUNCH_FIELD_NUMBER: _ClassVar[int]
     IS_OVER_FIELD_NUMBER: _ClassVar[int]
+    LINKS_FIELD_NUMBER: _ClassVar[int]
     settings: _session_pb2.JobSettings
     plan: _plan_pb2.Plan
     verdict: _session_pb2.Verdict
@@ -37,7 +38,8 @@ class RunRecord(_message.Message):
     accepting: _containers.RepeatedScalarFieldContainer[int]
     launch: str
     is_over: bool
-    def __init__(self, settings: _Optional[_Union[_session_pb2.JobSettings, _Mapping]] = ..., plan: _Optional[_Union[_plan_pb2.Plan, _Mapping]] = ..., verdict: _Optional[_Union[_session_pb2.Verdict, _Mapping]] = ..., timeout_seconds: _Optional[float] = ..., is_subgroup: bool = ..., owns_name: bool = ..., leavers: _Optional[_Iterable[_Union[Departure, _Mapping]]] = ..., evicted: _Optional[_Iterable[_Union[Departure, _Mapping]]] = ..., changes: _Optional[_Iterable[_Union[_coordinator_pb2.Change, _Mapping]]] = ..., evictions: _Optional[int] = ..., accepting: _Optional[_Iterable[int]] = ..., launch: _Optional[str] = ..., is_over: bool = ...) -> None: ...
+    links: _containers.RepeatedCompositeFieldContainer[_plan_pb2.MeasuredLink]
+    def __init__(self, settings: _Optional[_Union[_session_pb2.JobSettings, _Mapping]] = ..., plan: _Optional[_Union[_plan_pb2.Plan, _Mapping]] = ..., verdict: _Optional[_Union[_session_pb2.Verdict, _Mapping]] = ..., timeout_seconds: _Optional[float] = ..., is_subgroup: bool = ..., owns_name: bool = ..., leavers: _Optional[_Iterable[_Union[Departure, _Mapping]]] = ..., evicted: _Optional[_Iterable[_Union[Departure, _Mapping]]] = ..., changes: _Optional[_Iterable[_Union[_coordinator_pb2.Change, _Mapping]]] = ..., evictions: _Optional[int] = ..., accepting: _Optional[_Iterable[int]] = ..., launch: _Optional[str] = ..., is_over: bool = ..., links: _Optional[_Iterable[_Union[_plan_pb2.MeasuredLink, _Mapping]]] = ...) -> None: ...
 
 class Departure(_message.Message):
     __slots__ = ("id", "name", "reason", "last_call", "is_orderly")

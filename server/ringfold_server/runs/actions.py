@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from ringfold_protos.protocol.links import MeasuredLink
 from ringfold_protos.protocol.messages import (
     CoordinatorMessage,
     Dismissal,
@@ -52,6 +53,7 @@ class RunRecord:
     launch: str = ""
     is_over: bool = False
     """The record is then kept only for `evicted`, and its plan lists only silent members."""
+    links: tuple[MeasuredLink, ...] = ()
 
 
 @dataclass(frozen=True)

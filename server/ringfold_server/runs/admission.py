@@ -1,15 +1,22 @@
 """What a newcomer must satisfy, alone and beside the others of its job."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from ringfold_protos import limits
 from ringfold_protos.address import Address
 from ringfold_protos.permutations import checked_device_order
-from ringfold_protos.protocol.messages import PROTOCOL, Hello, JobSettings
+from ringfold_protos.protocol.messages import PROTOCOL, Encryption, Hello, JobSettings
 from ringfold_protos.protocol.plan import Member
 from ringfold_protos.text import printable
 from ringfold_server.planning.placement import Refusal, given_topology
+
+_LONGEST_OBSTACLE = 300
+_ENCRYPT_SETTINGS = {
+    Encryption.NONE: False,
+    Encryption.BETWEEN_HOSTS: "between hosts",
+    Encryption.ALL: True,
+}
 
 
 def check_hello(hello: Hello) -> None:
@@ -39,6 +46,7 @@ def check_hello(hello: Hello) -> None:
         _check_settings(hello.settings)
     except ValueError as error:
         raise Refusal(str(error)) from None
+    check_together([hello])
 
 
 def check_same_job(hello: Hello, settings: JobSettings, *, founding: bool) -> None:
@@ -79,6 +87,20 @@ def check_reachable(hello: Hello, others: Iterable[Hello | Member]) -> None:
         return  # Those already admitted passed this check, so one of them speaks for the rest.
 
 
+def check_together(workers: Collection[Hello]) -> None:
+    """What depends on the hosts that a job has."""
+    hosts = {worker.host for worker in workers}
+    for worker in workers:
+        if worker.settings.measure:
+            _check_count("with measure=True, hosts", len(hosts), limits.MAX_MEASURED_HOSTS)
+        if worker.tls_obstacle and worker.settings.encryption.applies(between_hosts=len(hosts) > 1):
+            raise Refusal(
+                f"{printable(worker.name)} cannot encrypt its links: "
+                f"{printable(worker.tls_obstacle[:_LONGEST_OBSTACLE])}. Install OpenSSL 3 on its "
+                "host, or give every worker RINGFOLD_ENCRYPT=0 to send data in the clear"
+            )
+
+
 def _described(settings: JobSettings) -> dict[str, object]:
     topology = given_topology(settings)
     width = topology.devices_per_task if topology else 0
@@ -90,6 +112,8 @@ def _described(settings: JobSettings) -> dict[str, object]:
         "topology": topology,
         "subchunks": settings.subchunks,
         "device_order": list(settings.device_order or range(width)) or None,
+        "measure": settings.measure,
+        "encrypt": _ENCRYPT_SETTINGS[settings.encryption],
     }
 
 

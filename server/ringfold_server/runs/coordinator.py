@@ -5,11 +5,15 @@ from dataclasses import dataclass, replace
 
 from ringfold_protos.limits import MAX_JOBS, MAX_WORKERS
 from ringfold_protos.protocol.messages import (
+    DialBack,
+    DialBackFailed,
     FailureKind,
     Hello,
     Leave,
+    Measured,
     Probed,
     Progress,
+    Relayed,
     Report,
     Verdict,
     Welcome,
@@ -20,11 +24,12 @@ from ringfold_protos.protocol.rpc import RECONNECT_SECONDS
 from ringfold_protos.protocol.timing import Timing
 from ringfold_protos.text import printable
 from ringfold_server.planning.placement import Refusal
-from ringfold_server.planning.planner import first_plan
+from ringfold_server.planning.planner import Observations, first_plan
 from ringfold_server.runs import admission
 from ringfold_server.runs.actions import Action, Log, RunRecord, Send, dismiss, evict
 from ringfold_server.runs.former_runs import FormerRuns
 from ringfold_server.runs.lobby import Lobby
+from ringfold_server.runs.measuring import Measuring
 from ringfold_server.runs.run import Run
 
 # One pause between attempts to reconnect is not enough on a busy host.
@@ -100,7 +105,9 @@ class Coordinator:
         return self._drain()
 
     def receive(self, worker: int, message: WorkerMessage, now: float) -> list[Action]:
-        if run := self._run_of.get(worker):
+        if isinstance(message, Relayed):
+            self._relay(worker, message)
+        elif run := self._run_of.get(worker):
             run.receive(worker, message, now)
             self._review(run, now)
         elif worker in self.orphans and isinstance(message, Report):
@@ -116,6 +123,9 @@ class Coordinator:
                 self._actions.append(Send((worker,), Welcome(present=len(lobby.waiting))))
             elif isinstance(message, Probed):
                 lobby.note_answer(worker, message)
+            elif isinstance(message, Measured) and lobby.measuring:
+                lobby.measuring.note(self.workers[worker], message, now)
+            if isinstance(message, Probed | Measured):
                 self._start_if_ready(_job_of(self.workers[worker]), now)
         if isinstance(message, Leave):
             self._unseat(worker, now)
@@ -134,8 +144,23 @@ class Coordinator:
         for worker, arrived_at in held.items():
             self._seat(self.workers[worker], arrived_at, now)
         for job, lobby in list(self.lobbies.items()):
+            if lobby.measuring:
+                lobby.measuring.tick(now)
+                self._start_if_ready(job, now)
             self._start_subgroup_without_the_lost(job, lobby, now)
         return self._drain()
+
+    def _relay(self, worker: int, message: Relayed) -> None:
+        """Passes a message on within its job. Its link's handshake then checks the run's secret."""
+        sender, peer = self.workers.get(worker), self.workers.get(message.peer)
+        if sender and peer and _job_of(sender) == _job_of(peer):
+            if isinstance(message, DialBack):
+                message = replace(message, address=sender.address)
+            self._actions.append(Send((peer.id,), replace(message, peer=worker)))
+        elif isinstance(message, DialBack):
+            link = message.run_id, message.epoch, message.channel, message.peer
+            answer = DialBackFailed(*link, "it is not connected to the coordinator")
+            self._actions.append(Send((worker,), answer))
 
     # Seating.
 
@@ -170,7 +195,7 @@ class Coordinator:
             run.reconnect(hello, now)
             self._reclaim_name(run, now)
         elif hello.epoch == 0 and not run.has_had(hello.id):
-            self._seat_joiner(hello, run)
+            self._seat_joiner(hello, run, now)
         else:
             self._actions.append(evict(hello.id, (*run.record.evicted, *run.leavers.values())))
 
@@ -190,7 +215,7 @@ class Coordinator:
         if not run.presence.connected:
             run.probe_from_outside(hello.id, now)
             return False
-        self._seat_joiner(hello, run)
+        self._seat_joiner(hello, run, now)
         return True
 
     def _seat_founder(self, hello: Hello, arrived_at: float, now: float) -> bool:
@@ -210,7 +235,7 @@ class Coordinator:
             if not lobby.unanswered:
                 raise
             for worker in lobby.absentees(now):
-                self._leave_lobby(worker)
+                self._leave_lobby(worker, now)
                 self._benched.add(worker)
             return False
         self.lobbies[job] = lobby
@@ -220,7 +245,7 @@ class Coordinator:
         self._start_if_ready(job, now)
         return True
 
-    def _seat_joiner(self, hello: Hello, run: Run) -> None:
+    def _seat_joiner(self, hello: Hello, run: Run, now: float) -> None:
         if not run.record.owns_name:
             raise Refusal("the run ended before this worker could join it")
         if run.record.is_subgroup or not run.record.settings.elastic:
@@ -231,14 +256,16 @@ class Coordinator:
         admission.check_same_job(hello, run.record.settings, founding=False)
         admission.check_reachable(hello, run.plan.members)
         admission.check_index_is_free(hello, run.joiners.values())
+        heard = (self.workers[worker] for worker in (*run.presence.connected, *run.joiners))
+        admission.check_together([hello, *heard])
         if len(run.joiners) >= MAX_WORKERS:
             raise Refusal(f"the job is at its limit of {MAX_WORKERS} waiting workers")
-        run.joiners[hello.id] = hello
         self._run_of[hello.id] = run
         self._actions.append(Send((hello.id,), Welcome(joins_run=run.plan.run_id)))
+        run.add_joiner(hello, now)
 
     def _unseat(self, worker: int, now: float) -> None:
-        self._leave_lobby(worker)
+        self._leave_lobby(worker, now)
         if run := self._run_of.pop(worker, None):
             run.disconnect(worker, now)
             self._review(run, now)
@@ -250,9 +277,9 @@ class Coordinator:
         lobby = self.lobbies.get(_job_of(self.workers[worker])) if worker in self.workers else None
         return lobby if lobby and worker in lobby.waiting else None
 
-    def _leave_lobby(self, worker: int) -> None:
+    def _leave_lobby(self, worker: int, now: float) -> None:
         if lobby := self._lobby_of(worker):
-            lobby.remove(worker)
+            lobby.remove(worker, now)
             if not lobby.waiting:
                 del self.lobbies[_job_of(self.workers[worker])]
 
@@ -269,14 +296,39 @@ class Coordinator:
             self._forget(max(empty, key=lambda run: run.presence.empty_for(now)))
 
     def _start_if_ready(self, job: Job, now: float) -> None:
-        if self.lobbies[job].is_full and not self.lobbies[job].unanswered:
+        lobby = self.lobbies[job]
+        if not lobby.is_full or lobby.unanswered:
+            return
+        if lobby.has_unmeasured and not lobby.parent:
+            try:
+                admission.check_together(lobby.waiting.values())
+            except Refusal as refusal:
+                self._close_lobby(job, FailureKind.REFUSED, str(refusal))
+                return
+            lobby.has_unmeasured = False
+            if lobby.settings.measure:
+                lobby.measuring = lobby.measuring or self._new_measuring()
+                lobby.measuring.measure_founders(lobby.waiting.values(), lobby.accepting, now)
+        if lobby.measuring is None or lobby.measuring.is_idle:
             self._start(job, now)
+
+    def _new_measuring(self) -> Measuring:
+        """It holds the id and the secret of the run to come, which its links already need."""
+        run_id, secret = self._random_bytes(16).hex(), self._random_bytes(32)
+        return Measuring(run_id, secret, (), self._policy.timing, self._actions)
 
     def _start(self, job: Job, now: float) -> None:
         lobby = self.lobbies[job]
         founders = list(lobby.waiting.values())
+        measuring = lobby.measuring or self._new_measuring()
+        round_trip_seconds = lobby.round_trip_seconds
+        if parent := self._parent_of(lobby):
+            round_trip_seconds = parent.plan.round_trip_seconds
+            measuring.links.update(parent.measuring.links)
+        links = measuring.keep_only({hello.host for hello in founders})
         try:
-            plan = first_plan(self._random_bytes(16).hex(), lobby.settings, founders)
+            seen = Observations(round_trip_seconds, links)
+            plan = first_plan(measuring.run_id, lobby.settings, founders, seen)
         except Refusal as refusal:
             self._close_lobby(job, FailureKind.REFUSED, str(refusal))
             return
@@ -284,27 +336,30 @@ class Coordinator:
         record = RunRecord(
             lobby.settings,
             plan,
-            Verdict(closes=0, committed=-1, plan=None, secret=self._random_bytes(32)),
+            Verdict(closes=0, committed=-1, plan=None, secret=measuring.secret),
             timeout_seconds=min(hello.timeout_seconds for hello in founders),
             is_subgroup=lobby.parent is not None,
             accepting=self._accepting(lobby),
             launch=job[1],
+            links=links,
         )
-        run = Run(record, self._policy.timing, self._actions, now)
+        run = Run(record, self._policy.timing, self._actions, now, measuring)
         self.runs[plan.run_id] = self._named[job] = run
         self._run_of.update(dict.fromkeys(lobby.waiting, run))
         run.start(now)
 
+    def _parent_of(self, lobby: Lobby) -> Run | None:
+        return self.runs.get(lobby.parent.run_id) if lobby.parent else None
+
     def _accepting(self, lobby: Lobby) -> tuple[int, ...]:
         """A subgroup's members have the data ports that they have in its parent."""
-        parent = self.runs.get(lobby.parent.run_id) if lobby.parent else None
-        if parent is None:
+        if (parent := self._parent_of(lobby)) is None:
             return tuple(lobby.accepting)
         ports = {m.address for m in parent.plan.members if m.id in parent.presence.accepting}
         return tuple(hello.id for hello in lobby.waiting.values() if hello.address in ports)
 
     def _start_subgroup_without_the_lost(self, job: Job, lobby: Lobby, now: float) -> None:
-        if lobby.parent is None or (parent := self.runs.get(lobby.parent.run_id)) is None:
+        if lobby.parent is None or (parent := self._parent_of(lobby)) is None:
             return
         missing = [w for rank, w in enumerate(lobby.parent.siblings) if not lobby.has_rank(rank)]
         lost = [worker for worker in missing if parent.has_lost(worker, now)]

@@ -2,7 +2,8 @@
 
 One of them may be a frozen leftover of an earlier launch, whose stream is still open. So a roll
 call comes before the start, and before a newcomer is refused for the sake of those who wait. Each
-answers it by probing another, which also shows whose data ports accept connections.
+answers it by probing another, which also shows whose data ports accept connections, and how long
+a round trip takes.
 """
 
 import collections
@@ -13,6 +14,7 @@ from ringfold_server.planning.placement import Placement, Refusal
 from ringfold_server.planning.planner import place_founders
 from ringfold_server.runs import admission
 from ringfold_server.runs.actions import Send
+from ringfold_server.runs.measuring import Measuring
 from ringfold_server.runs.presence import NEVER
 
 _PROBE_SECONDS = 0.5
@@ -25,6 +27,10 @@ class Lobby:
         self.parent = first.parent
         self.waiting: dict[int, Hello] = {}
         self.accepting: set[int] = set()
+        self.round_trip_seconds = 0.0
+        self.measuring: Measuring | None = None
+        self.has_unmeasured = True
+        """Whether any has come since `measuring` last took on all those who wait."""
         self.roll_called_at = NEVER
         self.unanswered: dict[int, float] = {}
         """When each worker that has yet to answer the roll call was asked."""
@@ -61,13 +67,16 @@ class Lobby:
             everyone = [*self.waiting.values(), hello]
             self._trial = Placement(self.settings, place_founders(self.settings, everyone))
         self.waiting[hello.id] = hello
+        self.has_unmeasured = True
         if hello.rank is not None:
             self._ranks[hello.rank] = hello
         if hello.replica:
             self._replicas[hello.replica][hello.index] = hello
 
-    def remove(self, worker: int) -> None:
+    def remove(self, worker: int, now: float) -> None:
         hello = self.waiting.pop(worker)
+        if self.measuring:
+            self.measuring.drop(hello, now)
         if hello.rank is not None:
             del self._ranks[hello.rank]
         if hello.replica:
@@ -93,6 +102,7 @@ class Lobby:
         self.unanswered.pop(worker, None)
         if probed.answer.shows_life and probed.target in self.waiting and probed.target != worker:
             self.accepting.add(probed.target)
+            self.round_trip_seconds = max(self.round_trip_seconds, probed.round_trip_seconds)
 
     def absentees(self, now: float) -> list[int]:
         return [

@@ -17,6 +17,7 @@ from ringfold_protos.protocol.messages import (
     Hint,
     Join,
     Leave,
+    Measured,
     Notice,
     Probe,
     Probed,
@@ -32,7 +33,7 @@ from ringfold_protos.protocol.plan import Member, Plan
 from ringfold_protos.protocol.status import Change, EndedRun
 from ringfold_protos.protocol.timing import Timing
 from ringfold_protos.text import listed, printable
-from ringfold_server.planning.planner import next_plan
+from ringfold_server.planning.planner import Observations, next_plan, ring_hosts
 from ringfold_server.runs import decision, eviction, joiners
 from ringfold_server.runs.actions import (
     Action,
@@ -46,7 +47,8 @@ from ringfold_server.runs.actions import (
     evict,
 )
 from ringfold_server.runs.freeze import Freeze, Link
-from ringfold_server.runs.presence import Presence
+from ringfold_server.runs.measuring import Measuring
+from ringfold_server.runs.presence import NEVER, Presence
 from ringfold_server.runs.retries import Retries
 
 STALL_WARNING_SECONDS = 30.0
@@ -59,7 +61,12 @@ _CHANGES_KEPT = 16
 
 class Run:
     def __init__(
-        self, record: RunRecord, timing: Timing, actions: list[Action], now: float
+        self,
+        record: RunRecord,
+        timing: Timing,
+        actions: list[Action],
+        now: float,
+        measuring: Measuring | None = None,
     ) -> None:
         self.record = record
         self.leavers = {leaver.id: leaver for leaver in record.leavers}
@@ -67,13 +74,19 @@ class Run:
         members = (member.id for member in record.plan.members if member.id not in gone)
         self.presence = Presence(members, record.accepting, timing, now)
         self.joiners: dict[int, Hello] = {}
+        self.measuring = measuring or Measuring(
+            record.plan.run_id, record.verdict.secret, record.links, timing, actions
+        )
         self.freeze: Freeze | None = None
         self.reason = ""
         """That of the latest decision."""
         self._timing = timing
         self._actions = actions
         self._applications: dict[int, Join] = {}
+        self._unmeasured: dict[int, Join] = {}
+        """Applications that count only once their hosts' links are measured."""
         self._retries = Retries()
+        self._round_trip_seconds = record.plan.round_trip_seconds
         self._warned_call: int | None = None
         self._unsaved = False
 
@@ -147,6 +160,18 @@ class Run:
         self._announce(now)
         self._log(f"started with {listed(self.plan.names)}")
 
+    def add_joiner(self, hello: Hello, now: float) -> None:
+        """One from a new host first finds out how the network lies, for the plan that admits it."""
+        heard = [member for member in self.plan.members if member.id in self.presence.connected]
+        if self.record.settings.measure:
+            positions = {host: position for position, host in enumerate(ring_hosts(self.plan))}
+            heard.sort(key=lambda member: positions[member.host])
+            self.measuring.measure_joiner(hello, [*heard, *self.joiners.values()], now)
+        elif heard and all(member.host != hello.host for member in heard):
+            # Dated so, a failure of this probe is no evidence against the member.
+            self._probe([hello.id], [heard[0].id], NEVER)
+        self.joiners[hello.id] = hello
+
     def reconnect(self, hello: Hello, now: float) -> None:
         """Repeats whatever a member may have missed."""
         self.presence.connect(hello.id, now)
@@ -169,12 +194,13 @@ class Run:
             return
         if isinstance(message, Probed):
             self.note_probe(worker, message, now)
+        elif isinstance(message, Measured):
+            self.measuring.note(self.joiners.get(worker) or self._member(worker), message, now)
+            self._review_applications(now)
         elif worker in self.joiners:
             if isinstance(message, Join):
-                self._applications[worker] = message
-                if self._applicants():
-                    self._send(self.presence.connected, Hint(self.plan.epoch))
-                self._decide_if_ready(now)
+                self._unmeasured[worker] = message
+                self._review_applications(now)
         elif isinstance(message, Leave):
             self._leave(worker, message, now)
         elif isinstance(message, Report) and message.epoch == self.plan.epoch:
@@ -183,6 +209,7 @@ class Run:
     def note_probe(self, prober: int, probed: Probed, now: float) -> None:
         if probed.answer is Answer.UNTRIED:
             return
+        self._round_trip_seconds = max(self._round_trip_seconds, probed.round_trip_seconds)
         freeze, is_new = self.freeze, probed.target not in self.presence.accepting
         self.presence.note_probe(probed, now)
         self._unsaved |= is_new and probed.target in self.presence.accepting
@@ -195,6 +222,8 @@ class Run:
             self._decide_if_ready(now)
 
     def disconnect(self, worker: int, now: float) -> None:
+        if worker in self.joiners or worker in self.plan.ranks:
+            self.measuring.drop(self.joiners.get(worker) or self._member(worker), now)
         self._drop_joiner(worker)
         self.presence.disconnect(worker, now)
         absent = self.presence.absent
@@ -208,6 +237,8 @@ class Run:
             return
         if self.joiners:
             self.probe_from_outside(next(iter(self.joiners)), now)
+        self.measuring.tick(now)
+        self._review_applications(now)
         self._warn_of_stall()
         self._decide(now)
 
@@ -216,6 +247,14 @@ class Run:
         if not self.presence.connected:
             due = decision.due_for_probe(list(self.presence.absent), self.presence, now)
             self._probe_members([newcomer], due, now)
+
+    def _review_applications(self, now: float) -> None:
+        due = [w for w in self._unmeasured if not self.measuring.is_measuring(self.joiners[w].host)]
+        self._applications |= {worker: self._unmeasured.pop(worker) for worker in due}
+        if due:
+            if self._applicants():
+                self._send(self.presence.connected, Hint(self.plan.epoch))
+            self._decide_if_ready(now)
 
     def _leave(self, worker: int, leave: Leave, now: float) -> None:
         is_news = not self.leavers or leave.last_call < self._last_whole_call()
@@ -289,9 +328,12 @@ class Run:
             reason=reason,
             lost=tuple(losses),
         )
+        hosts = {worker.host for worker in members} | {each.host for each in self.joiners.values()}
+        seen = Observations(self._round_trip_seconds, self.measuring.keep_only(hosts))
         self.record = replace(
             self.record,
-            plan=next_plan(old, self.record.settings, members) if members else old,
+            plan=next_plan(old, self.record.settings, members, seen) if members else old,
+            links=tuple(seen.links),
             verdict=verdict,
             evicted=(*self.record.evicted, *evicted)[-max(_EVICTIONS_KEPT, len(evicted)) :],
             changes=(*self.record.changes, *change)[-_CHANGES_KEPT:],
@@ -404,6 +446,7 @@ class Run:
     def _drop_joiner(self, worker: int) -> None:
         self.joiners.pop(worker, None)
         self._applications.pop(worker, None)
+        self._unmeasured.pop(worker, None)
 
     def _verdict(self) -> Verdict:
         return replace(

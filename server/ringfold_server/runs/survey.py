@@ -1,12 +1,16 @@
 """Reads the state machines into a status."""
 
+import itertools
 from collections import defaultdict
+from dataclasses import replace
 
 from ringfold_protos.protocol.messages import Hello, Progress
 from ringfold_protos.protocol.plan import Member
 from ringfold_protos.protocol.status import JobStatus, Status, WorkerStatus
 from ringfold_protos.protocol.timing import WAITING_SECONDS
 from ringfold_protos.text import listed, printable
+from ringfold_server.planning.candidates import MOST_HOSTS_MEASURED_FULLY
+from ringfold_server.planning.planner import ring_hosts
 from ringfold_server.runs.coordinator import Coordinator
 from ringfold_server.runs.lobby import Lobby
 from ringfold_server.runs.run import Run
@@ -61,10 +65,12 @@ def _of_run(run: Run) -> JobStatus:
         )
         for rank, m in enumerate(run.plan.members)
     ]
+    if run.plan.sites:
+        workers = [replace(w, site=site) for w, site in zip(workers, run.plan.sites, strict=True)]
     workers += [_of_hello(hello, "joining") for hello in run.joiners.values()]
     record = run.record
     workers += [WorkerStatus(d.name, "gone") for d in record.evicted if d.id not in run.plan.ranks]
-    return JobStatus(
+    status = JobStatus(
         run.plan.job,
         *_state_and_summary(run, call, late),
         tuple(workers),
@@ -74,6 +80,16 @@ def _of_run(run: Run) -> JobStatus:
         record.evictions,
         record.settings.min_workers,
     )
+    return _with_links(status, run) if record.links and not record.is_subgroup else status
+
+
+def _with_links(status: JobStatus, run: Run) -> JobStatus:
+    """A large run shows only those of its ring, which keeps a status within one message."""
+    hosts, links = ring_hosts(run.plan), run.record.links
+    if len(hosts) > MOST_HOSTS_MEASURED_FULLY:
+        on_ring = set(itertools.pairwise((*hosts, hosts[0])))
+        links = tuple(link for link in links if (link.source, link.target) in on_ring)
+    return replace(status, links=links, ring_hosts=tuple(hosts))
 
 
 def _state_and_summary(run: Run, call: Progress | None, late: list[Member]) -> tuple[str, str]:
@@ -93,6 +109,8 @@ def _state_and_summary(run: Run, call: Progress | None, late: list[Member]) -> t
 
 def _of_lobby(job: str, lobby: Lobby) -> JobStatus:
     summary = f"{len(lobby.waiting)} of {lobby.settings.founders} workers have attached"
+    if lobby.measuring and not lobby.measuring.is_idle:
+        summary += f", and have measured {len(lobby.measuring.links)} links so far"
     workers = tuple(_of_hello(hello, "waiting") for hello in lobby.waiting.values())
     return JobStatus(job, "starting", summary, workers)
 

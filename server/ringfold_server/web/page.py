@@ -7,7 +7,7 @@ from importlib import resources
 from xml.etree.ElementTree import Element, tostring
 
 from ringfold_protos.protocol.plan import Plan
-from ringfold_protos.protocol.status import JobStatus, Status, WorkerStatus
+from ringfold_protos.protocol.status import LINK_HEADINGS, JobStatus, Status, WorkerStatus
 from ringfold_protos.topology import Topology
 from ringfold_server.web.drawing import Mark, draw
 from ringfold_server.web.markup import tag
@@ -15,6 +15,7 @@ from ringfold_server.web.markup import tag
 # The page is rendered each second for each viewer, by the process that settles faults.
 _MOST_JOBS = 32
 _MOST_WORKERS = 64
+_MOST_LINKS = 32
 _MOST_SHAPES = 2**13
 
 _STYLE, _SCRIPT = (
@@ -70,7 +71,12 @@ def _sections(status: Status, plans: Mapping[str, Plan]) -> Iterator[Element]:
             "section",
             tag("h2", job.job, _badge(job.state), _note(f"epoch {job.epoch}" if job.epoch else "")),
             tag("p", job.summary, class_="summary"),
-            tag("div", *drawing, tag("div", *_workers(job), *_changes(job)), class_="panes"),
+            tag(
+                "div",
+                *drawing,
+                tag("div", *_workers(job), *_links(job), *_changes(job)),
+                class_="panes",
+            ),
         )
     if len(jobs) > _MOST_JOBS:
         yield _note(f"{len(jobs) - _MOST_JOBS} more jobs: see ringfold status, or add ?job=NAME.")
@@ -108,6 +114,16 @@ def _row(worker: WorkerStatus) -> Element:
         tag("td", worker.place),
         tag("td", worker.last_call),
     )
+
+
+def _links(job: JobStatus) -> Iterator[Element]:
+    if rows := job.link_rows():
+        headings = tag("tr", *(tag("th", each) for each in LINK_HEADINGS))
+        body = (tag("tr", *(tag("td", cell) for cell in row)) for row in rows[:_MOST_LINKS])
+        yield tag("h3", "Links")
+        yield tag("table", tag("thead", headings), tag("tbody", *body), class_="links")
+    if len(rows) > _MOST_LINKS:
+        yield _note(f"{len(rows) - _MOST_LINKS} more links: see ringfold status --json.")
 
 
 def _changes(job: JobStatus) -> Iterator[Element]:

@@ -41,6 +41,7 @@ struct Traffic {
   std::atomic<uint64_t> sent = 0;
   std::atomic<uint64_t> received = 0;
   std::atomic<uint64_t> slept_ns = 0;
+  std::atomic<uint64_t> corrupt_frames = 0;
 };
 
 inline void count(std::atomic<uint64_t>& counter, uint64_t amount) {
@@ -49,7 +50,7 @@ inline void count(std::atomic<uint64_t>& counter, uint64_t amount) {
 
 class Link;
 
-// Thrown by a link whose peer has hung up, or whose socket has failed.
+// Thrown by a link whose peer has hung up, whose socket has failed, or that got a corrupt frame.
 struct LinkBroken {
   const Link* link;
 };

@@ -44,6 +44,7 @@ class Messenger {
   News collect(Clock::duration tick);
   // Closes every channel and ends the thread.
   void stop();
+  uint64_t corrupt_frames() const { return traffic_.corrupt_frames; }
 
  private:
   using Lock = std::unique_lock<std::mutex>;

@@ -4,10 +4,13 @@
 #include <memory>
 
 #include "core/link.h"
+#include "links/stream.h"
 
 namespace ringfold {
 
-std::unique_ptr<Link> make_tcp_link(int socket, Traffic& traffic);
+// With `is_checked`, every frame carries CRC32C checksums, and a bad one breaks the link.
+std::unique_ptr<Link> make_tcp_link(std::shared_ptr<Stream> stream, Traffic& traffic,
+                                    bool is_checked);
 
 // The shape of a segment of shared memory: a ring of slots for each direction.
 struct SegmentShape {

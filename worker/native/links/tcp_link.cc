@@ -1,13 +1,12 @@
-// A link over a TCP socket: each frame is its header, and then its bytes.
+// A link over a stream: each frame is its header, perhaps its checksums, and then its bytes.
 #include <poll.h>
-#include <sys/socket.h>
 
 #include <cerrno>
 #include <deque>
 #include <utility>
 
+#include "links/crc32c.h"
 #include "links/links.h"
-#include "links/splicer.h"
 
 namespace ringfold {
 namespace {
@@ -15,6 +14,25 @@ namespace {
 // A read for a header takes whatever follows it too, so a small frame costs one system call.
 constexpr size_t kReadAheadBytes = 16 << 10;
 constexpr size_t kSmallestSpliced = 64 << 10;
+
+// What precedes a frame's bytes. A link that is not checked sends only `header`.
+struct Prefix {
+  Header header;
+  uint32_t bytes_crc;
+  // Of the fields above. It is checked at once, since a wrong length would be waited for, and a
+  // wrong signature would blame the caller.
+  uint32_t own_crc;
+
+  uint32_t compute_own_crc() const {
+    return crc32c(std::as_bytes(std::span(this, 1)).first(offsetof(Prefix, own_crc)));
+  }
+};
+
+uint32_t crc_of(const Spans& spans) {
+  uint32_t crc = 0;
+  for (Span span : spans) crc = crc32c(span, crc);
+  return crc;
+}
 
 // The ranges of one system call, leaving out the bytes that earlier calls have moved.
 class Ranges {
@@ -28,19 +46,12 @@ class Ranges {
     ranges_[count_++] = {static_cast<std::byte*>(data) + skipped, bytes - skipped};
     total_ += bytes - skipped;
   }
-  void add(Header& header, const Spans& data) {
-    add(&header, sizeof header);
+  void add(const Spans& data) {
     for (Span span : data) add(span.data(), span.size());
   }
 
   std::span<iovec> all() { return {ranges_.data(), count_}; }
   size_t total() const { return total_; }
-  msghdr message() {
-    msghdr message{};
-    message.msg_iov = ranges_.data();
-    message.msg_iovlen = count_;
-    return message;
-  }
 
  private:
   std::array<iovec, 512> ranges_;
@@ -51,26 +62,30 @@ class Ranges {
 
 class TcpLink final : public Link {
  public:
-  using Link::Link;
+  TcpLink(std::shared_ptr<Stream> stream, Traffic& traffic, bool is_checked)
+      : Link(stream->socket, traffic),
+        stream_(std::move(stream)),
+        is_checked_(is_checked),
+        prefix_bytes_(is_checked ? sizeof(Prefix) : sizeof(Header)) {}
 
   bool fits(uint64_t, uint32_t) const override { return true; }
 
   const Header* peek() override {
-    if (has_header_) return &header_;
-    if (ahead_.size() < sizeof header_) {
+    if (has_header_) return &incoming_.header;
+    if (ahead_.size() < prefix_bytes_) {
       const size_t kept = ahead_.size();
       std::memmove(read_ahead_.data(), ahead_.data(), kept);
       ahead_ = Span(read_ahead_.data(), kept);
-      const size_t got =
-          checked_read(recv(socket, &read_ahead_[kept], read_ahead_.size() - kept, MSG_DONTWAIT));
-      ahead_ = Span(read_ahead_.data(), kept + got);
-      if (ahead_.size() < sizeof header_) return nullptr;
+      iovec room{&read_ahead_[kept], read_ahead_.size() - kept};
+      ahead_ = Span(read_ahead_.data(), kept + read({&room, 1}));
+      if (ahead_.size() < prefix_bytes_) return nullptr;
     }
-    std::memcpy(&header_, ahead_.data(), sizeof header_);
-    ahead_ = ahead_.subspan(sizeof header_);
+    std::memcpy(&incoming_, ahead_.data(), prefix_bytes_);
+    if (is_checked_) require_intact(incoming_.compute_own_crc() == incoming_.own_crc);
+    ahead_ = ahead_.subspan(prefix_bytes_);
     has_header_ = true;
     received_ = 0;
-    return &header_;
+    return &incoming_.header;
   }
 
   bool receive(const Spans& into) override {
@@ -80,11 +95,13 @@ class TcpLink final : public Link {
   }
 
   std::byte* borrow(std::byte* staging) override {
-    if (received_ == 0 && ahead_.size() >= header_.bytes) {
-      received_ = header_.bytes;
-      return std::exchange(ahead_, ahead_.subspan(header_.bytes)).data();
+    const size_t bytes = incoming_.header.bytes;
+    if (received_ == 0 && ahead_.size() >= bytes) {
+      if (is_checked_) require_intact(crc32c(ahead_.first(bytes)) == incoming_.bytes_crc);
+      received_ = bytes;
+      return std::exchange(ahead_, ahead_.subspan(bytes)).data();
     }
-    staging_.assign(1, Span(staging, header_.bytes));
+    staging_.assign(1, Span(staging, bytes));
     return fill(staging_) ? staging : nullptr;
   }
 
@@ -99,8 +116,7 @@ class TcpLink final : public Link {
   }
 
   void commit(const Header& header) override {
-    queue_.push_back(
-        {header, {Span(spare_.back().data(), header.bytes)}, std::move(spare_.back())});
+    enqueue({{header, 0, 0}, {Span(spare_.back().data(), header.bytes)}, std::move(spare_.back())});
     spare_.pop_back();
   }
 
@@ -108,63 +124,67 @@ class TcpLink final : public Link {
   void lend(const Header& header, const Spans& data, bool zero_copy) override {
     // Many short spans lie on small pages, which cost more to pin than to copy.
     const bool is_worth_it = header.bytes >= kSmallestSpliced && data.size() <= 2;
-    queue_.push_back({header, data, {}, zero_copy && is_worth_it});
+    enqueue({{header, 0, 0}, data, {}, zero_copy && is_worth_it});
   }
 
   void return_loans() override {
     for (Frame& frame : queue_) {
       if (!frame.storage.empty() || frame.data.empty()) continue;
-      frame.storage.resize(frame.header.bytes);
+      frame.storage.resize(frame.prefix.header.bytes);
       SpanCursor(frame.data).read(frame.storage.data(), frame.storage.size());
       frame.data = {frame.storage};
     }
   }
 
   bool flush() override {
-    while (!queue_.empty()) {
-      const bool splices = is_spliced(queue_.front()) && sent_ >= sizeof(Header);
+    while (!is_flushed()) {
+      const bool splices = !queue_.empty() && is_spliced(queue_.front()) && sent_ >= prefix_bytes_;
       const size_t wrote = checked(splices ? splice_first_frame() : send_copies());
       count(traffic_.sent, wrote);
       retire(wrote);
-      if (wrote == 0 && (!splices || splicer_.is_usable())) return false;
+      if (wrote == 0 && (!splices || stream_->can_splice())) return is_flushed();
     }
     return true;
   }
 
   short prepare_to_sleep(Wants wants) override {
-    return (wants.frame ? POLLIN : 0) | (queue_.empty() ? 0 : POLLOUT);
+    return (wants.frame ? POLLIN : 0) | (is_flushed() ? 0 : POLLOUT);
   }
 
  private:
   struct Frame {
-    Header header;
+    Prefix prefix;
     Spans data;
     std::vector<std::byte> storage;
     bool may_splice = false;
   };
 
-  bool is_spliced(const Frame& frame) const { return frame.may_splice && splicer_.is_usable(); }
+  bool is_flushed() const { return queue_.empty() && !stream_->has_backlog(); }
+  bool is_spliced(const Frame& frame) const { return frame.may_splice && stream_->can_splice(); }
+
+  void enqueue(Frame frame) {
+    if (is_checked_) {
+      frame.prefix.bytes_crc = crc_of(frame.data);
+      frame.prefix.own_crc = frame.prefix.compute_own_crc();
+    }
+    queue_.push_back(std::move(frame));
+  }
 
   // All that is queued, up to the data of the first frame that is spliced.
   ssize_t send_copies() {
     Ranges ranges(sent_);
-    int flags = MSG_DONTWAIT | MSG_NOSIGNAL;
     for (Frame& frame : queue_) {
-      if (is_spliced(frame)) {
-        ranges.add(&frame.header, sizeof frame.header);
-        flags |= MSG_MORE;
-        break;
-      }
-      ranges.add(frame.header, frame.data);
+      ranges.add(&frame.prefix, prefix_bytes_);
+      if (is_spliced(frame)) return stream_->write(ranges.all(), /*has_more=*/true);
+      ranges.add(frame.data);
     }
-    msghdr message = ranges.message();
-    return sendmsg(socket, &message, flags);
+    return stream_->write(ranges.all(), /*has_more=*/false);
   }
 
   ssize_t splice_first_frame() {
-    Ranges ranges(sent_);
-    ranges.add(queue_.front().header, queue_.front().data);
-    return splicer_.send(socket, ranges.all());
+    Ranges ranges(sent_ - prefix_bytes_);
+    ranges.add(queue_.front().data);
+    return stream_->splice(ranges.all());
   }
 
   size_t checked(ssize_t result) const {
@@ -172,58 +192,71 @@ class TcpLink final : public Link {
     return std::max<ssize_t>(result, 0);
   }
 
-  size_t checked_read(ssize_t result) {
+  void require_intact(bool is_intact) {
+    if (is_intact) return;
+    count(traffic_.corrupt_frames, 1);
+    throw LinkBroken{this};
+  }
+
+  size_t read(std::span<iovec> ranges) {
+    const ssize_t result = stream_->read(ranges);
     if (result == 0) throw LinkBroken{this};
+    require_intact(result > 0 || errno != EBADMSG);
     const size_t got = checked(result);
     count(traffic_.received, got);
     return got;
   }
 
-  // Takes the frame's bytes from what was read ahead, and then from the socket.
+  // Takes the frame's bytes from what was read ahead, and then from the stream.
   bool fill(const Spans& into) {
+    const size_t bytes = incoming_.header.bytes;
     if (received_ == 0) {
-      received_ = std::min<size_t>(ahead_.size(), header_.bytes);
+      received_ = std::min(ahead_.size(), bytes);
       SpanCursor(into).write(ahead_.data(), received_);
       ahead_ = ahead_.subspan(received_);
     }
-    while (received_ < header_.bytes) {
+    while (received_ < bytes) {
       Ranges ranges(received_);
-      for (Span span : into) ranges.add(span.data(), span.size());
-      msghdr message = ranges.message();
-      const size_t got = checked_read(recvmsg(socket, &message, MSG_DONTWAIT));
+      ranges.add(into);
+      const size_t got = read(ranges.all());
       received_ += got;
       if (got < ranges.total()) return false;
     }
+    if (is_checked_) require_intact(crc_of(into) == incoming_.bytes_crc);
     return true;
   }
 
   void retire(size_t wrote) {
     sent_ += wrote;
-    while (!queue_.empty() && sent_ >= sizeof(Header) + queue_.front().header.bytes) {
+    while (!queue_.empty() && sent_ >= prefix_bytes_ + queue_.front().prefix.header.bytes) {
       Frame& frame = queue_.front();
-      sent_ -= sizeof(Header) + frame.header.bytes;
+      sent_ -= prefix_bytes_ + frame.prefix.header.bytes;
       if (!frame.storage.empty()) spare_.push_back(std::move(frame.storage));
       queue_.pop_front();
     }
   }
 
-  Header header_{};
+  const std::shared_ptr<Stream> stream_;
+  const bool is_checked_;
+  const size_t prefix_bytes_;
+
+  Prefix incoming_{};
   bool has_header_ = false;
-  size_t received_ = 0;  // Of the bytes that follow header_.
+  size_t received_ = 0;  // Of the bytes that follow incoming_.
   Spans staging_;
   alignas(kCacheLine) std::array<std::byte, kReadAheadBytes> read_ahead_;
-  Span ahead_{read_ahead_.data(), 0};  // What has been read from the socket, and not yet taken.
+  Span ahead_{read_ahead_.data(), 0};  // What has been read from the stream, and not yet taken.
 
   std::deque<Frame> queue_;
-  Splicer splicer_;
-  size_t sent_ = 0;  // Of the first queued frame, with its header.
+  size_t sent_ = 0;  // Of the first queued frame, with its prefix.
   std::vector<std::vector<std::byte>> spare_;
 };
 
 }  // namespace
 
-std::unique_ptr<Link> make_tcp_link(int socket, Traffic& traffic) {
-  return std::make_unique<TcpLink>(socket, traffic);
+std::unique_ptr<Link> make_tcp_link(std::shared_ptr<Stream> stream, Traffic& traffic,
+                                    bool is_checked) {
+  return std::make_unique<TcpLink>(std::move(stream), traffic, is_checked);
 }
 
 }  // namespace ringfold

@@ -3,16 +3,19 @@
 
 #include <nanobind/nanobind.h>
 
+#include <functional>
 #include <string>
 
 #include "core/call_queue.h"
 #include "links/links.h"
+#include "links/tls_stream.h"
 
 namespace ringfold {
 
 namespace nb = nanobind;
 
 void bind_arrays(nb::module_& m);
+void bind_links(nb::module_& m);
 void bind_programs(nb::module_& m);
 void bind_kernels(nb::module_& m);
 void bind_calls(nb::module_& m);
@@ -76,11 +79,17 @@ std::shared_ptr<T> make_for_this_process(Arguments... arguments) {
           }};
 }
 
-// A link over `socket`, or through `segment` if that is a descriptor.
-inline std::unique_ptr<Link> make_link(Traffic& traffic, int socket, std::optional<int> segment,
-                                       SegmentShape shape, bool has_dialled) {
-  return segment ? make_shared_link(socket, traffic, *segment, shape, has_dialled)
-                 : make_tcp_link(socket, traffic);
-}
+// One end of a finished handshake. The pump or the messenger makes its link from it.
+struct LinkEnd {
+  std::function<std::unique_ptr<Link>(Traffic&)> make_link;
+
+  static LinkEnd tcp(std::shared_ptr<Stream> stream, bool is_checked) {
+    return {[=](Traffic& traffic) { return make_tcp_link(stream, traffic, is_checked); }};
+  }
+  static LinkEnd shared(int socket, int segment, SegmentShape shape, bool side) {
+    return {
+        [=](Traffic& traffic) { return make_shared_link(socket, traffic, segment, shape, side); }};
+  }
+};
 
 }  // namespace ringfold

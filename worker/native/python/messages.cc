@@ -1,5 +1,4 @@
 // send and recv.
-#include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/vector.h>
@@ -59,13 +58,10 @@ void bind_messenger(nb::module_& m) {
           [](double spin) { return make_for_this_process<Messenger>(from_seconds(spin)); }))
       .def(
           "connect",
-          [](Messenger& self, uint64_t peer, bool sends, int socket, std::optional<int> segment,
-             SegmentShape shape) {
-            self.connect({peer, sends}, [&](Traffic& traffic) {
-              return make_link(traffic, socket, segment, shape, /*has_dialled=*/sends);
-            });
+          [](Messenger& self, uint64_t peer, bool sends, const LinkEnd& end) {
+            self.connect({peer, sends}, end.make_link);
           },
-          nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), Released())
+          Released())
       .def(
           "post",
           [](Messenger& self, Transfer& transfer, double seconds) {
@@ -98,6 +94,7 @@ void bind_messenger(nb::module_& m) {
             return std::pair(std::move(news.finished), std::move(news.closed));
           },
           Released())
+      .def_prop_ro("corrupt_frames", &Messenger::corrupt_frames)
       .def("forget", &Messenger::forget, Released())
       .def("stop", &Messenger::stop, Released());
 }

@@ -5,6 +5,7 @@ NB_MODULE(extension, m) {
   nanobind::set_leak_warnings(false);
   ringfold::bind_arrays(m);
   ringfold::bind_kernels(m);
+  ringfold::bind_links(m);
   ringfold::bind_programs(m);
   ringfold::bind_calls(m);
   ringfold::bind_jit_calls(m);

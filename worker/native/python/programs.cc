@@ -36,17 +36,11 @@ void bind_pump(nb::module_& m) {
                               {"FAILED", Status::kFailed}}) {
     m.attr(name) = static_cast<int>(status);
   }
-  nb::class_<SegmentShape>(m, "SegmentShape")
-      .def(nb::init<uint32_t, uint64_t>())
-      .def_prop_ro("bytes", &SegmentShape::bytes);
   nb::class_<Pump>(m, "Pump")
-      .def(
-          "add_link",
-          [](Pump& pump, uint64_t key, int socket, std::optional<int> segment, SegmentShape shape,
-             bool has_dialled) {
-            pump.add_link(key, make_link(pump.traffic(), socket, segment, shape, has_dialled));
-          },
-          nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg())
+      .def("add_link",
+           [](Pump& pump, uint64_t key, const LinkEnd& end) {
+             pump.add_link(key, end.make_link(pump.traffic()));
+           })
       .def("drop_links", &Pump::drop_links)
       .def("begin",
            [](Pump& pump, int64_t call, const nb::bytes& signature) {
@@ -64,6 +58,8 @@ void bind_pump(nb::module_& m) {
       .def_prop_ro("faulty_link", &Pump::faulty_link)
       .def_prop_ro("bytes_sent", [](Pump& pump) { return pump.traffic().sent.load(); })
       .def_prop_ro("bytes_received", [](Pump& pump) { return pump.traffic().received.load(); })
+      .def_prop_ro("corrupt_frames",
+                   [](Pump& pump) { return pump.traffic().corrupt_frames.load(); })
       .def_prop_ro("slept_seconds", [](Pump& pump) { return pump.traffic().slept_ns / 1e9; });
 }
 

@@ -7,6 +7,7 @@ from ringfold_protos.protocol.messages import (
     Hello,
     Join,
     Probed,
+    Relayed,
     Report,
     Verdict,
     Welcome,
@@ -30,7 +31,11 @@ class Outbox:
         self._unsent = {Hello: self._hello, **self._standing}
 
     def put(self, message: WorkerMessage) -> None:
-        subject = (Probed, message.target) if isinstance(message, Probed) else type(message)
+        subject: object = type(message)
+        if isinstance(message, Probed):
+            subject = subject, message.target
+        elif isinstance(message, Relayed):
+            subject = subject, message.peer, message.channel, bool(message.epoch)
         self._unsent[subject] = message
         if isinstance(message, Report | Join):
             self._standing[subject] = message

@@ -19,7 +19,7 @@ import typer
 from ringfold.cli import options
 from ringfold.control.client import fetch_status
 from ringfold.process.settings import Network, resolve_network
-from ringfold.transport import dialing, routes, segments
+from ringfold.transport import dialing, routes, segments, stepping
 from ringfold_protos.address import Address
 from ringfold_protos.errors import RingfoldError
 from ringfold_protos.protocol.messages import PROTOCOL
@@ -157,7 +157,7 @@ def _data_port(coordinator: Address, network: Network) -> _Finding:
     local_ip, _ = routes.await_route(coordinator, _CONNECT_SECONDS)
     listener, address = routes.open_data_port(network, local_ip)
     try:
-        obstacle = dialing.obstacle_to(str(address), _CONNECT_SECONDS)
+        obstacle = _obstacle_to(str(address))
     finally:
         listener.close()
     if obstacle:
@@ -185,15 +185,24 @@ def _links(status: Status) -> _Finding:
     if not addresses:
         return _Finding("note", "links", "no worker to dial: check again while a job is attached")
     with ThreadPoolExecutor(len(addresses)) as pool:
-        obstacles = list(
-            pool.map(lambda each: dialing.obstacle_to(each, _CONNECT_SECONDS), addresses)
-        )
+        obstacles = list(pool.map(_obstacle_to, addresses))
     failures = [
         f"{names[address]} at {address} ({obstacle.strerror})"
         for address, obstacle in zip(addresses, obstacles, strict=True)
         if obstacle
     ]
     if failures:
-        advice = "Open their ports (RINGFOLD_PORTS fixes them), or correct their RINGFOLD_ADVERTISE"
+        advice = (
+            "A job then works only if they can dial this host. "
+            "Open their ports (RINGFOLD_PORTS fixes them), or correct their RINGFOLD_ADVERTISE"
+        )
         return _Finding("FAIL", "links", f"cannot reach {listed(failures)}. {advice}")
     return _Finding("ok", "links", f"reached {len(addresses)} of {len(names)} workers")
+
+
+def _obstacle_to(address: str) -> OSError | None:
+    try:
+        stepping.finish(dialing.connect(Address.parse(address), _CONNECT_SECONDS)).close()
+    except OSError as error:
+        return error
+    return None

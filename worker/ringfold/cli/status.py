@@ -18,11 +18,12 @@ from ringfold.control.client import fetch_status
 from ringfold.process.settings import resolve_network
 from ringfold_protos.address import DEFAULT_PORT, Address
 from ringfold_protos.errors import RingfoldError
-from ringfold_protos.protocol.status import JobStatus, Status
+from ringfold_protos.protocol.status import LINK_HEADINGS, JobStatus, Status
 from ringfold_protos.text import printable
 
 _WATCH_SECONDS = 1.0
 _MOST_WORKERS = 64
+_MOST_LINKS = 32
 _MOST_CHANGES = 8
 # A pipe has no width, and a line that is cut or folded would escape grep.
 _PIPE_WIDTH = 2**16
@@ -106,8 +107,19 @@ def _of_job(job: JobStatus) -> Iterator[RenderableType]:
     yield Padding.indent(table, 2)
     if len(workers) < len(job.workers):
         yield Text(f"  and {len(job.workers) - len(workers)} more workers, which --json lists")
+    yield from _links(job)
     for change in job.changes[-_MOST_CHANGES:]:
         yield Text.assemble((f"  epoch {change.epoch}: ", "dim"), _text(change.reason))
+
+
+def _links(job: JobStatus) -> Iterator[RenderableType]:
+    if rows := job.link_rows():
+        table = Table(*LINK_HEADINGS, box=None, pad_edge=False)
+        for row in rows[:_MOST_LINKS]:
+            table.add_row(*map(_text, row))
+        yield Padding.indent(table, 2)
+    if len(rows) > _MOST_LINKS:
+        yield Text(f"  and {len(rows) - _MOST_LINKS} more links, which --json lists")
 
 
 def _state(state: str) -> Text:

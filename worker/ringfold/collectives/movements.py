@@ -12,7 +12,7 @@ from ringfold.collectives.pieces import Rows, by_rows, require_axis, whole
 from ringfold.collectives.requests import Allocate, Collective, RankAndSize, Request, Round
 from ringfold.collectives.signatures import Signature
 from ringfold.lowering.transfers import Piece, Site, Transfer, size_of
-from ringfold.schedules import direct, rewrites, ring
+from ringfold.schedules import choice, direct, hierarchical, ring
 from ringfold.schedules.steps import Schedule
 from ringfold.values.dtypes import Array, Spec
 from ringfold.values.tree import Tree
@@ -34,8 +34,8 @@ class Broadcast(Request):
         output = whole(specs, first=len(specs))
 
         def transfers(site: Site) -> list[Transfer]:
-            schedule = ring.broadcast(site.layout, size_of(output), root)
-            return [Transfer(_spread(site, schedule, size_of(output)), inputs, [output])]
+            schedule = choice.broadcast(site.layout)(site.layout, size_of(output), root)
+            return [Transfer(site.spread(schedule, size_of(output)), inputs, [output])]
 
         signature = Signature.of(self.word, tree.describe(), root=root)
         return Collective(
@@ -297,9 +297,6 @@ def _one_row_each(place: RankAndSize, specs: Sequence[Spec]) -> Rows:
 
 
 def _round_the_ring(site: Site, sent: list[int], received: list[int]) -> Schedule:
-    return _spread(site, ring.all_gather(site.layout, received), max(received))
-
-
-def _spread(site: Site, schedule: Schedule, chunk_bytes: int) -> Schedule:
-    connections = site.tuning.connections_per_ring(len(site.layout.rings), chunk_bytes)
-    return rewrites.spread(schedule, connections)
+    layout, algorithm = site.layout, choice.all_gather(site.layout, sum(received))
+    pairs = 1 if algorithm is ring.all_gather else hierarchical.lane_pairs(layout)
+    return site.spread(algorithm(layout, received), max(received) * pairs, pairs)

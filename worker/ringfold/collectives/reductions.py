@@ -14,7 +14,7 @@ from ringfold.collectives.signatures import Signature
 from ringfold.fold.forms import BLOCK_ELEMENTS
 from ringfold.fold.ops import Op, check_op, partial_dtype
 from ringfold.lowering.transfers import Piece, Site, Transfer, size_of
-from ringfold.schedules import choice, rewrites, ring
+from ringfold.schedules import choice, hierarchical, rewrites, ring
 from ringfold.schedules.steps import Schedule
 from ringfold.values.dtypes import Dtype, Spec, family
 from ringfold.values.tree import Tree
@@ -71,15 +71,14 @@ class AllReduce(Request):
         )
 
     def _fastest(self, site: Site, bucket: _Bucket) -> choice.Algorithm:
-        workers = site.layout.size
         if self.algorithm != "auto":
             return choice.NAMED[self.algorithm]
         if self.compress:
-            return choice.compressed_all_reduce(workers, bucket.nbytes)
+            return choice.compressed_all_reduce(site.layout, bucket.nbytes)
         return choice.all_reduce(
-            workers,
+            site.layout,
             bucket.nbytes,
-            shares_memory=site.tuning.shares_memory,
+            frames_are_cheap=site.tuning.frames_are_cheap,
             whole_inputs_bytes=site.tuning.whole_inputs_bytes,
         )
 
@@ -106,11 +105,15 @@ class AllReduce(Request):
             schedule = rewrites.in_blocks(algorithm(layout, size_of(given) // block_bytes))
         else:
             schedule = algorithm(layout, bucket.nbytes // itemsize)
-        if self.compress and layout.size > 1:
+        is_hierarchical = algorithm is hierarchical.all_reduce
+        if self.compress and is_hierarchical:
+            schedule = rewrites.compressed(schedule, is_far=layout.is_on_another_host)
+        elif self.compress and layout.size > 1:
             schedule = rewrites.compressed(schedule)
-        if algorithm is ring.all_reduce:
-            chunk_bytes = bucket.nbytes // layout.size
-            transfer = _on_rings(site, schedule, chunk_bytes, bucket, [given], [result])
+        if is_hierarchical or algorithm is ring.all_reduce:
+            chunks = len(layout.groups(0)) if is_hierarchical else layout.size
+            schedule = site.spread(schedule, bucket.nbytes // chunks)
+            transfer = _on_rings(site, schedule, bucket, [given], [result])
         else:
             buffers = 2 * layout.size + _RING_BUFFERS
             transfer = Transfer(schedule, [given], [result], bucket.fold, layout.size, buffers)
@@ -169,7 +172,7 @@ class Reduce(Request):
             inputs = [whole(specs, bucket.indices)]
             outputs = [whole(specs, bucket.indices, len(specs))] if place.rank == root else []
             schedule = ring.reduce(site.layout, bucket.nbytes // bucket.dtype.itemsize, root)
-            return _on_rings(site, schedule, bucket.nbytes, bucket, inputs, outputs)
+            return _on_rings(site, site.spread(schedule, bucket.nbytes), bucket, inputs, outputs)
 
         return Collective(
             Signature.of(self.word, tree.describe(), op=_op_name(self.op, buckets), root=root),
@@ -197,8 +200,10 @@ class ReduceScatter(Request):
             inputs = by_rows(specs, rows, bucket.indices)
             outputs = [whole(results, bucket.indices, len(specs))]
             lengths = [size_of(piece) // bucket.dtype.itemsize for piece in inputs]
-            schedule = ring.reduce_scatter(site.layout, lengths)
-            return _on_rings(site, schedule, size_of(inputs[0]), bucket, inputs, outputs)
+            layout, algorithm = site.layout, choice.reduce_scatter(site.layout, bucket.nbytes)
+            pairs = 1 if algorithm is ring.reduce_scatter else hierarchical.lane_pairs(layout)
+            schedule = site.spread(algorithm(layout, lengths), size_of(inputs[0]) * pairs, pairs)
+            return _on_rings(site, schedule, bucket, inputs, outputs)
 
         return Collective(
             Signature.of(self.word, tree.describe(), op=_op_name(self.op, buckets), rows=self.rows),
@@ -237,13 +242,10 @@ def _op_name(op: Op, buckets: Sequence[_Bucket]) -> str:
 def _on_rings(
     site: Site,
     schedule: Schedule,
-    chunk_bytes: int,
     bucket: _Bucket,
     inputs: Sequence[Piece],
     outputs: Sequence[Piece],
 ) -> Transfer:
-    connections = site.tuning.connections_per_ring(len(site.layout.rings), chunk_bytes)
-    schedule = rewrites.spread(schedule, connections)
     buffers = len(schedule) * _RING_BUFFERS
     return Transfer(schedule, inputs, outputs, bucket.fold, site.layout.size, buffers)
 

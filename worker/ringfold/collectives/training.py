@@ -8,7 +8,7 @@ from ringfold.collectives.reductions import AllReduce
 from ringfold.collectives.requests import Collective, RankAndSize, Request
 from ringfold.collectives.signatures import Signature
 from ringfold.lowering.transfers import Site, Transfer, among_siblings, size_of
-from ringfold.schedules import ring
+from ringfold.schedules import choice
 from ringfold.values.tree import Tree
 
 
@@ -46,7 +46,8 @@ class FromFirst(Request):
         given, result = whole(specs, leaves), whole(specs, leaves, len(specs))
 
         def transfers(site: Site) -> list[Transfer]:
-            return [Transfer(ring.broadcast(site.layout, size_of(given), 0), [given], [result])]
+            schedule = choice.broadcast(site.layout)(site.layout, size_of(given), 0)
+            return [Transfer(site.spread(schedule, size_of(given)), [given], [result])]
 
         return Collective(Signature.of(self.word, tree.describe(), root=0), specs, transfers)
 

@@ -30,6 +30,8 @@ _COMPRESSED_USES: list[_Use] = [
     ((RAW,), CODED, False),
     ((PARTIAL,), CODED, False),
     ((CODED,), RAW, False),
+    ((RAW, RAW), PARTIAL, False),
+    ((RAW, RAW), CODED, False),
     *(
         (sources, target, finishes)
         for sources in [(CODED, RAW), (CODED, PARTIAL), (CODED, CODED), (PARTIAL, RAW)]

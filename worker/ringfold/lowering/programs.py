@@ -53,7 +53,7 @@ def _barrier(site: Site) -> Schedule:
     """Among counterparts and then among siblings, so that it spans every worker of the run."""
     steps: list[Step] = []
     for layout, among_siblings in ((site.layout, False), (site.within_replica.layout, True)):
-        barrier = choice.barrier(layout.size, shares_memory=site.tuning.shares_memory)
+        barrier = choice.barrier(layout.size, frames_are_cheap=site.tuning.frames_are_cheap)
         for lane in _in_plan(
             site, Transfer(barrier(layout), is_among_siblings=among_siblings)
         ).schedule:

@@ -5,7 +5,9 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from ringfold.lowering.tuning import Tuning
+from ringfold.schedules import rewrites
 from ringfold.schedules.steps import Layout, Schedule
+from ringfold_protos.protocol.plan import Plan
 
 if TYPE_CHECKING:
     from ringfold.fold.table import Fold
@@ -31,15 +33,20 @@ class Site:
     replica_size: int = 1
 
     @classmethod
-    def of(
-        cls, place: int, rings: Sequence[Sequence[int]], replica_size: int, tuning: Tuning
-    ) -> "Site":
+    def of(cls, plan: Plan, place: int, rings: Sequence[Sequence[int]], tuning: Tuning) -> "Site":
         """`place` and `rings` count all the plan's members."""
-        rank, index = divmod(place, replica_size)
-        own = (
-            tuple(p // replica_size for p in ring if p % replica_size == index) for ring in rings
-        )
-        return cls(Layout(rank, tuple(own)), tuning, index=index, replica_size=replica_size)
+        size = plan.replica_size
+        rank, index = divmod(place, size)
+        own = tuple(tuple(p // size for p in ring if p % size == index) for ring in rings)
+        numbers: dict[str, int] = {}
+        hosts = tuple(numbers.setdefault(m.host, len(numbers)) for m in plan.members[index::size])
+        layout = Layout(rank, own, hosts, plan.sites[index::size])
+        return cls(layout, tuning, index=index, replica_size=size)
+
+    def spread(self, schedule: Schedule, chunk_bytes: int, channels_per_ring: int = 1) -> Schedule:
+        """Over as many connections as suit a step of `chunk_bytes` on all its channels together."""
+        channels = len(self.layout.rings) * channels_per_ring
+        return rewrites.spread(schedule, self.tuning.connections_for(channels, chunk_bytes))
 
     @property
     def within_replica(self) -> "Site":

@@ -34,11 +34,15 @@ def integers(variable: str) -> list[int] | None:
     return _parsed(variable, parse, "a list of integers, such as 0,1")
 
 
-def allows_direct_kernels() -> bool:
-    value = text("RINGFOLD_DIRECT_KERNELS")
+def switch(variable: str) -> bool | None:
+    value = text(variable)
     if value not in (None, "0", "1"):
-        raise SettingError(f"RINGFOLD_DIRECT_KERNELS must be 0 or 1, not {value!r}")
-    return value != "0"
+        raise SettingError(f"{variable} must be 0 or 1, not {value!r}")
+    return None if value is None else value == "1"
+
+
+def allows_direct_kernels() -> bool:
+    return switch("RINGFOLD_DIRECT_KERNELS") is not False
 
 
 def token() -> str | None:

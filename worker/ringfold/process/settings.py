@@ -16,7 +16,7 @@ from ringfold.process.launchers import Launch
 from ringfold_protos.address import Address
 from ringfold_protos.limits import MAX_NAME_LENGTH, MAX_SUBCHUNKS, MAX_WORKERS
 from ringfold_protos.permutations import checked_device_order
-from ringfold_protos.protocol.messages import JobSettings
+from ringfold_protos.protocol.messages import Encryption, JobSettings
 from ringfold_protos.topology import Topology
 
 T = TypeVar("T")
@@ -31,17 +31,20 @@ class Rings:
     """How a job's rings are laid. Every worker of the job must give the same.
 
     `subchunks` is the number of parallel rings, and `device_order` the order in which the first
-    of them visits each task's devices.
+    of them visits each task's devices. With `measure`, the hosts are ordered by the bandwidth that
+    is measured between them. If it is left out, RINGFOLD_MEASURE is read.
     """
 
     topology: Topology | None = None
     subchunks: int = 1
     device_order: Sequence[int] | None = None
+    measure: bool | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.topology, Topology | None):
             raise SettingError(f"topology must be a ringfold.Topology, not {self.topology!r:.60}")
         _check_range("subchunks", self.subchunks, 1, MAX_SUBCHUNKS)
+        _check_switch("measure", self.measure)
         if self.device_order is not None:
             try:
                 object.__setattr__(
@@ -58,6 +61,8 @@ class Network:
     `transport` is "auto", which shares memory within a host, or "tcp". `advertise` is the address
     that peers dial, and `ports` a port or an inclusive range for it, such as "7500-7599".
     `tls_ca` is a PEM file of the certificates that the coordinator's must be signed by.
+    `encrypt` puts every TCP link under TLS, or none. By default, the links between hosts are
+    encrypted if `tls_ca` is set.
     """
 
     transport: str | None = None
@@ -65,6 +70,7 @@ class Network:
     ports: str | int | range | tuple[int, int] | None = None
     token: str | None = field(default=None, repr=False)
     tls_ca: str | os.PathLike[str] | None = None
+    encrypt: bool | None = None
 
     def __post_init__(self) -> None:
         if self.transport not in (None, "auto", "tcp"):
@@ -76,6 +82,7 @@ class Network:
         if self.token:
             environment.checked_token(self.token, "the token")
         port_range(self.ports)
+        _check_switch("encrypt", self.encrypt)
 
 
 @dataclass(frozen=True)
@@ -125,6 +132,7 @@ def resolve_network(given: Network | None) -> Network:
         _first(given.ports, environment.text("RINGFOLD_PORTS")),
         environment.token() if given.token is None else given.token,
         _first(given.tls_ca, environment.text("RINGFOLD_TLS_CA")),
+        environment.switch("RINGFOLD_ENCRYPT") if given.encrypt is None else given.encrypt,
     )
 
 
@@ -164,7 +172,10 @@ def resolve(
     if min_workers is None and may_be_elastic:
         min_workers = environment.integer("RINGFOLD_MIN_WORKERS")
     shared = _job_settings(workers, min_workers, on_loss, rings or Rings(), launch)
-    shared = replace(shared, replica_size=replica.size if replica else 0)
+    network = resolve_network(network)
+    shared = replace(
+        shared, replica_size=replica.size if replica else 0, encryption=_encryption(network)
+    )
     if rank is None and (rank := environment.integer("RINGFOLD_RANK")) is None:
         rank = launch.rank if launch.workers in (None, shared.workers) else None
     if rank is not None and _check_range("rank", rank, 0, 2**31 - 1) >= shared.workers:
@@ -183,7 +194,7 @@ def resolve(
         job,
         _name("name", _first(name, environment.text("RINGFOLD_NAME"), default_name)),
         shared,
-        resolve_network(network),
+        network,
         _timeout(_first(timeout, DEFAULT_TIMEOUT_SECONDS)),
         None if rank is None else int(rank),
         None if task is None else _check_range("task", task, 0, 2**31 - 1),
@@ -245,7 +256,16 @@ def _job_settings(
         rings.topology.serialized() if rings.topology else b"",
         int(rings.subchunks),
         tuple(rings.device_order or ()),
+        measure=bool(
+            environment.switch("RINGFOLD_MEASURE") if rings.measure is None else rings.measure
+        ),
     )
+
+
+def _encryption(network: Network) -> Encryption:
+    if network.encrypt is None:
+        return Encryption.NONE if network.tls_ca is None else Encryption.BETWEEN_HOSTS
+    return Encryption.ALL if network.encrypt else Encryption.NONE
 
 
 def _first(*values: T | None) -> T | None:
@@ -267,6 +287,11 @@ def _check_range(setting: str, value: Any, lowest: int, highest: int) -> int:
     if not lowest <= operator.index(value) <= highest:
         raise SettingError(f"{setting} must be from {lowest} to {highest}, not {value}")
     return operator.index(value)
+
+
+def _check_switch(setting: str, value: object) -> None:
+    if value not in (None, True, False):
+        raise SettingError(f"{setting} must be True, False or None, not {value!r}")
 
 
 def _name(setting: str, value: object) -> str:

@@ -2,7 +2,7 @@
 
 from ringfold.runtime.addressing import Route
 from ringfold.runtime.snapshot import Snapshot
-from ringfold.transport.dialing import PortWatch
+from ringfold.transport.credentials import PortWatch
 from ringfold_protos.protocol.messages import Failure, FailureKind
 from ringfold_protos.text import listed
 
@@ -26,7 +26,7 @@ class AnySourceWatch:
         lost = set(filter(snapshot.has_parted_from, routes))
         # One open port is reason enough to wait, so only one is tried.
         present = next((p for p in routes if p not in lost and p not in self._gone_since), None)
-        if present is not None and self._has_closed_port(routes[present]):
+        if present is not None and self._has_gone(routes[present], snapshot):
             self._gone_since[present] = now
         for peer in lost:
             self._gone_since.setdefault(peer, now)
@@ -43,7 +43,8 @@ class AnySourceWatch:
         self._ports.pop(peer, None)
         self._reported.discard(peer)
 
-    def _has_closed_port(self, route: Route) -> bool:
-        port = self._ports.get(route.peer.id) or PortWatch(route.peer.address)
+    def _has_gone(self, route: Route, snapshot: Snapshot) -> bool:
+        assert snapshot.credentials is not None
+        port = self._ports.get(route.peer.id) or snapshot.credentials.watch_port(route.peer)
         self._ports[route.peer.id] = port
-        return port.finds_port_closed()
+        return port.finds_peer_gone()

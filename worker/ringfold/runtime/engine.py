@@ -11,7 +11,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ringfold import _native
 from ringfold.agreement.machine import Agreement, Input
@@ -26,10 +26,12 @@ from ringfold.process.settings import Settings
 from ringfold.runtime.calls import Call
 from ringfold.runtime.executor import Executor
 from ringfold.runtime.snapshot import Snapshot
+from ringfold.transport.connector import Connector
 from ringfold.transport.credentials import Credentials
 from ringfold.transport.handshake import MESSAGE_EPOCH
 from ringfold.transport.linkset import LinkSet
 from ringfold.transport.listener import Listener
+from ringfold.transport.meter import Meter
 from ringfold.transport.probes import Prober
 from ringfold_protos.protocol.messages import (
     STALE_SIGNATURE,
@@ -40,8 +42,10 @@ from ringfold_protos.protocol.messages import (
     FailureKind,
     Hello,
     Leave,
+    Measure,
     Probe,
     Probed,
+    Relayed,
     Stall,
     Verdict,
 )
@@ -98,6 +102,8 @@ class Engine:
         self.session = Session(
             settings.coordinator, coordinator_ip, settings.network, hello, self.post
         )
+        self._connector = Connector(self.id, listener, self.session)
+        self._meter = Meter(self.id, listener, self._connector, self.session)
         self._agreement = Agreement(settings, self.session, WAITS, attach_seconds)
         self.session.start()
 
@@ -106,6 +112,10 @@ class Engine:
             logger.warning("job %s: %s", printable(self._settings.job), event.message)
         elif isinstance(event, Probe):
             self._prober.start(event)
+        elif isinstance(event, Measure):
+            self._meter.start(event)
+        elif isinstance(event, Relayed):
+            self._connector.receive(event)
         else:
             self._inbox[event] = None
             self._pump.interrupt()
@@ -114,11 +124,12 @@ class Engine:
             if on_post := self.on_post:
                 on_post()
 
-    def _report_probe(self, probe: Probe, target: int, answer: Answer) -> None:
+    def _report_probe(self, probed: Probed) -> None:
         links = self.snapshot.links
-        if answer is Answer.REFUSED and links and links.has_intact_link(target):
-            answer = Answer.NONE  # A firewall refuses too, but a death also closes the links.
-        self.session.send(Probed(probe.asked_at, target, answer))
+        if probed.answer is Answer.REFUSED and links and links.has_intact_link(probed.target):
+            # A firewall refuses too, but a death also closes the links.
+            probed = replace(probed, answer=Answer.NONE)
+        self.session.send(probed)
 
     # The owner's side.
 
@@ -188,6 +199,8 @@ class Engine:
             # In this order, peers hear why a link closed before they see it close.
             self.session.close(Leave(self._agreement.finished, reason))
             self._prober.close()
+            self._connector.close()
+            self._meter.close()
             self._drop_links()
 
     def _publish(self) -> None:
@@ -226,7 +239,13 @@ class Engine:
                 self._enter_epoch(event, agreement.plan)
 
     def _enter_epoch(self, verdict: Verdict, plan: Plan) -> None:
-        self._credentials = Credentials(plan.run_id, verdict.secret, self._agreement.timing)
+        self._credentials = Credentials(
+            plan.run_id,
+            verdict.secret,
+            self._agreement.timing,
+            self._settings.shared.encryption,
+            self._connector,
+        )
         self._listener.admit(plan.run_id, self.id, verdict.secret)
         self._listener.discard(
             lambda name: name.acceptor == self.id and MESSAGE_EPOCH < name.epoch < plan.epoch
@@ -274,9 +293,9 @@ class Engine:
         plan, credentials = self._agreement.plan, self._credentials
         assert plan is not None and credentials is not None
         self._drop_links()
-        rank, tuning = plan.ranks[self.id], tuning_for(plan)
+        rank, tuning = plan.ranks[self.id], tuning_for(plan, credentials.encryption)
         rings = plan.ring_orders(topology_of(plan.topology).devices_per_task)
-        site = Site.of(rank, rings, plan.replica_size, tuning)
+        site = Site.of(plan, rank, rings, tuning)
         links = LinkSet(self._pump, self._listener, credentials, plan, rank, tuning.segment_shape)
         self._executor = Executor(self._pump, plan, site, links, self._check_abort)
         self._publish()

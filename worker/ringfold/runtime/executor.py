@@ -4,6 +4,7 @@ The thread that has the turn owns it.
 """
 
 import functools
+import logging
 import time
 from collections.abc import Callable, Generator, Hashable, Iterator
 from dataclasses import replace
@@ -19,6 +20,9 @@ from ringfold.runtime.prepared import PreparedCall
 from ringfold.transport.linkset import LinkSet, Unreachable, rank_of
 from ringfold_protos.protocol.messages import Cause
 from ringfold_protos.protocol.plan import Plan
+from ringfold_protos.text import printable
+
+logger = logging.getLogger("ringfold")
 
 # A collective whose rows vary has a program for each pattern of rows that it has met.
 _MOST_PROGRAMS_OF_A_CALL = 16
@@ -41,6 +45,7 @@ class Executor:
         self._site = site
         self._pump = pump
         self._check_abort = check_abort
+        self._corrupt_frames = pump.corrupt_frames
         self._compared_folds: set[str] = set()
         """Every member makes the same calls in an epoch, so all compare a fold in the same one."""
 
@@ -136,6 +141,11 @@ class Executor:
         pump = self._pump
         while status != _native.DONE:
             if status in (_native.BROKEN, _native.MISMATCH):
+                if pump.corrupt_frames > self._corrupt_frames:
+                    sender = printable(self.plan.members[rank_of(pump.faulty_link)].name)
+                    logger.warning(
+                        "a frame from %s arrived corrupt, so the call runs again", sender
+                    )
                 cause = Cause.MISMATCH if status == _native.MISMATCH else Cause.LINK
                 raise AttemptAborted(cause, [rank_of(pump.faulty_link)])
             if status == _native.NEEDS_LINKS:

@@ -28,8 +28,8 @@ from ringfold.runtime.engine import CLOSED
 from ringfold.runtime.queue import MOST_PENDING
 from ringfold.runtime.snapshot import Snapshot
 from ringfold.runtime.traces import Trace
-from ringfold.transport import descriptors, dialing, health
-from ringfold.transport.credentials import tune
+from ringfold.transport import descriptors, health, stepping
+from ringfold.transport.credentials import PortWatch, tune
 from ringfold.transport.handshake import MESSAGE_EPOCH, Connection
 from ringfold.transport.listener import Listener
 from ringfold_protos.errors import RingfoldError
@@ -57,7 +57,7 @@ class _Pending:
     completion: Completion | None = None
     watched_since: float | None = None
     peer_gone_since: float | None = None
-    port: dialing.PortWatch | None = None
+    port: PortWatch | None = None
     detector: health.CutDetector | None = None
     failure: Failure | None = None
     """Why a `recv` from any source was given up."""
@@ -141,7 +141,7 @@ class PointToPoint:
         self._failures.setdefault(route.stream, Failure(FailureKind.CLOSED, message))
 
     def accept(self, sender: int, connection: Connection) -> None:
-        """On the listener's thread."""
+        """On the listener's thread, or on one that has dialled back."""
         self._connect((sender, False), connection, within_host=False)
 
     @property
@@ -176,7 +176,7 @@ class PointToPoint:
             wait_for_all(completions, deadline)
         # Once a socket is closed, any answer from the receiver would discard what it still holds.
         while time.monotonic() < deadline and self._has_undelivered_bytes():
-            time.sleep(dialing.POLL_SECONDS)
+            time.sleep(stepping.POLL_SECONDS)
 
     def close(self) -> None:
         with self._lock:
@@ -215,7 +215,7 @@ class PointToPoint:
                     f"the group is at its limit of {MOST_PENDING} pending messages. "
                     "Wait for some before starting more"
                 )
-            time.sleep(dialing.POLL_SECONDS)
+            time.sleep(stepping.POLL_SECONDS)
 
     @property
     def _timeout(self) -> float:
@@ -259,7 +259,10 @@ class PointToPoint:
             )
         failure = self._failures.get(route.stream) or self._failures.get(route.channel)
         if failure is None:
-            failure = CLOSED if self._is_closed else route.lost("has died, left or been cut off")
+            how = "has died, left or been cut off"
+            if self._messenger is not None and self._messenger.corrupt_frames:
+                how += ", or its link broke when a frame arrived corrupt"
+            failure = CLOSED if self._is_closed else route.lost(how)
         self._close_stream(route, failure)
         return failure
 
@@ -326,12 +329,14 @@ class PointToPoint:
             messenger.cancel(pending.transfer, unless_matched=failure is not _INTERRUPTED)
 
     def _watch_for_dialer(self, route: Route, pending: _Pending) -> None:
-        pending.port = pending.port or dialing.PortWatch(route.peer.address)
+        credentials = self._snapshot().credentials
+        assert credentials is not None
+        pending.port = pending.port or credentials.watch_port(route.peer)
         try:
             self._listener.check_descriptors()
         except descriptors.OutOfDescriptorsError as error:
             self._close_stream(route, Failure(FailureKind.CLOSED, str(error)), pending.transfer)
-        if pending.port.finds_port_closed() and route.channel not in self._sockets:
+        if pending.port.finds_peer_gone() and route.channel not in self._sockets:
             self._close_channel(route, route.lost("has died, left or been cut off"))
 
     def _close_stream(self, route: Route, failure: Failure, *awaited: _native.Transfer) -> None:
@@ -382,24 +387,25 @@ class PointToPoint:
         credentials, me, peer = self._snapshot().credentials, route.me, route.peer
         assert credentials is not None
         try:
-            connection = credentials.dial(me, peer, MESSAGE_EPOCH, 0, _SEGMENT.bytes, check_abort)
+            dialling = credentials.dial(me, peer, MESSAGE_EPOCH, 0, _SEGMENT.bytes)
+            connection = stepping.finish(dialling, check_abort)
         except OSError as error:
-            failure = route.lost(f"has died, left or been cut off ({error.strerror})")
+            cause = f"{printable(me.name)} at {me.address} dialled {peer.address}: {error.strerror}"
+            failure = route.lost(f"has died, left or been cut off ({cause})")
             if descriptors.ran_out(error):
-                cause = descriptors.OutOfDescriptorsError.create(error.errno)
-                failure = Failure(FailureKind.CLOSED, str(cause))
+                cause = str(descriptors.OutOfDescriptorsError.create(error.errno))
+                failure = Failure(FailureKind.CLOSED, cause)
             self._close_channel(route, CLOSED if self._is_closed else failure)
         else:
             self._connect(route.channel, connection, within_host=me.host == peer.host)
 
     def _connect(self, channel: Channel, connection: Connection, *, within_host: bool) -> None:
         link, credentials = connection.socket, self._snapshot().credentials
-        with self._lock, connection.lending_segment():
+        with self._lock, connection.native_end(_SEGMENT, dials=channel[1]) as end:
             try:
                 self._peers.setdefault(channel[0])
                 tune(link, credentials.timing if credentials else Timing(), within_host=within_host)
-                messenger = self._started_messenger()
-                messenger.connect(*channel, link.fileno(), connection.segment, _SEGMENT)
+                self._started_messenger().connect(*channel, end)
                 self._sockets.setdefault(channel, []).append(link)
             except (OSError, RuntimeError, ValueError, RingfoldError) as error:
                 link.close()  # The peer then sees a lost link, and so does this end.

@@ -1,15 +1,17 @@
 """The one table that chooses among the schedules.
 
 `auto` chooses in two stages. The order of the fold, which decides a float result's bits, depends
-only on the number of workers and of bytes. The links then choose among schedules of that order.
+only on the number of bytes and on where the workers are. The links then choose among schedules of
+that order.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
-from ringfold.schedules import barriers, butterfly, direct, ring
+from ringfold.schedules import barriers, butterfly, direct, hierarchical, ring
 from ringfold.schedules.steps import Layout, Schedule
 
 Algorithm = Callable[[Layout, int], Schedule]
+ByPieces = Callable[[Layout, Sequence[int]], Schedule]
 
 NAMED: dict[str, Algorithm] = {
     "ring": ring.all_reduce,
@@ -35,29 +37,52 @@ _COMPRESSED_STAR_BYTES = 48 << 10
 
 
 def all_reduce(
-    workers: int, nbytes: int, *, shares_memory: bool, whole_inputs_bytes: int
+    layout: Layout, nbytes: int, *, frames_are_cheap: bool, whole_inputs_bytes: int
 ) -> Algorithm:
+    workers = layout.size
     if workers > _SMALL_GROUP:
-        return butterfly.doubling if nbytes <= _SMALL_BYTES else ring.all_reduce
+        return butterfly.doubling if nbytes <= _SMALL_BYTES else _large_all_reduce(layout)
     if nbytes > _RANK_ORDER_BYTES:
-        return ring.all_reduce
-    if workers == 2 and not shares_memory:
+        return _large_all_reduce(layout)
+    if workers == 2 and not frames_are_cheap:
         return direct.exchange  # A pair sends as many bytes either way, and this saves a hop.
     if nbytes * (workers - 1) > whole_inputs_bytes:
         return direct.shuffle
-    return direct.exchange if shares_memory else direct.star
+    return direct.exchange if frames_are_cheap else direct.star
 
 
-def compressed_all_reduce(workers: int, nbytes: int) -> Algorithm:
+def compressed_all_reduce(layout: Layout, nbytes: int) -> Algorithm:
     """Where a value is coded changes its bits, so here the links have no say."""
     if nbytes > _SMALL_BYTES:
-        return ring.all_reduce
+        return _large_all_reduce(layout)
+    workers = layout.size
     is_star = 2 < workers <= _SMALL_GROUP and nbytes * (workers - 1) <= _COMPRESSED_STAR_BYTES
     return direct.star if is_star else butterfly.halving_doubling
 
 
-def barrier(workers: int, *, shares_memory: bool) -> Callable[[Layout], Schedule]:
-    """A frame costs a cache line in shared memory, and a system call at each end over TCP."""
+def reduce_scatter(layout: Layout, nbytes: int) -> ByPieces:
+    is_grouped = _has_large_pieces(layout, nbytes)
+    return hierarchical.reduce_scatter if is_grouped else ring.reduce_scatter
+
+
+def all_gather(layout: Layout, nbytes: int) -> ByPieces:
+    return hierarchical.all_gather if _has_large_pieces(layout, nbytes) else ring.all_gather
+
+
+def broadcast(layout: Layout) -> Callable[[Layout, int, int], Schedule]:
+    return hierarchical.broadcast if layout.is_hierarchical else ring.broadcast
+
+
+def barrier(workers: int, *, frames_are_cheap: bool) -> Callable[[Layout], Schedule]:
     if workers > _SMALL_GROUP:
         return barriers.dissemination
-    return barriers.flat if shares_memory or workers <= 2 else barriers.star
+    return barriers.flat if frames_are_cheap or workers <= 2 else barriers.star
+
+
+def _large_all_reduce(layout: Layout) -> Algorithm:
+    return hierarchical.all_reduce if layout.is_hierarchical else ring.all_reduce
+
+
+def _has_large_pieces(layout: Layout, nbytes: int) -> bool:
+    """Smaller ones are not worth the further connections of a hierarchical schedule."""
+    return layout.is_hierarchical and nbytes > _SMALL_BYTES * layout.size

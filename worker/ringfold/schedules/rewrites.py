@@ -13,38 +13,43 @@ from ringfold.schedules.steps import (
     Schedule,
     Scratch,
     Step,
+    channel_of,
     share,
 )
 from ringfold_protos.limits import MAX_SUBCHUNKS
 
 
-def compressed(schedule: Schedule) -> Schedule:
-    """Codes all that an all-reduce sends.
+def compressed(schedule: Schedule, is_far: Callable[[int], bool] = lambda rank: True) -> Schedule:
+    """Codes what an all-reduce sends. Partial results are coded only for the ranks that are far.
 
     A finished chunk is coded once, travels as it is, and is decoded by everyone, its owner
     included. That is what gives every worker the same bits.
     """
-    return [_compress(lane) for lane in schedule]
+    return [_compress(lane, is_far) for lane in schedule]
 
 
-def _compress(lane: Lane) -> Lane:
+def _compress(lane: Lane, is_far: Callable[[int], bool]) -> Lane:
     used = [o.register for step in lane for o in step.targets if isinstance(o, Scratch)]
     registers = (Scratch(index, Form.CODED) for index in itertools.count(max(used, default=-1) + 1))
     passing = next(registers)
     resent = (source for step in lane for source in step.sources if isinstance(source, Output))
     kept: dict[Operand, Scratch] = dict(zip(dict.fromkeys(resent), registers, strict=False))
 
-    def coded(operand: Operand) -> Operand:
+    def coded(operand: Operand, is_finished: bool = True) -> Operand:
         if isinstance(operand, Output):
             return kept.get(operand, passing)
-        return operand.carrying(Form.CODED) if isinstance(operand, Peer) else operand
+        if isinstance(operand, Peer) and (is_finished or is_far(operand.rank)):
+            return operand.carrying(Form.CODED)
+        return operand
 
     steps = []
     for step in lane:
+        outputs = [target for target in step.targets if isinstance(target, Output)]
+        sources = [coded(source, bool(outputs) and not step.finishes) for source in step.sources]
+        targets = tuple(coded(target, bool(outputs)) for target in step.targets)
         # Sums commute exactly, and with the coded term first, fewer kernels need compiling.
-        sources = sorted(map(coded, step.sources), key=lambda source: source.form is not Form.CODED)
-        steps.append(replace(step, sources=tuple(sources), targets=tuple(map(coded, step.targets))))
-        outputs = (target for target in step.targets if isinstance(target, Output))
+        sources.sort(key=lambda source: source.form is not Form.CODED)
+        steps.append(replace(step, sources=tuple(sources), targets=targets))
         steps += [Step(step.count, (coded(output),), (output,)) for output in outputs]
     return steps
 
@@ -87,7 +92,8 @@ def spread(schedule: Schedule, connections: int) -> Schedule:
 
         def moved(operand: Operand) -> Operand:
             if isinstance(operand, Peer):
-                return replace(operand, channel=operand.channel + part * MAX_SUBCHUNKS)
+                connection, ring = divmod(operand.channel, MAX_SUBCHUNKS)
+                return replace(operand, channel=channel_of(ring, connection * connections + part))
             if isinstance(operand, Scratch):
                 return operand
             return replace(operand, start=operand.start + start)

@@ -5,11 +5,14 @@ slice of their operands, then on the second, and so on. Within a schedule, one l
 direction of a link, and no element of the output is written twice.
 """
 
-from collections.abc import Collection
+import itertools
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import ClassVar
 
 from ringfold.fold.forms import Form
+from ringfold_protos.limits import MAX_SUBCHUNKS
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,16 +75,36 @@ class Layout:
 
     rank: int
     rings: tuple[tuple[int, ...], ...]
+    hosts: tuple[int, ...] = ()
+    """A number for each rank's host. It may be empty if there is only one."""
+    sites: tuple[int, ...] = ()
+    """Likewise for each rank's site."""
 
     @property
     def size(self) -> int:
         return len(self.rings[0])
 
+    @cached_property
+    def is_hierarchical(self) -> bool:
+        """Whether there are several `groups`, and one of them has several workers."""
+        return 1 < len(set(self._group_numbers)) < self.size
+
+    @cached_property
+    def _group_numbers(self) -> tuple[int, ...]:
+        return self.sites if len(set(self.sites)) > 1 else self.hosts
+
+    def groups(self, ring: int) -> tuple[tuple[int, ...], ...]:
+        """The ranks of each site, or of each host if there is one site, as a ring meets them."""
+        host_by_host = itertools.chain(*_gathered(self.rings[ring], self.hosts))
+        return _gathered(host_by_host, self._group_numbers)
+
+    def is_on_another_host(self, rank: int) -> bool:
+        return self.hosts[rank] != self.hosts[self.rank]
+
     def position(self, ring: int) -> int:
         return self.rings[ring].index(self.rank)
 
     def neighbour(self, ring: int, distance: int) -> Peer:
-        """Each ring has its own connections."""
         return Peer(self.rings[ring][(self.position(ring) + distance) % self.size], channel=ring)
 
     def others(self) -> list[int]:
@@ -91,6 +114,19 @@ class Layout:
     def among(self, ranks: Collection[int]) -> "Layout":
         rings = tuple(tuple(rank for rank in ring if rank in ranks) for ring in self.rings)
         return replace(self, rings=rings)
+
+
+def _gathered(ranks: Iterable[int], numbers: Sequence[int]) -> tuple[tuple[int, ...], ...]:
+    """Puts ranks with the same number together, and otherwise keeps their order."""
+    alike: dict[int, list[int]] = {}
+    for rank in ranks:
+        alike.setdefault(numbers[rank], []).append(rank)
+    return tuple(map(tuple, alike.values()))
+
+
+def channel_of(ring: int, connection: int) -> int:
+    """Each ring has its own connections between two workers, which are numbered from 0."""
+    return ring + connection * MAX_SUBCHUNKS
 
 
 def share(length: int, parts: int, index: int) -> tuple[int, int]:

@@ -2,10 +2,14 @@
 
 import contextlib
 import socket
+import threading
 from dataclasses import dataclass
 
-from ringfold.transport import dialing, health
-from ringfold.transport.handshake import Connection, LinkName
+from ringfold.transport import health
+from ringfold.transport.connector import Connector
+from ringfold.transport.handshake import Connection, LinkName, Request
+from ringfold.transport.stepping import Steps
+from ringfold_protos.protocol.messages import Encryption, Protection
 from ringfold_protos.protocol.plan import Member
 from ringfold_protos.protocol.timing import Timing
 
@@ -15,21 +19,37 @@ class Credentials:
     run_id: str
     secret: bytes
     timing: Timing
+    encryption: Encryption
+    connector: Connector
 
     def dial(
-        self,
-        me: Member,
-        peer: Member,
-        epoch: int,
-        channel: int,
-        segment_bytes: int,
-        check_abort: dialing.CheckAbort,
-    ) -> Connection:
+        self, me: Member, peer: Member, epoch: int, channel: int, segment_bytes: int
+    ) -> Steps[Connection]:
         """Offers shared memory if the peer could take it. Raises `OSError` if it is unreachable."""
-        may_share = me.shares_memory and peer.shares_memory and me.host == peer.host
-        name = LinkName(self.run_id, epoch, me.id, peer.id, channel)
-        offered = segment_bytes if may_share else 0
-        return dialing.dial(peer.address, name, self.secret, offered, self.timing.cut, check_abort)
+        is_within_host = me.host == peer.host
+        protection = Protection.NONE if is_within_host else Protection.CHECKSUMS
+        if self.encryption.applies(between_hosts=not is_within_host):
+            protection = Protection.TLS
+        request = Request(LinkName(self.run_id, epoch, me.id, peer.id, channel), protection)
+        offered = segment_bytes if me.shares_memory and peer.shares_memory and is_within_host else 0
+        return self.connector.open(peer.address, request, self.secret, self.timing, offered)
+
+    def watch_port(self, peer: Member) -> "PortWatch":
+        return PortWatch(
+            self.connector.await_departure(self.run_id, peer.id, peer.address, self.timing)
+        )
+
+
+class PortWatch:
+    """For a worker that waits to be dialled. Any thread may ask it, and it never blocks."""
+
+    def __init__(self, departure: Steps[None]) -> None:
+        self._departure = departure
+        self._lock = threading.Lock()
+
+    def finds_peer_gone(self) -> bool:
+        with self._lock:
+            return next(self._departure, self) is self
 
 
 def tune(link: socket.socket, timing: Timing, *, within_host: bool) -> None:

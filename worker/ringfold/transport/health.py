@@ -17,6 +17,8 @@ from ringfold_protos.protocol.timing import Timing
 
 # From struct tcp_info: retransmits, probes and last_ack_recv.
 _TCP_INFO = struct.Struct("=2xBB52xI")
+# And min_rtt, in microseconds, which is all ones until there is a sample.
+_MIN_RTT = struct.Struct("=148xi")
 # Linux allows no more, and no longer pause.
 _MOST_KEEPALIVES, _LONGEST_KEEPALIVE_SECONDS = 127, 32767
 
@@ -53,6 +55,13 @@ class CutDetector:
         if not repeats or self._since is None or unheard_ms / 1000 < now - self._since:
             self._since = now if repeats else None
         return repeats >= 2 and self._since is not None and now - self._since >= seconds
+
+
+def round_trip_seconds(connection: socket.socket) -> float:
+    """The shortest that the kernel has seen, or 0 where it does not say, as under gVisor."""
+    info = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _MIN_RTT.size)
+    microseconds: int = _MIN_RTT.unpack(info.ljust(_MIN_RTT.size, b"\0"))[0]
+    return max(microseconds, 0) / 1e6
 
 
 def has_hung_up(connection: socket.socket) -> bool:

@@ -8,10 +8,11 @@ import socket
 from collections.abc import Iterable
 
 from ringfold import _native
-from ringfold.transport import descriptors, dialing, health
+from ringfold.transport import descriptors, health, stepping
 from ringfold.transport.credentials import Credentials, tune
 from ringfold.transport.handshake import Connection, LinkName
 from ringfold.transport.listener import Listener
+from ringfold.transport.stepping import CheckAbort, Steps
 from ringfold_protos.protocol.plan import Member, Plan
 
 _CHANNEL_BITS = 16
@@ -57,17 +58,15 @@ class LinkSet:
         """It is replaced and never changed, so that other threads can read it."""
         self._detectors: dict[int, health.CutDetector] = {}
 
-    def open(self, keys: Iterable[int], check_abort: dialing.CheckAbort) -> None:
-        # Dialling needs only the peer's listener thread, so it comes before any waiting.
-        for key in sorted(set(keys) - self._sockets.keys(), key=lambda k: rank_of(k) < self._rank):
-            dials = self._rank < rank_of(key)
-            connection = (self._dial if dials else self._await)(key, check_abort)
-            self._sockets = self._sockets | {key: connection.socket}
-            with connection.lending_segment():
-                within_host = self._peer(key).host == self._me.host
-                tune(connection.socket, self._credentials.timing, within_host=within_host)
-                descriptor, shape = connection.socket.fileno(), self._segment_shape
-                self._pump.add_link(key, descriptor, connection.segment, shape, dials)
+    def open(self, keys: Iterable[int], check_abort: CheckAbort) -> None:
+        # Dialling needs only the peer's listener thread, so it comes before any waiting. The dials
+        # run side by side, since each takes several round trips.
+        missing = sorted(set(keys) - self._sockets.keys())
+        dials = [self._dial(key) for key in missing if rank_of(key) > self._rank]
+        stepping.finish_all(dials, check_abort)
+        for key in missing:
+            if rank_of(key) < self._rank:
+                self._add(key, self._await(key, check_abort))
 
     def cut_peers(self) -> tuple[int, ...]:
         """The ids of the members whose links have stopped carrying anything."""
@@ -91,26 +90,34 @@ class LinkSet:
     def _peer(self, key: int) -> Member:
         return self._plan.members[rank_of(key)]
 
-    def _dial(self, key: int, check_abort: dialing.CheckAbort) -> Connection:
+    def _add(self, key: int, connection: Connection) -> None:
+        self._sockets = self._sockets | {key: connection.socket}
+        with connection.native_end(self._segment_shape, dials=self._rank < rank_of(key)) as end:
+            within_host = self._peer(key).host == self._me.host
+            tune(connection.socket, self._credentials.timing, within_host=within_host)
+            self._pump.add_link(key, end)
+
+    def _dial(self, key: int) -> Steps[None]:
         epoch, offered = self._plan.epoch, self._segment_shape.bytes
         try:
-            return self._credentials.dial(
-                self._me, self._peer(key), epoch, _channel_of(key), offered, check_abort
+            connection = yield from self._credentials.dial(
+                self._me, self._peer(key), epoch, _channel_of(key), offered
             )
         except OSError as error:
             if descriptors.ran_out(error):
                 raise descriptors.OutOfDescriptorsError.create(error.errno) from None
             raise Unreachable(rank_of(key)) from error
+        self._add(key, connection)
 
-    def _await(self, key: int, check_abort: dialing.CheckAbort) -> Connection:
+    def _await(self, key: int, check_abort: CheckAbort) -> Connection:
         peer, run_id = self._peer(key), self._credentials.run_id
         name = LinkName(run_id, self._plan.epoch, peer.id, self._me.id, _channel_of(key))
-        port, has_gone = dialing.PortWatch(peer.address), False
+        port, has_gone = self._credentials.watch_port(peer), False
         # It looks once more after a refusal, since the peer may have dialled just before it went.
-        while (connection := self._listener.take(name, dialing.POLL_SECONDS)) is None:
+        while (connection := self._listener.take(name, stepping.POLL_SECONDS)) is None:
             if has_gone:
                 raise Unreachable(rank_of(key))
             check_abort()
             self._listener.check_descriptors()
-            has_gone = port.finds_port_closed(check_abort)
+            has_gone = port.finds_peer_gone()
         return connection

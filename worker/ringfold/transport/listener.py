@@ -14,26 +14,26 @@ import select
 import socket
 import threading
 import time
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 from ringfold import _native
 from ringfold.process.forking import kept_from_children
 from ringfold.transport import descriptors, handshake, segments
-from ringfold.transport.handshake import Connection, LinkName
+from ringfold.transport.handshake import Connection, LinkName, Request
+from ringfold.transport.stepping import Steps
+from ringfold_protos.protocol.messages import Protection
 
 HANDSHAKE_SECONDS = 5.0
 _MOST_HANDSHAKES = 1024
 # A process may be out of descriptors for a moment without harm.
 _STARVED_SECONDS = 1.0
 
-_Steps = Generator[None, None, None]
-
 
 @dataclass
 class _Handshake:
     socket: socket.socket
-    steps: _Steps
+    steps: Steps[None]
     deadline: float
     awaits_secret: bool = False
 
@@ -46,6 +46,7 @@ class Listener:
         self._changed = threading.Condition()
         self._secrets: dict[tuple[str, int], bytes] = {}
         self._ready: dict[LinkName, Connection] = {}
+        self._expected: dict[LinkName, Protection] = {}
         self._message_receivers: dict[int, Callable[[int, Connection], None]] = {}
         self._handshakes: dict[int, _Handshake] = {}
         self.acceptor = _native.Acceptor(self._socket.fileno(), HANDSHAKE_SECONDS)
@@ -57,7 +58,41 @@ class Listener:
         """Accepts links to `member` from now on, and those that a quicker peer has begun."""
         with self._changed:
             self._secrets[run_id, member] = secret
+            self._changed.notify_all()
         self._wake_sender.send(b"!")
+
+    def await_secret(self, name: LinkName, timeout: float) -> bytes | None:
+        with self._changed:
+            return self._changed.wait_for(
+                lambda: self._secrets.get((name.run_id, name.acceptor)), timeout
+            )
+
+    @contextlib.contextmanager
+    def expecting(self, name: LinkName, protection: Protection) -> Iterator[None]:
+        """A peer may dial this link back only within the block, and only once.
+
+        So the two ends never settle on different connections for one link.
+        """
+        with self._changed:
+            self._expected[name] = protection
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._expected.pop(name, None)
+                if late := self._ready.pop(name, None):
+                    late.close()
+
+    def deliver(self, name: LinkName, link: Connection) -> None:
+        """Takes a link of which a member here is the acceptor, whichever end dialled it."""
+        with self._changed:
+            receive = self._message_receivers.get(name.acceptor)
+            if (name.run_id, name.acceptor) not in self._secrets:
+                link.close()  # The member has left.
+            elif name.epoch == handshake.MESSAGE_EPOCH and receive is not None:
+                receive(name.dialer, link)
+            else:
+                self._keep(name, link)
 
     def on_message_link(self, member: int, receive: Callable[[int, Connection], None]) -> None:
         """`receive` gets the id and the link of each peer that begins to send to `member`."""
@@ -141,52 +176,46 @@ class Listener:
     def _drop(self, descriptor: int) -> None:
         self._handshakes.pop(descriptor).socket.close()
 
-    def _shake_hands(self, connection: socket.socket) -> _Steps:
-        """The acceptor's side of the handshake. It yields whenever it has to wait."""
+    def _keep(self, name: LinkName, link: Connection) -> None:
+        if earlier := self._ready.get(name):
+            earlier.close()
+        self._ready[name] = link
+        self._changed.notify_all()
+
+    def _shake_hands(self, connection: socket.socket) -> Steps[None]:
+        """The acceptor's side of the handshake."""
         shake = self._handshakes[connection.fileno()]
-        if (yield from _read(connection, len(handshake.MAGIC))) != handshake.MAGIC:
+        if (yield from handshake.read(connection, len(handshake.MAGIC))) != handshake.MAGIC:
             raise ConnectionError("a stray")
-        rest = yield from _read(connection, handshake.REQUEST_BYTES - len(handshake.MAGIC))
-        request = handshake.MAGIC + rest
-        name, offer = handshake.read_request(request)
+        rest = yield from handshake.read(connection, handshake.REQUEST_BYTES - len(handshake.MAGIC))
+        request = Request.parse(received := handshake.MAGIC + rest)
+        name, protection = request.name, request.protection
 
         shake.awaits_secret = True
-        while (secret := self._secrets.get((name.run_id, name.acceptor))) is None:
-            yield
+        while (secret := self._secrets.get((name.run_id, request.addressee))) is None:
+            yield None
         shake.awaits_secret = False
 
         nonce = secrets.token_bytes(handshake.NONCE_BYTES)
-        connection.sendall(nonce + handshake.proof(secret, b"acceptor", request, nonce))
+        connection.sendall(nonce + handshake.proof(secret, b"acceptor", received, nonce))
         shake.deadline = time.monotonic() + HANDSHAKE_SECONDS
-        proof = yield from _read(connection, handshake.PROOF_BYTES)
-        if not hmac.compare_digest(proof, handshake.proof(secret, b"dialer", request, nonce)):
+        proof = yield from handshake.read(connection, handshake.PROOF_BYTES)
+        if not hmac.compare_digest(proof, handshake.proof(secret, b"dialer", received, nonce)):
             raise ConnectionError("a wrong secret")
+        tls = None
+        if protection is Protection.TLS:
+            tls = yield from handshake.start_tls(connection, secret, received, nonce, dials=False)
 
-        link = Connection(connection, segments.accept(offer) if offer else None)
         with self._changed:
+            if request.is_dialled_back and self._expected.pop(name, None) is not protection:
+                raise ConnectionError("nobody is waiting for it")
+            segment = segments.accept(request.offer) if request.offer else None
             # A failed send shows when the link is first used.
             with contextlib.suppress(OSError):
-                is_tcp = link.segment is None
+                is_tcp = segment is None
                 connection.sendall(handshake.OVER_TCP if is_tcp else handshake.OVER_SHARED_MEMORY)
-            receive = self._message_receivers.get(name.acceptor)
-            if name.epoch == handshake.MESSAGE_EPOCH and receive is not None:
-                receive(name.dialer, link)
-                return
-            self.discard(lambda earlier: earlier == name)
-            self._ready[name] = link
-            self._changed.notify_all()
-
-
-def _read(connection: socket.socket, size: int) -> Generator[None, None, bytes]:
-    data = b""
-    while len(data) < size:
-        try:
-            if not (part := connection.recv(size - len(data))):
-                raise ConnectionError("it hung up")
-            data += part
-        except BlockingIOError:
-            yield
-    return data
+            keep = self._keep if request.is_dialled_back else self.deliver
+            keep(name, Connection(connection, protection, tls, segment))
 
 
 def _listen(family: socket.AddressFamily, host: str, ports: Iterable[int]) -> socket.socket:

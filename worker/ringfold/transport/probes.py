@@ -13,16 +13,16 @@ from dataclasses import dataclass
 
 from ringfold import _native
 from ringfold.process.forking import kept_from_children
-from ringfold.transport import descriptors, dialing
+from ringfold.transport import descriptors, health, stepping
 from ringfold_protos.address import Address
-from ringfold_protos.protocol.messages import Answer, Probe, Target
+from ringfold_protos.protocol.messages import Answer, Probe, Probed, Target
 
 _MOST_AT_ONCE = 128
 # A process that is being killed can still take a connection, and then resets it.
 _ATTEMPTS = 3
 
-_Steps = Generator[tuple[socket.socket, int], None, Answer]
-"""Yields a socket and the events that it waits for."""
+_Steps = Generator[tuple[socket.socket, int], None, tuple[Answer, float]]
+"""Yields a socket and the events that it waits for. Returns the answer and the round trip."""
 
 
 @dataclass
@@ -35,9 +35,9 @@ class _Running:
 
 
 class Prober:
-    """`report` is called on the prober's thread, with each target's id and answer."""
+    """`report` is called on the prober's thread, once for each target."""
 
-    def __init__(self, report: Callable[[Probe, int, Answer], None]) -> None:
+    def __init__(self, report: Callable[[Probed], None]) -> None:
         self._report = report
         self._lock = threading.Lock()
         self._queued: dict[Target, Probe] = {}
@@ -71,35 +71,35 @@ class Prober:
                 poller.register(descriptor, each.events)
             # Taken first, so that time spent waiting for the GIL counts against no target.
             now = time.monotonic()
-            ready = dict(poller.poll(dialing.POLL_SECONDS * 1000 if running else 0))
+            ready = dict(poller.poll(stepping.POLL_SECONDS * 1000 if running else 0))
             for descriptor, each in list(running.items()):
                 if descriptor in ready:
                     self._advance(running.pop(descriptor), running)
                 elif each.deadline <= now:
                     running.pop(descriptor).steps.close()
-                    self._report(each.probe, each.target.id, Answer.NONE)
+                    self._report(Probed(each.probe.asked_at, each.target.id, Answer.NONE))
 
     def _advance(self, each: _Running, running: dict[int, _Running]) -> None:
         try:
             connection, each.events = next(each.steps)
         except StopIteration as end:
-            self._report(each.probe, each.target.id, end.value)
+            self._report(Probed(each.probe.asked_at, each.target.id, *end.value))
         else:
             each.deadline = time.monotonic() + each.probe.timeout_seconds
             running[connection.fileno()] = each
 
 
 def _ask(target: Target) -> _Steps:
-    address, answer = Address.parse(target.address), Answer.NONE
+    address, answer, round_trip = Address.parse(target.address), Answer.NONE, 0.0
     try:
         candidates = socket.getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError):
-        return Answer.UNTRIED
+        return Answer.UNTRIED, round_trip
     for family, *_, destination in candidates:
         for _attempt in range(_ATTEMPTS):
             try:
                 with kept_from_children(socket.socket(family)) as connection:
-                    answer = yield from _converse(connection, destination, target.id)
+                    answer, round_trip = yield from _converse(connection, destination, target.id)
             except ConnectionRefusedError:
                 answer = Answer.REFUSED
             except (ConnectionResetError, BrokenPipeError):
@@ -109,7 +109,7 @@ def _ask(target: Target) -> _Steps:
             break
         if answer.shows_life:
             break
-    return answer
+    return answer, round_trip
 
 
 def _converse(connection: socket.socket, destination: tuple[object, ...], member: int) -> _Steps:
@@ -123,4 +123,5 @@ def _converse(connection: socket.socket, destination: tuple[object, ...], member
     yield connection, select.POLLIN
     if not (reply := connection.recv(1)):
         raise ConnectionResetError
-    return Answer(reply[0]) if Answer.REFUSED <= reply[0] <= Answer.RUNNING else Answer.NONE
+    answer = Answer(reply[0]) if Answer.REFUSED <= reply[0] <= Answer.RUNNING else Answer.NONE
+    return answer, health.round_trip_seconds(connection)

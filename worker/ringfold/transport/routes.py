@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 from ringfold.process.settings import Network, port_range
-from ringfold.transport import descriptors, dialing
+from ringfold.transport import descriptors, dialing, stepping
 from ringfold.transport.listener import Listener
 from ringfold_protos.address import Address
 from ringfold_protos.errors import AttachError
@@ -33,9 +33,8 @@ def await_route(coordinator: Address, timeout: float) -> tuple[str, str]:
     start, has_warned = time.monotonic(), False
     while True:
         try:
-            with dialing.connect(
-                coordinator, min(_CONNECT_SECONDS, timeout), lambda: None
-            ) as probe:
+            connecting = dialing.connect(coordinator, min(_CONNECT_SECONDS, timeout))
+            with stepping.finish(connecting) as probe:
                 return probe.getsockname()[0], probe.getpeername()[0]
         except OSError as error:
             if descriptors.ran_out(error):

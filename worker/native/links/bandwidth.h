@@ -1,0 +1,14 @@
+// Measures a path between two hosts by filling it.
+#pragma once
+
+#include <span>
+
+#include "core/waiting.h"
+
+namespace ringfold {
+
+// Sends on all the sockets for `duration`, while the peer does the same. Returns the bytes a second
+// that came in, leaving out the first half of the time, in which TCP is still gaining speed.
+double measure_incoming_rate(std::span<const int> sockets, Clock::duration duration);
+
+}  // namespace ringfold
