@@ -17,8 +17,7 @@ from typing import Any, NamedTuple
 
 from benchmarks import harness
 from ringfold.control.private_coordinator import PrivateCoordinator
-from tests.support.cluster import Cluster, in_namespace
-from tests.support.hosts import SWITCH_ADDRESS, Hosts, can_make_hosts
+from tests.support.hosts import Hosts, can_make_hosts
 
 TORCHFT = harness.ROOT / "build" / "torchft" / "bin"
 TURNS = 9
@@ -150,18 +149,11 @@ def slow_link() -> None:
     if not can_make_hosts():
         print("\nThe slow link is left out, since it needs root and iproute2.")
         return
-    with Hosts(2) as hosts, Cluster() as cluster, contextlib.ExitStack() as held:
-        hosts.limit("1gbit")
-        listen = f"{SWITCH_ADDRESS}:0"
-        coordinator = cluster.own_coordinator("--insecure", listen=listen, namespace=hosts.switch)
-        env = {"RINGFOLD_COORDINATOR": coordinator.address, "MASTER_ADDR": hosts.addresses[0]}
-
-        def place(rank: int) -> tuple[list[str], dict[str, str]]:
-            return in_namespace(hosts.names[rank]), env | {"GLOO_SOCKET_IFNAME": "eth0"}
-
+    with harness.placed(Hosts(2), (0, 1)) as placement, contextlib.ExitStack() as held:
+        placement.hosts.limit("1gbit")
         kinds = {"DDP on Gloo": "Ddp", "Ringfold, TCP": "Ringfold"}
         compare_healthy(
-            "2 workers, 1 Gbit/s", {n: Job(k, 2, held, place) for n, k in kinds.items()}
+            "2 workers, 1 Gbit/s", {n: Job(k, 2, held, placement.of) for n, k in kinds.items()}
         )
 
 

@@ -106,16 +106,14 @@ def main() -> None:
         assert len(digests) == 1, "the parameters differ"
         report("a DDP step, 25 million parameters, beside Gloo", seconds)
 
-    def with_devices(rank: int) -> tuple[list[str], dict[str, str]]:
-        return [], {"JAX_NUM_CPU_DEVICES": str(DEVICES)}
-
+    devices = str(DEVICES)
     jitted = harness.crew(
-        "Ringfold", 2, contender="benchmarks.contenders:JittedRingfold", place=with_devices
+        "Ringfold", 2, contender="benchmarks.contenders:JittedRingfold", JAX_NUM_CPU_DEVICES=devices
     )
     with (
         jitted as ours,
         harness.crew(
-            "JAX psum", 2, contender="benchmarks.contenders:JaxOnGloo", place=with_devices
+            "JAX psum", 2, contender="benchmarks.contenders:JaxOnGloo", JAX_NUM_CPU_DEVICES=devices
         ) as gloo,
     ):
         steps = {

@@ -10,11 +10,14 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from multiprocessing.connection import Connection, Listener
 from pathlib import Path
 from typing import Any, TypeVar
 
 from ringfold.control.private_coordinator import PrivateCoordinator
+from tests.support.cluster import Cluster, in_namespace
+from tests.support.hosts import Hosts
 
 T = TypeVar("T")
 
@@ -55,6 +58,29 @@ class Crew:
         return [connection.recv() for connection in self._connections]
 
 
+@dataclass(frozen=True)
+class Placement:
+    """Workers on separate hosts."""
+
+    hosts: Hosts
+    host_of_rank: Sequence[int]
+    coordinator: str
+
+    def of(self, rank: int) -> tuple[list[str], dict[str, str]]:
+        """A rank's command prefix and variables."""
+        return in_namespace(self.hosts.names[self.host_of_rank[rank]]), {
+            "RINGFOLD_COORDINATOR": self.coordinator,
+            "MASTER_ADDR": self.hosts.addresses[self.host_of_rank[0]],
+            "GLOO_SOCKET_IFNAME": "eth0",
+        }
+
+
+@contextlib.contextmanager
+def placed(hosts: Hosts, host_of_rank: Sequence[int]) -> Iterator[Placement]:
+    with hosts, Cluster() as cluster:
+        yield Placement(hosts, host_of_rank, hosts.start_coordinator(cluster).address)
+
+
 @contextlib.contextmanager
 def crew(
     name: str,
@@ -62,25 +88,28 @@ def crew(
     transport: str = "tcp",
     *,
     contender: str | None = None,
-    place: Callable[[int], tuple[list[str], Mapping[str, str]]] = lambda rank: ([], {}),
+    placement: Placement | None = None,
+    **settings: str,
 ) -> Iterator[Crew]:
-    """`transport` is "tcp" or "host". `place` gives a rank's command prefix and variables."""
+    """`transport` is "tcp" or "host". `settings` are further variables."""
     with contextlib.ExitStack() as stack:
-        control = stack.enter_context(tempfile.TemporaryDirectory()) + "/control"
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        control = str(folder / "control")
         listener = stack.enter_context(Listener(control, backlog=size))
-        env = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+        env = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"} | settings
         env["RINGFOLD_TRANSPORT"] = "tcp" if transport == "tcp" else "auto"
-        if name.startswith("Ringfold") and "RINGFOLD_COORDINATOR" not in place(0)[1]:
+        if name.startswith("Ringfold") and placement is None:
             own = stack.enter_context(contextlib.closing(PrivateCoordinator.start()))
             env |= {"RINGFOLD_COORDINATOR": str(own.address), "RINGFOLD_TOKEN": own.token}
         worker = [sys.executable, "-m", "benchmarks.worker", control, contender or CONTENDERS[name]]
         worker += [str(size), str(free_ports(size))]
-        if name in _MPI_LAUNCHERS:
+        if name == "Open MPI" and placement:
+            launches = [_open_mpi_on_hosts(placement, folder)]
+        elif name in _MPI_LAUNCHERS:
             launches = [_MPI_LAUNCHERS[name](size, transport)]
         else:
-            launches = [
-                (p, {"BENCHMARK_RANK": str(r), **v}) for r in range(size) for p, v in [place(r)]
-            ]
+            places = (placement.of(rank) if placement else ([], {}) for rank in range(size))
+            launches = [(p, v | {"BENCHMARK_RANK": str(r)}) for r, (p, v) in enumerate(places)]
         for prefix, variables in launches:
             process = subprocess.Popen(
                 [*prefix, *worker], env=env | variables, cwd=ROOT, stdout=sys.stderr
@@ -175,6 +204,25 @@ def _open_mpi(size: int, transport: str) -> tuple[list[str], dict[str, str]]:
     if size > len(os.sched_getaffinity(0)):
         command += ["--oversubscribe", "--mca", "mpi_yield_when_idle", "1"]
     return command, {}
+
+
+def _open_mpi_on_hosts(placement: Placement, folder: Path) -> tuple[list[str], dict[str, str]]:
+    """A script stands in for ssh, so Open MPI knows which ranks share a host, and shares memory."""
+    hosts = placement.hosts
+    hostfile, agent = folder / "hosts", folder / "enter"
+    hostfile.write_text("".join(f"{hosts.addresses[host]}\n" for host in placement.host_of_rank))
+    agent.write_text(
+        "#!/bin/sh\nhost=$((${1##*.} - 1)); shift\n"
+        f'exec ip netns exec {hosts.switch}-$host unshare --uts sh -c "hostname host$host; $*"\n'
+    )
+    agent.chmod(0o755)
+    mpirun = Path(sys.executable).with_name("mpirun")
+    options = (
+        f"--allow-run-as-root -n {len(placement.host_of_rank)} --hostfile {hostfile} --map-by seq "
+        f"--bind-to none --prtemca plm_ssh_agent {agent} --prtemca plm_ssh_no_tree_spawn 1 "
+        "--mca pml ob1 --mca btl tcp,sm,self --mca mpi_yield_when_idle 1"
+    )
+    return [*in_namespace(hosts.switch), str(mpirun), *options.split()], {}
 
 
 def _mpich(size: int, transport: str) -> tuple[list[str], dict[str, str]]:

@@ -7,9 +7,8 @@ import numpy as np
 
 from benchmarks import harness
 from benchmarks.worker import aligned, case
-from tests.support.cluster import Cluster, in_namespace
 from tests.support.commands import ringfold, training_reports
-from tests.support.hosts import SWITCH_ADDRESS, Hosts
+from tests.support.hosts import Hosts
 
 NBYTES = 32 << 20
 LINE_SECONDS = NBYTES * 8 / 1e9  # Each of two workers sends as many bytes as the array has.
@@ -44,18 +43,11 @@ def accuracy(compress: str | None) -> float:
 
 
 def main() -> None:
-    with Hosts(2) as hosts, Cluster() as cluster:
-        hosts.limit("1gbit")
-        listen = f"{SWITCH_ADDRESS}:0"
-        coordinator = cluster.own_coordinator("--insecure", listen=listen, namespace=hosts.switch)
-        env = {"RINGFOLD_COORDINATOR": coordinator.address, "MASTER_ADDR": hosts.addresses[0]}
-
-        def place(rank: int) -> tuple[list[str], dict[str, str]]:
-            return in_namespace(hosts.names[rank]), env | {"GLOO_SOCKET_IFNAME": "eth0"}
-
+    with harness.placed(Hosts(2), (0, 1)) as placement:
+        placement.hosts.limit("1gbit")
         with (
-            harness.crew("Ringfold", 2, place=place) as ours,
-            harness.crew("Gloo", 2, place=place) as gloo,
+            harness.crew("Ringfold", 2, placement=placement) as ours,
+            harness.crew("Gloo", 2, placement=placement) as gloo,
         ):
             timers = {
                 "Gloo": harness.timer(gloo, "all_reduce", NBYTES),

@@ -121,7 +121,7 @@ def test_a_newcomer_takes_a_frozen_runs_name_but_evicts_nobody(cluster):
 
 def test_a_data_port_answers_probes_only_for_its_own_members():
     answers = queue.SimpleQueue()
-    prober = Prober(lambda probe, target, answer: answers.put(answer))
+    prober = Prober(lambda probed: answers.put(probed.answer))
     listener = Listener(socket.AF_INET, "127.0.0.1", [0])
 
     def ask(member, port=listener.port, seconds=30):

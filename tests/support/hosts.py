@@ -1,11 +1,14 @@
 """Separate hosts on one machine: network namespaces, joined by a bridge in one more."""
 
 import contextlib
+import itertools
 import os
 import shutil
 import subprocess
 
 SWITCH_ADDRESS = "10.77.0.254"
+
+_network_numbers = itertools.count()
 
 
 def can_make_hosts():
@@ -20,7 +23,7 @@ class Hosts:
     """Host i is at 10.77.0.(i + 1), on eth0. Nothing leads out of their network."""
 
     def __init__(self, count):
-        self.switch = f"ringfold-{os.getpid()}"
+        self.switch = f"ringfold-{os.getpid()}-{next(_network_numbers)}"
         self.names = [f"{self.switch}-{index}" for index in range(count)]
         self.addresses = [f"10.77.0.{index + 1}" for index in range(count)]
         self._namespaces = dict(zip(self.names, self.addresses, strict=True))
@@ -57,7 +60,7 @@ class Hosts:
 
     def start_coordinator(self, cluster, *options, **settings):
         """On the switch, where every host reaches it."""
-        options = options if "--tls-cert" in options else ("--insecure", *options)
+        options = ("--insecure", *options)
         listen = f"{SWITCH_ADDRESS}:0"
         return cluster.own_coordinator(*options, listen=listen, namespace=self.switch, **settings)
 

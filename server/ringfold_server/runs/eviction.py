@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from ringfold_protos.protocol.messages import Report
 from ringfold_protos.protocol.plan import Member, Plan
 from ringfold_protos.protocol.timing import Timing
-from ringfold_protos.text import listed
+from ringfold_protos.text import listed, printable
 from ringfold_server.runs.freeze import Freeze, Link
 from ringfold_server.runs.presence import Contact, Presence
 from ringfold_server.runs.retries import Retries
@@ -173,7 +173,9 @@ def losses_for_cuts(
         peers = {peer for link in suspect if worker in link for peer in link} - {worker}
         own, *ends = (plan.members[plan.ranks[each]] for each in (worker, *sorted(peers)))
         to = listed(f"{member.name} at {member.address}" for member in ends)
-        advice = f"its own address is {own.address}: check firewalls and RINGFOLD_ADVERTISE"
+        advice = (
+            f"{printable(own.name)} is at {own.address}: check firewalls and RINGFOLD_ADVERTISE"
+        )
         return Loss(Fault.UNREACHABLE, f"kept losing its link to {to} ({advice})")
 
     return {worker: loss(worker) for worker in sorted(culprits, key=plan.ranks.__getitem__)}

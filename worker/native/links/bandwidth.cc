@@ -10,15 +10,24 @@ namespace ringfold {
 namespace {
 
 constexpr size_t kBufferBytes = 256 << 10;
+// Fewer come in too few packets to give a rate.
+constexpr uint64_t kEnoughBytes = 1 << 20;
 constexpr int kPollMilliseconds = 5;
 
-double per_second(uint64_t bytes, Clock::duration time) {
-  return time.count() > 0 ? bytes / std::chrono::duration<double>(time).count() : 0;
+struct Progress {
+  Clock::duration time{};
+  uint64_t bytes = 0;
+};
+
+double rate_between(Progress from, Progress to) {
+  const double seconds = std::chrono::duration<double>(to.time - from.time).count();
+  return seconds > 0 ? (to.bytes - from.bytes) / seconds : 0;
 }
 
 }  // namespace
 
-double measure_incoming_rate(std::span<const int> sockets, Clock::duration duration) {
+double measure_incoming_rate(std::span<const int> sockets, Clock::duration shortest,
+                             Clock::duration longest) {
   // Random bytes, since a tunnel may compress.
   std::vector<uint64_t> filler(kBufferBytes / sizeof(uint64_t)), sink(filler.size());
   std::ranges::generate(filler, std::mt19937_64());
@@ -26,9 +35,9 @@ double measure_incoming_rate(std::span<const int> sockets, Clock::duration durat
   for (int socket : sockets) watched.push_back({socket, POLLIN | POLLOUT, 0});
 
   const Clock::time_point start = Clock::now();
-  Clock::time_point now = start, halfway = start;
-  uint64_t received = 0, received_by_halfway = 0;
-  for (bool has_ended = false; !has_ended && now - start < duration;) {
+  std::vector<Progress> history(1);
+  uint64_t received = 0;
+  for (bool has_ended = false; !has_ended;) {
     poll(watched.data(), watched.size(), kPollMilliseconds);
     for (const pollfd& each : watched) {
       if (each.revents & POLLOUT) {
@@ -41,13 +50,14 @@ double measure_incoming_rate(std::span<const int> sockets, Clock::duration durat
       }
       has_ended |= each.revents & (POLLERR | POLLHUP);
     }
-    now = Clock::now();
-    if (now - start <= duration / 2) halfway = now, received_by_halfway = received;
+    history.push_back({Clock::now() - start, received});
+    has_ended |= history.back().time >= (received < kEnoughBytes ? longest : shortest);
   }
-  // A lost packet can hold up the second half, and a peer that began earlier can end before it.
-  const bool has_second_half = now - halfway >= duration / 4;
-  return std::max(per_second(received, now - start),
-                  has_second_half ? per_second(received - received_by_halfway, now - halfway) : 0);
+  const Progress end = history.back();
+  const Progress halfway =
+      *(std::ranges::upper_bound(history, end.time / 2, {}, &Progress::time) - 1);
+  // A lost packet can hold up the second half.
+  return std::max(rate_between({}, end), rate_between(halfway, end));
 }
 
 }  // namespace ringfold

@@ -7,8 +7,10 @@
 
 namespace ringfold {
 
-// Sends on all the sockets for `duration`, while the peer does the same. Returns the bytes a second
-// that came in, leaving out the first half of the time, in which TCP is still gaining speed.
-double measure_incoming_rate(std::span<const int> sockets, Clock::duration duration);
+// Sends on all the sockets while the peer does the same. It takes `shortest`, or on a slow path up
+// to `longest`. Returns the bytes a second that came in, leaving out the first half of the time, in
+// which TCP is still gaining speed.
+double measure_incoming_rate(std::span<const int> sockets, Clock::duration shortest,
+                             Clock::duration longest);
 
 }  // namespace ringfold

@@ -51,8 +51,8 @@ void bind_links(nb::module_& m) {
 
   m.def(
       "measure_incoming_rate",
-      [](const std::vector<int>& sockets, double seconds) {
-        return measure_incoming_rate(sockets, from_seconds(seconds));
+      [](const std::vector<int>& sockets, double shortest, double longest) {
+        return measure_incoming_rate(sockets, from_seconds(shortest), from_seconds(longest));
       },
       nb::call_guard<nb::gil_scoped_release>());
 }

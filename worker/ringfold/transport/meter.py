@@ -64,7 +64,9 @@ class Meter:
             seconds = min(
                 max(_ROUND_TRIPS * round_trip, _SHORTEST_SECONDS), LONGEST_MEASUREMENT_SECONDS
             )
-            rate = _native.measure_incoming_rate([link.fileno() for link in links], seconds)
+            rate = _native.measure_incoming_rate(
+                [link.fileno() for link in links], seconds, LONGEST_MEASUREMENT_SECONDS
+            )
             self._coordinator.send(Measured(order.number, rate, round_trip))
         except OSError as error:
             if not descriptors.ran_out(error):
