@@ -45,6 +45,8 @@ class Plan:
     """A number for each member's site. It is empty unless measurements show several."""
     round_trip_seconds: float = 0.0
     """The longest that is known between two members."""
+    bytes_per_second: float = 0.0
+    """The slowest that is measured between two hosts that are neighbours on the rings."""
 
     @cached_property
     def ranks(self) -> dict[int, int]:

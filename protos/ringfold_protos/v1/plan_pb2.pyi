@@ -7,7 +7,7 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Plan(_message.Message):
-    __slots__ = ("epoch", "topology", "members", "rings", "job", "run_id", "membership", "sites", "round_trip_seconds")
+    __slots__ = ("epoch", "topology", "members", "rings", "job", "run_id", "membership", "sites", "round_trip_seconds", "bytes_per_second")
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     TOPOLOGY_FIELD_NUMBER: _ClassVar[int]
     MEMBERS_FIELD_NUMBER: _ClassVar[int]
@@ -17,6 +17,7 @@ class Plan(_message.Message):
     MEMBERSHIP_FIELD_NUMBER: _ClassVar[int]
     SITES_FIELD_NUMBER: _ClassVar[int]
     ROUND_TRIP_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    BYTES_PER_SECOND_FIELD_NUMBER: _ClassVar[int]
     epoch: int
     topology: bytes
     members: _containers.RepeatedCompositeFieldContainer[Member]
@@ -26,7 +27,8 @@ class Plan(_message.Message):
     membership: int
     sites: _containers.RepeatedScalarFieldContainer[int]
     round_trip_seconds: float
-    def __init__(self, epoch: _Optional[int] = ..., topology: _Optional[bytes] = ..., members: _Optional[_Iterable[_Union[Member, _Mapping]]] = ..., rings: _Optional[_Iterable[_Union[Ring, _Mapping]]] = ..., job: _Optional[str] = ..., run_id: _Optional[str] = ..., membership: _Optional[int] = ..., sites: _Optional[_Iterable[int]] = ..., round_trip_seconds: _Optional[float] = ...) -> None: ...
+    bytes_per_second: float
+    def __init__(self, epoch: _Optional[int] = ..., topology: _Optional[bytes] = ..., members: _Optional[_Iterable[_Union[Member, _Mapping]]] = ..., rings: _Optional[_Iterable[_Union[Ring, _Mapping]]] = ..., job: _Optional[str] = ..., run_id: _Optional[str] = ..., membership: _Optional[int] = ..., sites: _Optional[_Iterable[int]] = ..., round_trip_seconds: _Optional[float] = ..., bytes_per_second: _Optional[float] = ...) -> None: ...
 
 class Member(_message.Message):
     __slots__ = ("id", "name", "host", "address", "task", "devices", "shares_memory", "joined_at", "replica", "index")

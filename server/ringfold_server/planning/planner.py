@@ -83,9 +83,9 @@ def _laid_out(plan: Plan, settings: JobSettings, seen: Observations) -> Plan:
     tasks = [task for task in (task_order(given) if given else sorted(host_of)) if task in host_of]
     hosts = list(dict.fromkeys([*(host_of[task] for task in tasks), *(m.host for m in members)]))
     round_trip_seconds = seen.round_trip_seconds if len(hosts) > 1 else 0.0
-    site_of: dict[str, int] = {}
+    site_of, bytes_per_second = dict[str, int](), 0.0
     if seen.links and len(hosts) > 1:
-        site_of = _measured_ring(hosts, seen.links)
+        site_of, bytes_per_second = _measured_ring(hosts, seen.links)
         positions = {host: position for position, host in enumerate(site_of)}
         tasks.sort(key=lambda task: positions[host_of[task]])
         own = (x for x in seen.links if x.source in site_of and x.target in site_of)
@@ -96,20 +96,25 @@ def _laid_out(plan: Plan, settings: JobSettings, seen: Observations) -> Plan:
         rings=_rings(settings, topology, tasks, members),
         sites=tuple(site_of[m.host] for m in members) if any(site_of.values()) else (),
         round_trip_seconds=round_trip_seconds,
+        bytes_per_second=bytes_per_second,
     )
 
 
-def _measured_ring(hosts: Sequence[str], links: Collection[MeasuredLink]) -> dict[str, int]:
-    """The hosts in ring order, with their sites. A site that the ring enters twice counts as two.
+def _measured_ring(
+    hosts: Sequence[str], links: Collection[MeasuredLink]
+) -> tuple[dict[str, int], float]:
+    """The hosts in ring order, with their sites, and the ring's slowest measured rate.
 
-    Schedules keep each site together, and would otherwise undo the ring's order.
+    A site that the ring enters twice counts as two. Schedules keep each site together, and would
+    otherwise undo the ring's order.
     """
     rates = rate_table(hosts, links)
     sites = find_sites(rates)
     ring = fastest_ring(rates, sites)
     start = next((i for i, host in enumerate(ring) if sites[host] != sites[ring[i - 1]]), 0)
     stretches = itertools.groupby(ring[start:] + ring[:start], sites.__getitem__)
-    return {hosts[host]: site for site, (_, stretch) in enumerate(stretches) for host in stretch}
+    site_of = {hosts[host]: site for site, (_, stretch) in enumerate(stretches) for host in stretch}
+    return site_of, float(np.nan_to_num(np.fmin.reduce(rates[ring, np.roll(ring, 1)])))
 
 
 def _rings(

@@ -7,10 +7,11 @@ from ringfold import _native
 from ringfold_protos.protocol.messages import Encryption
 from ringfold_protos.protocol.plan import Plan
 
-# A long link is driven so that its round trip would not hold back this rate, 10 Gbit/s...
-_LONG_LINK_BYTES_PER_SECOND = 1.25e9
-# ...but with no more than this many times the usual bytes in flight, which bounds memory.
-_MOST_STRETCH = 8
+_LONG_FROM_SECONDS = 0.002
+# A long link is driven as if it had 1 Gbit/s, unless more has been measured.
+_ASSUMED_BYTES_PER_SECOND = 125e6
+_LEAST_IN_FLIGHT, _MOST_IN_FLIGHT = 4 << 20, 32 << 20
+_LONG_LINK_SCRATCH_BYTES = 160 << 20
 
 
 @dataclass(frozen=True)
@@ -55,8 +56,10 @@ NETWORK = Tuning(256 << 10, window=4, connections=4)
 
 def tuning_for(plan: Plan, encryption: Encryption) -> Tuning:
     spans_hosts = len({member.host for member in plan.members}) > 1
-    if spans_hosts:
-        tuning = _between_hosts(plan.round_trip_seconds)
+    if spans_hosts and plan.round_trip_seconds >= _LONG_FROM_SECONDS:
+        tuning = _long_link(plan.round_trip_seconds, plan.bytes_per_second)
+    elif spans_hosts:
+        tuning = NETWORK
     else:
         tuning = SHARED_MEMORY if all(member.shares_memory for member in plan.members) else LOOPBACK
     if encryption.applies(between_hosts=spans_hosts):
@@ -64,21 +67,22 @@ def tuning_for(plan: Plan, encryption: Encryption) -> Tuning:
     return tuning
 
 
-def _between_hosts(round_trip_seconds: float) -> Tuning:
-    in_flight = NETWORK.connections * NETWORK.window * NETWORK.slice_bytes
-    wanted = _LONG_LINK_BYTES_PER_SECOND * round_trip_seconds
-    stretch = min(math.ceil(wanted / in_flight), _MOST_STRETCH)
-    if stretch <= 1:
-        return NETWORK
-    # Connections come first, since Linux bounds what each can have in flight.
-    widening = min(stretch, 4)
-    return replace(
-        NETWORK,
-        window=-(-NETWORK.window * stretch // widening),
-        connections=NETWORK.connections * widening,
-        bytes_per_connection=NETWORK.bytes_per_connection // widening,
-        scratch_bytes=NETWORK.scratch_bytes * widening,
+def _long_link(round_trip_seconds: float, bytes_per_second: float) -> Tuning:
+    """The path holds half a round trip's bytes. Far more would only queue in routers, and delay
+    the acknowledgements that come back."""
+    wanted = 0.8 * round_trip_seconds * max(bytes_per_second, _ASSUMED_BYTES_PER_SECOND)
+    in_flight = min(max(wanted, _LEAST_IN_FLIGHT), _MOST_IN_FLIGHT)
+    # Linux lets a connection have 4 MiB unacknowledged, and a new one starts slowly.
+    connections, slice_bytes = (8 if in_flight <= 12 << 20 else 16), 128 << 10
+    return Tuning(
+        slice_bytes,
+        window=math.ceil(in_flight / connections / slice_bytes),
+        connections=connections,
+        bytes_per_connection=2 * slice_bytes,
+        scratch_bytes=_LONG_LINK_SCRATCH_BYTES,
         zero_copy_from_bytes=math.inf,
-        whole_inputs_bytes=NETWORK.whole_inputs_bytes * stretch,
+        # A tenth of the assumed rate still carries these in less time than another hop takes.
+        whole_inputs_bytes=int(_ASSUMED_BYTES_PER_SECOND / 10 * round_trip_seconds / 2)
+        + NETWORK.whole_inputs_bytes,
         frames_are_cheap=True,
     )

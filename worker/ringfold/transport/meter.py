@@ -19,7 +19,7 @@ from ringfold_protos.protocol.messages import Measure, Measured
 from ringfold_protos.protocol.timing import LONGEST_MEASUREMENT_SECONDS, Timing
 
 # One connection alone is held back by its socket's buffer.
-_CONNECTIONS = 4
+_CONNECTIONS = 8
 _SHORTEST_SECONDS = 0.2
 # TCP doubles its speed with each round trip, and needs about half of these to reach a link's.
 _ROUND_TRIPS = 14
