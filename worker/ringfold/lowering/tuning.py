@@ -72,13 +72,14 @@ def _long_link(round_trip_seconds: float, bytes_per_second: float) -> Tuning:
     the acknowledgements that come back."""
     wanted = 0.8 * round_trip_seconds * max(bytes_per_second, _ASSUMED_BYTES_PER_SECOND)
     in_flight = min(max(wanted, _LEAST_IN_FLIGHT), _MOST_IN_FLIGHT)
-    # Linux lets a connection have 4 MiB unacknowledged, and a new one starts slowly.
-    connections, slice_bytes = (8 if in_flight <= 12 << 20 else 16), 128 << 10
+    # Linux bounds what one connection has unacknowledged, but more of them share a link unevenly.
+    connections = min(2 ** round(math.log2(in_flight / (1 << 20))), 16)
+    slice_bytes = 64 << 10  # A pipeline through several workers fills sooner with small slices.
     return Tuning(
         slice_bytes,
         window=math.ceil(in_flight / connections / slice_bytes),
         connections=connections,
-        bytes_per_connection=2 * slice_bytes,
+        bytes_per_connection=4 * slice_bytes,
         scratch_bytes=_LONG_LINK_SCRATCH_BYTES,
         zero_copy_from_bytes=math.inf,
         # A tenth of the assumed rate still carries these in less time than another hop takes.
