@@ -11,13 +11,13 @@ from ringfold import _native
 from ringfold.collectives.pieces import Rows, by_rows, require_axis, whole
 from ringfold.collectives.requests import Allocate, Collective, RankAndSize, Request, Round
 from ringfold.collectives.signatures import Signature
-from ringfold.lowering.transfers import Piece, Site, Transfer, size_of
+from ringfold.lowering.transfers import Communicator, Piece, Transfer, size_of
 from ringfold.schedules import choice, direct, hierarchical, ring
 from ringfold.schedules.steps import Schedule
 from ringfold.values.dtypes import Array, Spec
 from ringfold.values.tree import Tree
 
-_Move = Callable[[Site, list[int], list[int]], Schedule]
+_Move = Callable[[Communicator, list[int], list[int]], Schedule]
 """The schedule that sends pieces of the first lengths, and receives pieces of the second."""
 
 
@@ -33,9 +33,9 @@ class Broadcast(Request):
         inputs = [whole(specs)] if place.rank == root else []
         output = whole(specs, first=len(specs))
 
-        def transfers(site: Site) -> list[Transfer]:
-            schedule = choice.broadcast(site.layout)(site.layout, size_of(output), root)
-            return [Transfer(site.spread(schedule, size_of(output)), inputs, [output])]
+        def transfers(comm: Communicator) -> list[Transfer]:
+            schedule = choice.broadcast(comm.layout)(comm.layout, size_of(output), root)
+            return [Transfer(comm.spread(schedule, size_of(output)), inputs, [output])]
 
         signature = Signature.of(self.word, tree.describe(), root=root)
         return Collective(
@@ -56,9 +56,9 @@ class Permute(Request):
         length = size_of(whole(specs))
         inputs = [whole(specs), [(_native.ZEROS, 0, length)]]
 
-        def transfers(site: Site) -> list[Transfer]:
+        def transfers(comm: Communicator) -> list[Transfer]:
             ends = targets.get(place.rank), sources.get(place.rank)
-            schedule = direct.permute(site.layout, length, *ends)
+            schedule = direct.permute(comm.layout, length, *ends)
             return [Transfer(schedule, inputs, [whole(specs, first=len(specs))])]
 
         signature = Signature.of(self.word, tree.describe(), pairs=sorted(targets.items()))
@@ -118,8 +118,8 @@ class AllGatherRows(Request):
         results = [spec.row.stacked(total) for spec, total in zip(specs, totals, strict=True)]
         received = by_rows(results, self.rows, first=len(specs))
 
-        def transfers(site: Site) -> list[Transfer]:
-            schedule = _round_the_ring(site, [], list(map(size_of, received)))
+        def transfers(comm: Communicator) -> list[Transfer]:
+            schedule = _round_the_ring(comm, [], list(map(size_of, received)))
             return [Transfer(schedule, [whole(specs)], received)]
 
         signature = Signature.of(self.word, tree.describe(any_rows=True), rows=self.rows)
@@ -139,8 +139,8 @@ class Gather(Request):
     def compile(self, tree: Tree, place: RankAndSize) -> Collective:
         root = place.checked_rank("root", self.root)
 
-        def move(site: Site, sent: list[int], received: list[int]) -> Schedule:
-            return direct.gather(site.layout, sent[0], received, root)
+        def move(comm: Communicator, sent: list[int], received: list[int]) -> Schedule:
+            return direct.gather(comm.layout, sent[0], received, root)
 
         return _gather(self.word, tree, place, move, bool(self.concat), root)
 
@@ -187,7 +187,7 @@ class AllToAll(Request):
             ),
             tree.specs,
             place,
-            lambda site, sent, received: direct.all_to_all(site.layout, sent, received),
+            lambda comm, sent, received: direct.all_to_all(comm.layout, sent, received),
             parts=[spec.row for spec in tree.specs],
             rows_sent=[[rows] * len(tree.specs) for rows in sizes],
             rows_vary=rows_vary,
@@ -236,27 +236,27 @@ def _joining(
     first round moves those numbers the same way as the data.
     """
 
-    def transfer(site: Site, sent: list[Piece], received: list[Piece]) -> list[Transfer]:
+    def transfer(comm: Communicator, sent: list[Piece], received: list[Piece]) -> list[Transfer]:
         received = received if receives else []
-        schedule = move(site, list(map(size_of, sent)), list(map(size_of, received)))
+        schedule = move(comm, list(map(size_of, sent)), list(map(size_of, received)))
         return [Transfer(schedule, sent, received)]
 
-    def data(site: Site, rows: Rows) -> list[Transfer]:
+    def data(comm: Communicator, rows: Rows) -> list[Transfer]:
         sent = [whole(specs)] if rows_sent is None else by_rows(specs, rows_sent)
-        return transfer(site, sent, by_rows([p.stacked(0) for p in parts], rows, first=len(specs)))
+        return transfer(comm, sent, by_rows([p.stacked(0) for p in parts], rows, first=len(specs)))
 
-    def rounds(site: Site, allocate: Allocate) -> Iterator[Round]:
+    def rounds(comm: Communicator, allocate: Allocate) -> Iterator[Round]:
         mine = np.array(rows_sent or [[spec.shape[0] for spec in specs]], np.int64)
         theirs = np.zeros((place.size, len(specs)), np.int64)
         line = len(specs) * mine.itemsize
         sent: list[Piece] = [[(0, j * line, line)] for j in range(len(mine))]
         received: list[Piece] = [[(1, j * line, line)] for j in range(place.size)]
-        yield Round(lambda: transfer(site, sent, received), [mine, theirs], key="rows")
+        yield Round(lambda: transfer(comm, sent, received), [mine, theirs], key="rows")
 
         rows = tuple(map(tuple, theirs.tolist()))
         results = [part.stacked(n) for part, n in zip(parts, theirs.sum(0).tolist(), strict=True)]
         arrays = allocate(results if receives else None, rows)
-        yield Round(lambda: data(site, rows), arrays, key=rows, is_last=True)
+        yield Round(lambda: data(comm, rows), arrays, key=rows, is_last=True)
 
     results = [part.stacked(place.size) for part in parts] if receives else None
     if rows_vary:
@@ -264,7 +264,7 @@ def _joining(
     return Collective(
         signature,
         results,
-        lambda site: data(site, _one_row_each(place, specs)),
+        lambda comm: data(comm, _one_row_each(place, specs)),
         plain_bytes=size_of(whole(specs)),
     )
 
@@ -296,7 +296,7 @@ def _one_row_each(place: RankAndSize, specs: Sequence[Spec]) -> Rows:
     return [[1] * len(specs)] * place.size
 
 
-def _round_the_ring(site: Site, sent: list[int], received: list[int]) -> Schedule:
-    layout, algorithm = site.layout, choice.all_gather(site.layout, sum(received))
+def _round_the_ring(comm: Communicator, sent: list[int], received: list[int]) -> Schedule:
+    layout, algorithm = comm.layout, choice.all_gather(comm.layout, sum(received))
     pairs = 1 if algorithm is ring.all_gather else hierarchical.lane_pairs(layout)
-    return site.spread(algorithm(layout, received), max(received) * pairs, pairs)
+    return comm.spread(algorithm(layout, received), max(received) * pairs, pairs)

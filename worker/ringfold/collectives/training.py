@@ -7,7 +7,7 @@ from ringfold.collectives.pieces import whole
 from ringfold.collectives.reductions import AllReduce
 from ringfold.collectives.requests import Collective, RankAndSize, Request
 from ringfold.collectives.signatures import Signature
-from ringfold.lowering.transfers import Site, Transfer, among_siblings, size_of
+from ringfold.lowering.transfers import Communicator, Transfer, among_siblings, size_of
 from ringfold.schedules import choice
 from ringfold.values.tree import Tree
 
@@ -26,9 +26,9 @@ class SiblingsReduce(StepReduce):
         reduction = super().compile(tree, place)
         return replace(
             reduction,
-            transfers=lambda site: among_siblings(reduction.transfers(site.within_replica)),
+            transfers=lambda comm: among_siblings(reduction.transfers(comm.within_replica)),
             plain_bytes=0,
-            replicated_folds=lambda site: [],
+            replicated_folds=lambda comm: [],
         )
 
 
@@ -45,9 +45,9 @@ class FromFirst(Request):
         specs, leaves = tree.specs, range(len(tree.specs))
         given, result = whole(specs, leaves), whole(specs, leaves, len(specs))
 
-        def transfers(site: Site) -> list[Transfer]:
-            schedule = choice.broadcast(site.layout)(site.layout, size_of(given), 0)
-            return [Transfer(site.spread(schedule, size_of(given)), [given], [result])]
+        def transfers(comm: Communicator) -> list[Transfer]:
+            schedule = choice.broadcast(comm.layout)(comm.layout, size_of(given), 0)
+            return [Transfer(comm.spread(schedule, size_of(given)), [given], [result])]
 
         return Collective(Signature.of(self.word, tree.describe(), root=0), specs, transfers)
 

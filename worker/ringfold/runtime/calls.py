@@ -11,7 +11,7 @@ from ringfold.collectives import tables
 from ringfold.collectives.pieces import Rows
 from ringfold.collectives.requests import OutOfDate, Pause, RankAndSize, Refused, Request, Round
 from ringfold.collectives.sync import State, sync_rounds
-from ringfold.lowering.transfers import Site
+from ringfold.lowering.transfers import Communicator
 from ringfold.runtime.prepared import PreparedCall
 from ringfold.values.dtypes import Array, Spec
 from ringfold.values.leaves import kind_of
@@ -94,11 +94,11 @@ class Call:
         self._unready.clear()
         return True
 
-    def rounds(self, site: Site, *, sync_needs_verdict: bool) -> Iterator[Round | Pause]:
+    def rounds(self, comm: Communicator, *, sync_needs_verdict: bool) -> Iterator[Round | Pause]:
         """Those of one attempt."""
         rounds = self.prepared.collective.rounds
         assert rounds is not None
-        return rounds(site, self._allocate)
+        return rounds(comm, self._allocate)
 
     def value(self) -> Any:
         """What the caller gets, once the call has committed."""
@@ -152,10 +152,10 @@ class SyncCall(Call):
     def is_one_program(self) -> bool:
         return False
 
-    def rounds(self, site: Site, *, sync_needs_verdict: bool) -> Iterator[Round | Pause]:
+    def rounds(self, comm: Communicator, *, sync_needs_verdict: bool) -> Iterator[Round | Pause]:
         needs_verdict = self._admits and sync_needs_verdict
         self.outputs = yield from sync_rounds(
-            site, self._state, has_state=self._has_state, needs_verdict=needs_verdict
+            comm, self._state, has_state=self._has_state, needs_verdict=needs_verdict
         )
 
     def value(self) -> Any:
@@ -173,9 +173,9 @@ class PollCall(Call):
     def is_one_program(self) -> bool:
         return False
 
-    def rounds(self, site: Site, *, sync_needs_verdict: bool) -> Iterator[Round | Pause]:
+    def rounds(self, comm: Communicator, *, sync_needs_verdict: bool) -> Iterator[Round | Pause]:
         row = np.array([*self._row, sync_needs_verdict], np.float64)
-        self._table = yield from tables.gather_rows(site, row, from_siblings=True)
+        self._table = yield from tables.gather_rows(comm, row, from_siblings=True)
 
     def value(self) -> tuple[Array, bool]:
         return self._table[..., :-1], bool(self._table[..., -1].any())

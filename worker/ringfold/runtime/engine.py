@@ -20,7 +20,7 @@ from ringfold.agreement.states import State
 from ringfold.agreement.watch import Alarm, Waits
 from ringfold.collectives.requests import AttemptAborted
 from ringfold.control.session import Session
-from ringfold.lowering.transfers import Site
+from ringfold.lowering.transfers import Communicator
 from ringfold.lowering.tuning import tuning_for
 from ringfold.process.settings import Settings
 from ringfold.runtime.calls import Call
@@ -295,9 +295,9 @@ class Engine:
         self._drop_links()
         rank, tuning = plan.ranks[self.id], tuning_for(plan, credentials.encryption)
         rings = plan.ring_orders(topology_of(plan.topology).devices_per_task)
-        site = Site.of(plan, rank, rings, tuning)
+        comm = Communicator.of(plan, rank, rings, tuning)
         links = LinkSet(self._pump, self._listener, credentials, plan, rank, tuning.segment_shape)
-        self._executor = Executor(self._pump, plan, site, links, self._check_abort)
+        self._executor = Executor(self._pump, plan, comm, links, self._check_abort)
         self._publish()
         return self._executor
 

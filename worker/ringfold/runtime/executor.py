@@ -14,7 +14,7 @@ from ringfold import _native
 from ringfold.collectives.comparison import compare_folds
 from ringfold.collectives.requests import AttemptAborted, Pause, Round
 from ringfold.lowering.programs import lower
-from ringfold.lowering.transfers import Site
+from ringfold.lowering.transfers import Communicator
 from ringfold.runtime.calls import Call
 from ringfold.runtime.prepared import PreparedCall
 from ringfold.transport.linkset import LinkSet, Unreachable, rank_of
@@ -36,13 +36,13 @@ class Executor:
         self,
         pump: _native.Pump,
         plan: Plan,
-        site: Site,
+        comm: Communicator,
         links: LinkSet,
         check_abort: Callable[[], None],
     ) -> None:
         self.plan = plan
         self.links = links
-        self._site = site
+        self._comm = comm
         self._pump = pump
         self._check_abort = check_abort
         self._corrupt_frames = pump.corrupt_frames
@@ -57,7 +57,7 @@ class Executor:
         if call.is_one_program:
             self._run(self._bind(prepared), call.arrays)
             return
-        rounds = call.rounds(self._site, sync_needs_verdict=sync_needs_verdict)
+        rounds = call.rounds(self._comm, sync_needs_verdict=sync_needs_verdict)
         if not self._run_rounds(prepared, rounds):
             self.run_without_data()
 
@@ -77,12 +77,12 @@ class Executor:
 
     def _bind(self, prepared: PreparedCall) -> _native.Program:
         """From here on, native code runs this call by itself for as long as the plan lasts."""
-        collective, site = prepared.collective, self._site
-        zero_copy = collective.plain_bytes >= site.tuning.zero_copy_from_bytes
+        collective, comm = prepared.collective, self._comm
+        zero_copy = collective.plain_bytes >= comm.tuning.zero_copy_from_bytes
         program = self._program(
             prepared,
             _ONLY_PROGRAM,
-            lambda: lower(site, collective.transfers(site), closes=True, zero_copy=zero_copy),
+            lambda: lower(comm, collective.transfers(comm), closes=True, zero_copy=zero_copy),
         )
         prepared.bind(program, self.plan.epoch)
         return program
@@ -113,24 +113,24 @@ class Executor:
         return has_closed
 
     def _lower_round(self, round_: Round) -> _native.Program:
-        return lower(self._site, round_.transfers(), closes=round_.is_last)
+        return lower(self._comm, round_.transfers(), closes=round_.is_last)
 
     def _uncompared_folds(self, prepared: PreparedCall) -> list[Any]:
-        folds = prepared.collective.replicated_folds(self._site)
+        folds = prepared.collective.replicated_folds(self._comm)
         return [fold for fold in folds if fold.name not in self._compared_folds]
 
     def _compare(self, folds: list[Any]) -> Generator[Round, None, None]:
-        identical = yield from compare_folds(self._site, folds)
+        identical = yield from compare_folds(self._comm, folds)
         self._compared_folds.update(fold.name for fold in folds)
-        self._site = replace(self._site, identical_folds=self._site.identical_folds | identical)
+        self._comm = replace(self._comm, identical_folds=self._comm.identical_folds | identical)
 
     @functools.cached_property
     def _signature_check(self) -> _native.Program:
-        return lower(self._site, [], closes=False)
+        return lower(self._comm, [], closes=False)
 
     @functools.cached_property
     def _closing_barrier(self) -> _native.Program:
-        return lower(self._site, [], closes=True)
+        return lower(self._comm, [], closes=True)
 
     # The pump.
 
