@@ -97,6 +97,7 @@ def crew(
         control = str(folder / "control")
         listener = stack.enter_context(Listener(control, backlog=size))
         env = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"} | settings
+        env["RINGFOLD_JOB"] = folder.name  # Crews may share a coordinator.
         env["RINGFOLD_TRANSPORT"] = "tcp" if transport == "tcp" else "auto"
         if name.startswith("Ringfold") and placement is None:
             own = stack.enter_context(contextlib.closing(PrivateCoordinator.start()))
