@@ -48,7 +48,8 @@ uint32_t by_table(uint32_t state, Bytes bytes) {
 
 #ifdef RINGFOLD_CRC_TARGET
 
-RINGFOLD_CRC_TARGET inline uint32_t append_word(uint32_t state, const std::byte* at) {
+// The state stays 64 bits wide, since narrowing it would put one more cycle between two words.
+RINGFOLD_CRC_TARGET inline uint64_t append_word(uint64_t state, const std::byte* at) {
   uint64_t word;
   std::memcpy(&word, at, sizeof word);
 #ifdef __x86_64__
@@ -63,13 +64,13 @@ RINGFOLD_CRC_TARGET uint32_t by_instruction(uint32_t state, Bytes bytes) {
   constexpr size_t kStripe = 8 << 10;
   constexpr uint32_t kPastStripe = x_to_the(8 * kStripe);
   for (; bytes.size() >= 3 * kStripe; bytes = bytes.subspan(3 * kStripe)) {
-    uint32_t second = 0, third = 0;
+    uint64_t first = state, second = 0, third = 0;
     for (size_t at = 0; at < kStripe; at += 8) {
-      state = append_word(state, &bytes[at]);
+      first = append_word(first, &bytes[at]);
       second = append_word(second, &bytes[kStripe + at]);
       third = append_word(third, &bytes[2 * kStripe + at]);
     }
-    state = multiply(multiply(state, kPastStripe) ^ second, kPastStripe) ^ third;
+    state = multiply(multiply(first, kPastStripe) ^ second, kPastStripe) ^ third;
   }
   for (; bytes.size() >= 8; bytes = bytes.subspan(8)) state = append_word(state, bytes.data());
   return by_table(state, bytes);
@@ -101,12 +102,54 @@ __attribute__((target("avx512f,vpclmulqdq"))) uint32_t by_multiplying(uint32_t s
   return by_instruction(by_instruction(0, std::as_bytes(std::span(block))), bytes);
 }
 
+// The remainder once `kBytes` zeros are appended.
+template <size_t kBytes>
+__attribute__((target("sse4.2,pclmul"))) uint32_t moved_past(uint32_t state) {
+  constexpr uint32_t kFactor = x_to_the(8 * kBytes - 33);
+  const __m128i product =
+      _mm_clmulepi64_si128(_mm_cvtsi32_si128(state), _mm_cvtsi32_si128(kFactor), 0);
+  return _mm_crc32_u64(0, _mm_cvtsi128_si64(product));
+}
+
+// With vectors of only 32 bytes, multiplying is no faster than the CRC instruction. But the two use
+// different units of the core, so each takes half of a round: one run of blocks, and three stripes.
+__attribute__((target("avx2,vpclmulqdq,pclmul"))) uint32_t by_both(uint32_t state, Bytes bytes) {
+  constexpr size_t kSteps = 66, kVectors = 4, kBlock = kVectors * sizeof(__m256i), kWords = 5;
+  constexpr size_t kStripe = kSteps * kWords * 8, kRound = kSteps * kBlock + 3 * kStripe;
+  constexpr int64_t kLow = x_to_the(8 * kBlock + 64 - 33), kHigh = x_to_the(8 * kBlock - 33);
+  const __m256i factors = _mm256_set_epi64x(kHigh, kLow, kHigh, kLow);
+  for (; bytes.size() >= kRound; bytes = bytes.subspan(kRound)) {
+    auto* vectors = reinterpret_cast<const __m256i_u*>(bytes.data());
+    const std::byte* words = &bytes[kSteps * kBlock];
+    __m256i block[kVectors] = {};
+    uint64_t first = 0, second = 0, third = 0;
+    for (size_t step = 0; step < kSteps; ++step) {
+#pragma GCC unroll 4
+      for (__m256i& each : block) {
+        each = _mm256_clmulepi64_epi128(each, factors, 0x00) ^
+               _mm256_clmulepi64_epi128(each, factors, 0x11) ^ _mm256_loadu_si256(vectors++);
+      }
+#pragma GCC unroll 5
+      for (size_t word = 0; word < kWords; ++word, words += 8) {
+        first = append_word(first, words);
+        second = append_word(second, words + kStripe);
+        third = append_word(third, words + 2 * kStripe);
+      }
+    }
+    const uint32_t blocks = by_instruction(0, std::as_bytes(std::span(block)));
+    state = moved_past<kRound>(state) ^ moved_past<3 * kStripe>(blocks) ^
+            moved_past<2 * kStripe>(first) ^ moved_past<kStripe>(second) ^ third;
+  }
+  return by_instruction(state, bytes);
+}
+
 #endif
 
 CrcMethod detect() {
 #if defined(__x86_64__)
-  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("vpclmulqdq")) {
-    return CrcMethod::kCarrylessMultiply;
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("vpclmulqdq")) {
+    return __builtin_cpu_supports("avx512f") ? CrcMethod::kCarrylessMultiply
+                                             : CrcMethod::kBothUnits;
   }
   if (__builtin_cpu_supports("sse4.2")) return CrcMethod::kCrcInstruction;
 #elif defined(__aarch64__)
@@ -125,6 +168,7 @@ CrcMethod fastest_crc_method() {
 uint32_t crc32c(Bytes bytes, uint32_t crc, CrcMethod method) {
 #ifdef __x86_64__
   if (method == CrcMethod::kCarrylessMultiply) return ~by_multiplying(~crc, bytes);
+  if (method == CrcMethod::kBothUnits) return ~by_both(~crc, bytes);
 #endif
 #ifdef RINGFOLD_CRC_TARGET
   if (method == CrcMethod::kCrcInstruction) return ~by_instruction(~crc, bytes);

@@ -8,7 +8,7 @@
 namespace ringfold {
 
 // Each method is faster than the one before it, and needs more of the CPU.
-enum class CrcMethod { kTable, kCrcInstruction, kCarrylessMultiply };
+enum class CrcMethod { kTable, kCrcInstruction, kBothUnits, kCarrylessMultiply };
 
 CrcMethod fastest_crc_method();
 
