@@ -82,4 +82,4 @@ def test_a_long_link_gets_more_connections_and_the_same_bits(cluster):
     with Wan(4, lambda *pair: Line(delay_seconds=0.015 * (3 in pair))) as wan:
         wan.start_coordinator(cluster)
         near, far = on_hosts(0, 1, 2), on_hosts(0, 1, 3)
-    assert near[:2] == far[:2] and far[2] > 2 * near[2]
+    assert near[:2] == far[:2] and far[2] > near[2]

@@ -3,6 +3,7 @@
 import heapq
 import itertools
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -148,6 +149,15 @@ def test_a_joiner_measures_only_its_own_links_and_applies_after_that():
     assert not run._applicants()
     measurement.run_until(run._applicants)
     assert set(measurement.pairs) == {frozenset((4, other)) for other in range(4)}
+
+
+def test_a_joiner_can_come_back_to_a_restarted_coordinator_before_any_member():
+    measurement = started(site_rates([0] * 3, seed=0), founding=2)
+    (run,) = measurement.coordinator.runs.values()
+    measurement.coordinator = Coordinator(Policy(), [run.record], random.randbytes, 0)
+    measurement.attach(replace(measurement.hellos[2], run_id=run.plan.run_id))
+    (restored,) = measurement.coordinator.runs.values()
+    assert list(restored.joiners) == [2] and restored.measuring.links == run.measuring.links
 
 
 def test_a_worker_that_never_measures_does_not_keep_the_job_from_starting():

@@ -40,7 +40,7 @@ def among_founders(
 
 def for_joiner(host: str, ring_hosts: Sequence[str]) -> list[Pair]:
     """Its links to all of a small ring, or to hosts spread evenly round a large one."""
-    stride = -(-len(ring_hosts) // MOST_HOSTS_MEASURED_FULLY)
+    stride = 1 + max(len(ring_hosts) - 1, 0) // MOST_HOSTS_MEASURED_FULLY
     return [(host, other) for other in ring_hosts[::stride] if other != host]
 
 

@@ -297,19 +297,12 @@ class Coordinator:
 
     def _start_if_ready(self, job: Job, now: float) -> None:
         lobby = self.lobbies[job]
-        if not lobby.is_full or lobby.unanswered:
+        try:
+            lobby.prepare(self._new_measuring, now)
+        except Refusal as refusal:
+            self._close_lobby(job, FailureKind.REFUSED, str(refusal))
             return
-        if lobby.has_unmeasured and not lobby.parent:
-            try:
-                admission.check_together(lobby.waiting.values())
-            except Refusal as refusal:
-                self._close_lobby(job, FailureKind.REFUSED, str(refusal))
-                return
-            lobby.has_unmeasured = False
-            if lobby.settings.measure:
-                lobby.measuring = lobby.measuring or self._new_measuring()
-                lobby.measuring.measure_founders(lobby.waiting.values(), lobby.accepting, now)
-        if lobby.measuring is None or lobby.measuring.is_idle:
+        if lobby.is_ready:
             self._start(job, now)
 
     def _new_measuring(self) -> Measuring:

@@ -7,6 +7,7 @@ a round trip takes.
 """
 
 import collections
+from collections.abc import Callable
 
 from ringfold_protos.protocol.messages import Hello, Probe, Probed, Target
 from ringfold_protos.text import printable
@@ -29,11 +30,10 @@ class Lobby:
         self.accepting: set[int] = set()
         self.round_trip_seconds = 0.0
         self.measuring: Measuring | None = None
-        self.has_unmeasured = True
-        """Whether any has come since `measuring` last took on all those who wait."""
         self.roll_called_at = NEVER
         self.unanswered: dict[int, float] = {}
         """When each worker that has yet to answer the roll call was asked."""
+        self._is_prepared = False
         self._ranks: dict[int, Hello] = {}
         self._replicas: dict[str, dict[int, Hello]] = collections.defaultdict(dict)
         self._trial: Placement | None = None
@@ -42,6 +42,24 @@ class Lobby:
     @property
     def is_full(self) -> bool:
         return len(self.waiting) >= self.settings.founders
+
+    @property
+    def is_ready(self) -> bool:
+        is_measured = self.measuring is None or self.measuring.is_idle
+        return self.is_full and not self.unanswered and is_measured
+
+    def prepare(self, new_measuring: Callable[[], Measuring], now: float) -> None:
+        """Once all have answered, raises `Refusal` unless they fit together, and starts measuring.
+
+        A subgroup needs neither, since its parent has done both.
+        """
+        if self._is_prepared or self.parent or not self.is_full or self.unanswered:
+            return
+        admission.check_together(self.waiting.values())
+        self._is_prepared = True
+        if self.settings.measure:
+            self.measuring = self.measuring or new_measuring()
+            self.measuring.measure_founders(self.waiting.values(), self.accepting, now)
 
     def has_room_for(self, replica: str) -> bool:
         return replica in self._replicas or len(self._replicas) < self.settings.workers
@@ -67,7 +85,7 @@ class Lobby:
             everyone = [*self.waiting.values(), hello]
             self._trial = Placement(self.settings, place_founders(self.settings, everyone))
         self.waiting[hello.id] = hello
-        self.has_unmeasured = True
+        self._is_prepared = False
         if hello.rank is not None:
             self._ranks[hello.rank] = hello
         if hello.replica:

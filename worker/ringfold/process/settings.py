@@ -290,7 +290,7 @@ def _check_range(setting: str, value: Any, lowest: int, highest: int) -> int:
 
 
 def _check_switch(setting: str, value: object) -> None:
-    if value not in (None, True, False):
+    if not isinstance(value, bool | None):
         raise SettingError(f"{setting} must be True, False or None, not {value!r}")
 
 
