@@ -51,6 +51,17 @@ def test_a_worker_that_only_dials_out_is_a_full_member(cluster, hosts, verdict, 
     assert team.run(roll_call) == [1]
 
 
+@pytest.mark.slow
+def test_a_first_message_to_such_a_worker_waits_for_the_coordinator(cluster, hosts):
+    hosts.take_no_connections(1)
+    team = one_on_each(cluster, hosts, 2)
+    cluster.coordinator.kill()
+    team.start(lambda group: group.recv(0, 0) if group.rank else group.send(5, 1))
+    assert not team[0].has_answered(10)
+    cluster.coordinator.start()
+    assert team.results() == [None, 5]
+
+
 def test_two_that_reach_each_other_in_neither_direction_are_both_named(cluster, hosts):
     for host in (0, 1):
         hosts.take_no_connections(host, REJECT)

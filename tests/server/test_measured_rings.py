@@ -8,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from ringfold_protos.protocol.links import MeasuredLink
 from ringfold_protos.protocol.messages import (
     Answer,
     Join,
@@ -87,6 +88,9 @@ class Measurement:
     def attach(self, hello):
         self._hear(self.coordinator.connect(hello, self.now))
 
+    def disconnect(self, worker):
+        self._hear(self.coordinator.disconnect(worker, self.now))
+
     def tell(self, worker, message):
         self._hear(self.coordinator.receive(worker, message, self.now))
 
@@ -149,6 +153,20 @@ def test_a_joiner_measures_only_its_own_links_and_applies_after_that():
     assert not run._applicants()
     measurement.run_until(run._applicants)
     assert set(measurement.pairs) == {frozenset((4, other)) for other in range(4)}
+
+
+def test_a_second_joiner_on_a_host_measures_afresh_when_the_first_goes():
+    measurement = started(site_rates([0] * 4, seed=0), founding=3)
+    (run,) = measurement.coordinator.runs.values()
+    first = replace(measurement.hellos[3], id=9)
+    run.measuring.links["0", "3"] = MeasuredLink("0", "3", 0.0)
+    measurement.mute = {9}
+    measurement.attach(first)
+    measurement.attach(measurement.hellos[3])
+    measurement.now += 1
+    measurement.disconnect(9)
+    measurement.run_until(lambda: run.measuring.is_idle)
+    assert all(run.measuring.links[host, "3"].bytes_per_second for host in "012")
 
 
 def test_a_joiner_can_come_back_to_a_restarted_coordinator_before_any_member():

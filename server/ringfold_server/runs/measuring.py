@@ -78,7 +78,11 @@ class Measuring:
         agents = {worker.host: worker for worker in others}
         if joiner.host not in agents:
             self._agents |= agents | {joiner.host: joiner}
-            self._queue(candidates.for_joiner(joiner.host, list(agents)))
+            pairs = candidates.for_joiner(joiner.host, list(agents))
+            for pair in pairs:  # An earlier joiner there may have met a firewall that has gone.
+                self.links.pop(pair, None)
+                self.links.pop(pair[::-1], None)
+            self._queue(pairs)
             self._advance([joiner.host], now)
 
     def note(self, worker: Worker, measured: Measured, now: float) -> None:

@@ -161,15 +161,7 @@ class Run:
         self._log(f"started with {listed(self.plan.names)}")
 
     def add_joiner(self, hello: Hello, now: float) -> None:
-        """One from a new host first finds out how the network lies, for the plan that admits it."""
-        heard = [member for member in self.plan.members if member.id in self.presence.connected]
-        if self.record.settings.measure:
-            positions = {host: position for position, host in enumerate(ring_hosts(self.plan))}
-            heard.sort(key=lambda member: positions[member.host])
-            self.measuring.measure_joiner(hello, [*heard, *self.joiners.values()], now)
-        elif heard and all(member.host != hello.host for member in heard):
-            # Dated so, a failure of this probe is no evidence against the member.
-            self._probe([hello.id], [heard[0].id], NEVER)
+        self._survey_links_of(hello, self.joiners.values(), now)
         self.joiners[hello.id] = hello
 
     def reconnect(self, hello: Hello, now: float) -> None:
@@ -222,8 +214,15 @@ class Run:
             self._decide_if_ready(now)
 
     def disconnect(self, worker: int, now: float) -> None:
-        if worker in self.joiners or worker in self.plan.ranks:
-            self.measuring.drop(self.joiners.get(worker) or self._member(worker), now)
+        if joiner := self.joiners.pop(worker, None):
+            was_measuring = self.measuring.is_measuring(joiner.host)
+            self.measuring.drop(joiner, now)
+            heirs = [each for each in self.joiners.values() if each.host == joiner.host]
+            if heirs and was_measuring and not self.measuring.is_measuring(joiner.host):
+                others = (each for each in self.joiners.values() if each.host != joiner.host)
+                self._survey_links_of(heirs[0], others, now)
+        elif worker in self.plan.ranks:
+            self.measuring.drop(self._member(worker), now)
         self._drop_joiner(worker)
         self.presence.disconnect(worker, now)
         absent = self.presence.absent
@@ -247,6 +246,18 @@ class Run:
         if not self.presence.connected:
             due = decision.due_for_probe(list(self.presence.absent), self.presence, now)
             self._probe_members([newcomer], due, now)
+
+    def _survey_links_of(self, joiner: Hello, other_joiners: Iterable[Hello], now: float) -> None:
+        """One from a new host first finds out how the network lies, for the plan that admits it."""
+        heard = [member for member in self.plan.members if member.id in self.presence.connected]
+        if self.record.settings.measure:
+            positions = {host: position for position, host in enumerate(ring_hosts(self.plan))}
+            heard.sort(key=lambda member: positions[member.host])
+            self.measuring.measure_joiner(joiner, [*heard, *other_joiners], now)
+        elif heard and all(member.host != joiner.host for member in heard):
+            target = max(heard, key=lambda member: member.id in self.presence.accepting)
+            # Dated so, a failure of this probe is no evidence against the member.
+            self._probe([joiner.id], [target.id], NEVER)
 
     def _review_applications(self, now: float) -> None:
         due = [w for w in self._unmeasured if not self.measuring.is_measuring(self.joiners[w].host)]

@@ -63,6 +63,12 @@ class Deadlines:
                 f"no coordinator answered at {settings.coordinator} within {settings.timeout:g} s "
                 f"({stream.last_error}). If it serves TLS, set RINGFOLD_TLS_CA"
             )
+        if self.present == settings.shared.workers and settings.shared.measure:
+            return (
+                f"all {self.present} workers of job {settings.job!r} attached, but had not "
+                f"measured their links within {settings.timeout:g} s. Raise the timeout, and check "
+                "with `ringfold status` that none is a frozen one of an old launch"
+            )
         if self.present == settings.shared.workers:
             return (
                 f"all {self.present} workers of job {settings.job!r} attached, but one of them did "

@@ -139,6 +139,8 @@ class Connector:
                         raise OSError(
                             errno.EHOSTUNREACH, "no coordinator could ask it to dial back"
                         )
+                    if is_for_messages and not self._coordinator.is_connected:
+                        deadline = time.monotonic() + wait_seconds  # The peer has not been asked.
                     if (now := time.monotonic()) >= deadline:
                         raise _NoAnswer(errno.ETIMEDOUT, "it did not dial back")
                     if now >= ask_at:
