@@ -1,5 +1,7 @@
 """What is known of the network between hosts."""
 
+import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 
@@ -11,3 +13,8 @@ class MeasuredLink:
     target: str
     bytes_per_second: float
     round_trip_seconds: float = 0.0
+
+
+def ring_pairs(hosts: Sequence[str]) -> list[tuple[str, str]]:
+    """Each host of a ring with its successor."""
+    return list(itertools.pairwise((*hosts, *hosts[:1])))

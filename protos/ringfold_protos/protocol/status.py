@@ -1,10 +1,9 @@
 """What an operator sees of a coordinator's jobs."""
 
-import itertools
 from dataclasses import dataclass
 
 from ringfold_protos.address import Address
-from ringfold_protos.protocol.links import MeasuredLink
+from ringfold_protos.protocol.links import MeasuredLink, ring_pairs
 from ringfold_protos.protocol.messages import PROTOCOL, Progress
 
 LINK_HEADINGS = ("measured from", "to", "rate", "round trip", "on the ring")
@@ -75,8 +74,7 @@ class JobStatus:
         A host is shown as its workers' address, with its site if there are several.
         """
         names = {worker.host: worker.host_label for worker in self.workers if worker.address}
-        ring = itertools.pairwise((*self.ring_hosts, *self.ring_hosts[:1]))
-        positions = {pair: position for position, pair in enumerate(ring)}
+        positions = {pair: position for position, pair in enumerate(ring_pairs(self.ring_hosts))}
 
         def order(link: MeasuredLink) -> tuple[int, float]:
             return positions.get((link.source, link.target), len(positions)), link.bytes_per_second

@@ -6,7 +6,7 @@ import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from ringfold_protos.address import Address
-from ringfold_protos.protocol.links import MeasuredLink
+from ringfold_protos.protocol.links import MeasuredLink, ring_pairs
 from ringfold_server.planning.bottleneck import fastest_ring
 from ringfold_server.planning.sites import find_sites, rate_table
 
@@ -26,16 +26,16 @@ def among_founders(
     if len(hosts) <= MOST_HOSTS_MEASURED_FULLY:
         yield list(itertools.combinations(hosts, 2))
         return
-    yield _pairs_round(hosts)
+    yield ring_pairs(hosts)
     # If addresses alternate between sites, the first ring shows no fast link at all.
-    yield _pairs_round(random.Random(0).sample(hosts, len(hosts)))
+    yield ring_pairs(random.Random(0).sample(hosts, len(hosts)))
     tried: list[str] = []
     for _ in range(_MOST_CANDIDATE_RINGS):
         rates = rate_table(hosts, links())
         ring = [hosts[each] for each in fastest_ring(rates, find_sites(rates), hopeful=True)]
         if ring == tried:
             return
-        yield _pairs_round(tried := ring)
+        yield ring_pairs(tried := ring)
 
 
 def for_joiner(host: str, ring_hosts: Sequence[str]) -> list[Pair]:
@@ -51,7 +51,3 @@ def address_order(address: str) -> tuple[bytes, str]:
         return ipaddress.ip_address(host).packed, ""
     except ValueError:
         return b"", host
-
-
-def _pairs_round(ring: Sequence[str]) -> list[Pair]:
-    return list(itertools.pairwise((*ring, ring[0])))

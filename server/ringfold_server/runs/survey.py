@@ -1,9 +1,9 @@
 """Reads the state machines into a status."""
 
-import itertools
 from collections import defaultdict
 from dataclasses import replace
 
+from ringfold_protos.protocol.links import ring_pairs
 from ringfold_protos.protocol.messages import Hello, Progress
 from ringfold_protos.protocol.plan import Member
 from ringfold_protos.protocol.status import JobStatus, Status, WorkerStatus
@@ -87,7 +87,7 @@ def _with_links(status: JobStatus, run: Run) -> JobStatus:
     """A large run shows only those of its ring, which keeps a status within one message."""
     hosts, links = ring_hosts(run.plan), run.record.links
     if len(hosts) > MOST_HOSTS_MEASURED_FULLY:
-        on_ring = set(itertools.pairwise((*hosts, hosts[0])))
+        on_ring = set(ring_pairs(hosts))
         links = tuple(link for link in links if (link.source, link.target) in on_ring)
     return replace(status, links=links, ring_hosts=tuple(hosts))
 

@@ -12,7 +12,7 @@ from ringfold.collectives.pieces import Rows, by_rows, require_axis, whole
 from ringfold.collectives.requests import Allocate, Collective, RankAndSize, Request, Round
 from ringfold.collectives.signatures import Signature
 from ringfold.lowering.transfers import Communicator, Piece, Transfer, size_of
-from ringfold.schedules import choice, direct, hierarchical, ring
+from ringfold.schedules import choice, direct
 from ringfold.schedules.steps import Schedule
 from ringfold.values.dtypes import Array, Spec
 from ringfold.values.tree import Tree
@@ -34,8 +34,7 @@ class Broadcast(Request):
         output = whole(specs, first=len(specs))
 
         def transfers(comm: Communicator) -> list[Transfer]:
-            schedule = choice.broadcast(comm.layout)(comm.layout, size_of(output), root)
-            return [Transfer(comm.spread(schedule, size_of(output)), inputs, [output])]
+            return [Transfer(broadcast_schedule(comm, size_of(output), root), inputs, [output])]
 
         signature = Signature.of(self.word, tree.describe(), root=root)
         return Collective(
@@ -203,6 +202,11 @@ class AllToAll(Request):
         return tuple(plain) if all(type(rows) is int for rows in plain) else list(plain)
 
 
+def broadcast_schedule(comm: Communicator, nbytes: int, root: int) -> Schedule:
+    algorithm = choice.broadcast(comm.layout)
+    return comm.spread(algorithm(comm.layout, nbytes, root), nbytes)
+
+
 def _gather(
     word: str, tree: Tree, place: RankAndSize, move: _Move, concat: bool, root: int | None = None
 ) -> Collective:
@@ -297,6 +301,6 @@ def _one_row_each(place: RankAndSize, specs: Sequence[Spec]) -> Rows:
 
 
 def _round_the_ring(comm: Communicator, sent: list[int], received: list[int]) -> Schedule:
-    layout, algorithm = comm.layout, choice.all_gather(comm.layout, sum(received))
-    pairs = 1 if algorithm is ring.all_gather else hierarchical.lane_pairs(layout)
-    return comm.spread(algorithm(layout, received), max(received) * pairs, pairs)
+    algorithm = choice.all_gather(comm.layout, sum(received))
+    channels = choice.channels_per_ring(comm.layout, sum(received))
+    return comm.spread(algorithm(comm.layout, received), max(received), channels)

@@ -200,9 +200,9 @@ class ReduceScatter(Request):
             inputs = by_rows(specs, rows, bucket.indices)
             outputs = [whole(results, bucket.indices, len(specs))]
             lengths = [size_of(piece) // bucket.dtype.itemsize for piece in inputs]
-            layout, algorithm = comm.layout, choice.reduce_scatter(comm.layout, bucket.nbytes)
-            pairs = 1 if algorithm is ring.reduce_scatter else hierarchical.lane_pairs(layout)
-            schedule = comm.spread(algorithm(layout, lengths), size_of(inputs[0]) * pairs, pairs)
+            algorithm = choice.reduce_scatter(comm.layout, bucket.nbytes)
+            channels = choice.channels_per_ring(comm.layout, bucket.nbytes)
+            schedule = comm.spread(algorithm(comm.layout, lengths), size_of(inputs[0]), channels)
             return _on_rings(comm, schedule, bucket, inputs, outputs)
 
         return Collective(

@@ -3,12 +3,12 @@
 from dataclasses import dataclass, replace
 
 from ringfold.collectives import tables
+from ringfold.collectives.movements import broadcast_schedule
 from ringfold.collectives.pieces import whole
 from ringfold.collectives.reductions import AllReduce
 from ringfold.collectives.requests import Collective, RankAndSize, Request
 from ringfold.collectives.signatures import Signature
 from ringfold.lowering.transfers import Communicator, Transfer, among_siblings, size_of
-from ringfold.schedules import choice
 from ringfold.values.tree import Tree
 
 
@@ -46,8 +46,7 @@ class FromFirst(Request):
         given, result = whole(specs, leaves), whole(specs, leaves, len(specs))
 
         def transfers(comm: Communicator) -> list[Transfer]:
-            schedule = choice.broadcast(comm.layout)(comm.layout, size_of(given), 0)
-            return [Transfer(comm.spread(schedule, size_of(given)), [given], [result])]
+            return [Transfer(broadcast_schedule(comm, size_of(given), 0), [given], [result])]
 
         return Collective(Signature.of(self.word, tree.describe(), root=0), specs, transfers)
 

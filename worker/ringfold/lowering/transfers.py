@@ -46,9 +46,12 @@ class Communicator:
         return cls(layout, tuning, index=index, replica_size=size)
 
     def spread(self, schedule: Schedule, chunk_bytes: int, channels_per_ring: int = 1) -> Schedule:
-        """Over as many connections as suit a step of `chunk_bytes` on all its channels together."""
-        channels = len(self.layout.rings) * channels_per_ring
-        return rewrites.spread(schedule, self.tuning.connections_for(channels, chunk_bytes))
+        """Over as many connections as suit it. A ring's channels each have a chunk of their own."""
+        channels, nbytes = (
+            len(self.layout.rings) * channels_per_ring,
+            chunk_bytes * channels_per_ring,
+        )
+        return rewrites.spread(schedule, self.tuning.connections_for(channels, nbytes))
 
     @property
     def within_replica(self) -> "Communicator":

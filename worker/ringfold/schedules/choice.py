@@ -69,6 +69,11 @@ def all_gather(layout: Layout, nbytes: int) -> ByPieces:
     return hierarchical.all_gather if _has_large_pieces(layout, nbytes) else ring.all_gather
 
 
+def channels_per_ring(layout: Layout, nbytes: int) -> int:
+    """Of the schedule that `reduce_scatter` or `all_gather` chooses."""
+    return hierarchical.lane_pairs(layout) if _has_large_pieces(layout, nbytes) else 1
+
+
 def broadcast(layout: Layout) -> Callable[[Layout, int, int], Schedule]:
     return hierarchical.broadcast if layout.is_hierarchical else ring.broadcast
 
