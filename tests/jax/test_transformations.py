@@ -4,6 +4,7 @@ import os
 import re
 import signal
 import threading
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -250,3 +251,15 @@ def test_waiting_for_a_program_answers_ctrl_c(cluster):
             total(x).block_until_ready()
 
     assert isinstance(cluster.team(2)[0].start(interrupted).outcome(20), KeyboardInterrupt)
+
+
+def test_the_parameters_of_a_call_and_of_its_derivative_can_be_compared(team):
+    """JAX's caches compare two keys whenever some bits of their hashes happen to agree."""
+
+    def compare(group):
+        (equation,) = jax.make_jaxpr(lambda x: rj.all_reduce(x, group))(jnp.ones(3)).eqns
+        lone = equation.params["operation"]
+        listed = lone.on_leaves(1, lone.request)
+        return lone == listed, listed == lone, listed == replace(listed)
+
+    assert team.run(compare) == [(False, False, True)] * SIZE

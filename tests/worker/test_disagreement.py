@@ -128,6 +128,8 @@ REFUSALS = {
     "finish's dtype": (reducing_with(jax.lax.add, finish=lambda t, n: n), TypeError, "finish must"),
     "NumPy reducer": (reducing_with(np.add), TypeError, "no elementwise JAX function"),
     "out's shape": (summing(X, out=np.ones(12, np.float32)), ValueError, "out is float32[12]"),
+    "out is a list": (summing(X, out=[X.copy()]), ValueError, "same tree structure"),
+    "out is no list": (summing([X], out=X.copy()), ValueError, "same tree structure"),
     "out's dtype": (summing([X], out=[np.ones((3, 4))]), TypeError, "out[0] is float64"),
 }
 

@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass, replace
 
-import jax
-
 from ringfold.collectives.movements import Broadcast, Permute
 from ringfold.collectives.reductions import AllReduce, Reduce
 from ringfold.collectives.requests import RankAndSize, Request
@@ -11,7 +9,7 @@ from ringfold.runtime.calls import Call, out_of_date_call
 from ringfold.runtime.dispatcher import Dispatcher
 from ringfold.runtime.prepared import PreparedCall
 from ringfold.values.dtypes import Spec
-from ringfold.values.tree import Structure
+from ringfold.values.tree import Structure, flatten
 
 
 @dataclass(frozen=True)
@@ -59,4 +57,4 @@ class Operation:
 
     def on_leaves(self, count: int, request: Request) -> "Operation":
         """A derivative's call, which takes a list of the leaves that have one."""
-        return replace(self, request=request, structure=jax.tree.structure([0] * count), rows=None)
+        return replace(self, request=request, structure=flatten([0] * count)[1], rows=None)

@@ -32,7 +32,7 @@ class Static:
 jax.tree_util.register_pytree_node(Static, lambda static: ((), static), lambda own, _: own.value)
 
 
-def without_statics(leaves: list[Any], structure: Any, *, sends_numbers: bool) -> Any:
+def without_statics(leaves: list[Any], treedef: Any, *, sends_numbers: bool) -> Any:
     """The tree again, with a `Static` for each setting.
 
     Equinox keeps a layer's Python numbers as leaves, such as a dropout rate. Those can be copied
@@ -46,16 +46,16 @@ def without_statics(leaves: list[Any], structure: Any, *, sends_numbers: bool) -
             is_static = bool(owners) and _is_setting(leaf)
         return Static(type(leaf), leaf) if is_static else leaf
 
-    return structure.unflatten(map(marked, leaves, _owners(structure, ())))
+    return treedef.unflatten(map(marked, leaves, _owners(treedef, ())))
 
 
-def _owners(structure: Any, above: tuple[type, ...]) -> Iterator[tuple[type, ...]]:
+def _owners(treedef: Any, above: tuple[type, ...]) -> Iterator[tuple[type, ...]]:
     """For each leaf, the classes that hold it, but for Python's own containers."""
-    if (node := structure.node_data()) is None:
+    if (node := treedef.node_data()) is None:
         yield above
         return
     is_container = node[0].__module__ in _CONTAINERS_MODULES
-    for child in structure.children():
+    for child in treedef.children():
         yield from _owners(child, above if is_container else (*above, node[0]))
 
 

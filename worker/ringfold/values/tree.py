@@ -5,7 +5,7 @@ import functools
 import re
 import sys
 from collections.abc import Container, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,8 +13,15 @@ from ringfold.values.dtypes import Array, Spec
 from ringfold.values.kinds import NUMPY, Kind
 from ringfold.values.leaves import kind_of
 
-Structure = Any
-"""A `jax.tree_util.PyTreeDef`, or None for a lone array."""
+
+class Containers(NamedTuple):
+    """Wraps a `PyTreeDef`, which raises if it is compared with None, as keys of a cache may be."""
+
+    treedef: Any
+
+
+Structure = Containers | None
+"""None for a lone array, which needs no import of JAX."""
 
 _NUMBERS = {bool, int, float, complex}
 
@@ -23,20 +30,20 @@ def flatten(value: Any, *, copies_values: bool = False) -> tuple[list[Any], Stru
     """`copies_values` is that of the call's request."""
     if type(value) is np.ndarray:
         return [value], None
-    leaves, structure = _jax_tree().flatten(value)
+    leaves, treedef = _jax_tree().flatten(value)
     if len(leaves) == 1 and leaves[0] is value:
         return leaves, None
     others = {type(leaf) for leaf in leaves if not hasattr(leaf, "dtype")}
     if others and ("equinox" in sys.modules or not others <= _NUMBERS):
         from ringfold.values.statics import without_statics
 
-        value = without_statics(leaves, structure, sends_numbers=copies_values)
-        leaves, structure = _jax_tree().flatten(value)
-    return leaves, structure
+        value = without_statics(leaves, treedef, sends_numbers=copies_values)
+        leaves, treedef = _jax_tree().flatten(value)
+    return leaves, Containers(treedef)
 
 
 def unflatten(structure: Structure, leaves: Sequence[Any]) -> Any:
-    return leaves[0] if structure is None else structure.unflatten(leaves)
+    return leaves[0] if structure is None else structure.treedef.unflatten(leaves)
 
 
 def cache_key(leaves: list[Any], structure: Structure) -> tuple[Any, ...]:
@@ -96,14 +103,16 @@ class Tree:
 
     def check_is_dense(self, word: str) -> None:
         """A sparse array's leaves are its values and its indices, which mean nothing apart."""
-        if "jax.experimental.sparse" in sys.modules and (found := _sparse_class(self.structure)):
+        if self.structure is None or "jax.experimental.sparse" not in sys.modules:
+            return
+        if found := _sparse_class(self.structure.treedef):
             raise TypeError(f"{self.root}: {word} cannot take a {found.__name__}: make it dense")
 
     def describe(self, *, any_rows: bool = False) -> list[str]:
         pairs = zip(self.paths, self.specs, strict=True)
         lines = [f"{path} = {spec.text(any_rows=any_rows)}" for path, spec in pairs]
         if self.structure is not None:
-            lines.append(f"the structure {_outline(self.structure)}")
+            lines.append(f"the structure {_outline(self.structure.treedef)}")
         return lines
 
     @contextlib.contextmanager
@@ -138,33 +147,33 @@ def _paths(structure: Structure) -> list[str]:
     if structure is None:
         return [""]
     # Static leaves come back with the structure, and a marker tells the others from them.
-    marked = structure.unflatten([marker := object()] * structure.num_leaves)
+    marked = unflatten(structure, [marker := object()] * structure.treedef.num_leaves)
     paths = [path for path, leaf in _jax_tree().leaves_with_path(marked) if leaf is marker]
     return ["".join(map(_show_key, path)) for path in paths]
 
 
-def _sparse_class(structure: Structure) -> type | None:
-    if structure is None or (node := structure.node_data()) is None:
+def _sparse_class(treedef: Any) -> type | None:
+    if (node := treedef.node_data()) is None:
         return None
     container: type = node[0]
     if issubclass(container, sys.modules["jax.experimental.sparse"].JAXSparse):
         return container
-    return next(filter(None, map(_sparse_class, structure.children())), None)
+    return next(filter(None, map(_sparse_class, treedef.children())), None)
 
 
 def _show_key(entry: Any) -> str:
     return f"[{_literal(entry.key)}]" if hasattr(entry, "key") else _without_addresses(str(entry))
 
 
-def _outline(structure: Structure) -> str:
+def _outline(treedef: Any) -> str:
     """Names every container, which key paths alone do not: a list and a tuple share theirs."""
-    node = structure.node_data()
+    node = treedef.node_data()
     if node is None:
         return "*"
     container, details = node
     if container.__module__ == "ringfold.values.statics":
         return _without_addresses(str(details))
-    children = [_outline(child) for child in structure.children()]
+    children = [_outline(child) for child in treedef.children()]
     if container is dict:
         children = [f"{_literal(k)}: {c}" for k, c in zip(details, children, strict=True)]
     return f"{container.__name__}({', '.join(children)})"
