@@ -10,6 +10,14 @@ from tests.fuzz.atheris_main import run
 
 FILE = Path(f"/proc/self/fd/{os.memfd_create('topology')}")
 NESTED_JSON = b'{"mesh_shape": [2, 1, 1], "device_coordinates": [[[0, 0, 0]], [[1, 0, 0]]]}'
+PASTES = [
+    rb'{a = ["\08\01"], topology = "\0A\03\01\01\02\10\01\18\01\22\03\00\00\01"}',
+    rb'attr { key: "topology" value { s: "\n\003\001\001\002\020\001\030\001\"\003\0\0\1" } }',
+    rb"""(b'\n\x03\x01\x01\x02\x10\x01' b'\x18\x01"\x03\x00\x00\x01')""",
+    b"[MegaScalePjRtDevice(wrapped=TpuDevice(id=0, process_index=0, coords=(0,0,0), "
+    b"core_on_chip=0), slice_id=0)]",
+    b"TPU_0(process=0,(0,0,0,0))\nTPU_1(process=1,(1,0,0,0))",
+]
 
 
 def fuzz(content):
@@ -25,7 +33,8 @@ def fuzz(content):
 
 def plant_seeds(corpus):
     forms = [written(Topology.from_slice("v4-8").serialized(), form) for form in Form]
-    for index, content in enumerate([*forms, NESTED_JSON, NESTED_JSON.decode().encode("utf-16")]):
+    seeds = [*forms, *PASTES, NESTED_JSON, NESTED_JSON.decode().encode("utf-16")]
+    for index, content in enumerate(seeds):
         (corpus / f"seed-{index}").write_bytes(content)
 
 

@@ -96,6 +96,12 @@ def test_named_slices_have_the_known_layouts(name):
         ("v5e-1", [1, 1, 1, 1], 1),
         ("v5litepod-8", [2, 4, 1, 1], 1),
         ("V6E-256", [16, 16, 1, 1], 64),
+        ("tpu7x-2", [1, 1, 1, 2], 1),
+        ("tpu7x-8", [2, 2, 1, 2], 1),
+        ("tpu7x-128", [4, 4, 4, 2], 16),
+        ("tpu7x-18432", [16, 24, 24, 2], 2304),
+        ("tpu7-512", [4, 8, 8, 2], 64),
+        ("v4-4x4x16", [4, 4, 16, 1], 64),
     ],
 )
 def test_slices_fill_their_mesh(name, mesh_shape, tasks):
@@ -104,7 +110,28 @@ def test_slices_fill_their_mesh(name, mesh_shape, tasks):
     assert len(topology.missing_devices) == 0
 
 
-@pytest.mark.parametrize("name", ["v4-12", "v4-0", "v4-999936", "v9-8", "v5e-512", "tpu", ""])
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("v5p-32", "v5p-2x2x4", "v5p:2x2x4", "TPU v5p-32", "tpu-v5p-2\u00d72\u00d74"),
+        ("v5e-16", "v5e-4x4", "v5litepod-4x4", "v5e:4x4x1", "tpuv5e:4x4"),
+        ("v6e-8", "v6e-2x4"),
+        ("v3-32", "v3-4x4"),
+        ("tpu7x-128", "tpu7x-4x4x4", "TPU7x:4x4x4", "v7x-128"),
+    ],
+)
+def test_a_slice_is_the_same_by_size_and_by_shape(names):
+    assert len(set(map(Topology.from_slice, names))) == 1
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("v4-12", "v4-0", "v4-999936", "v9-8", "v5-8", "v5e-512", "tpu7x-18560", "tpu", ""),
+        *("v4-2x2", "v4-3x4x4", "v4-0x4x4", "v4-4x4x4x4", "v4-16x16x20", "v5e-4x4x4", "v5e-3x3"),
+        pytest.param("v4-" + "9" * 5000, id="endless"),
+    ],
+)
 def test_unknown_slices_are_refused(name):
     with pytest.raises(TopologyError, match="slice"):
         Topology.from_slice(name)

@@ -12,14 +12,20 @@ from google.protobuf.message import DecodeError
 
 from ringfold_protos.errors import TopologyError
 from ringfold_protos.text import clipped, printable
-from ringfold_protos.topology import json_form
+from ringfold_protos.topology import escaped_bytes, json_form, printed_devices, slices
 from ringfold_protos.v1.topology_pb2 import TopologyProto
 
 MAX_FILE_BYTES = 16 * 2**20
 
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0e-\x1f]")
+_COLOUR_CODE = re.compile(r"\x1b\[[0-9;]*+m")
 _MARKS_OF_AN_EDITOR = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, b"\r\n")
 _URL_SAFE = str.maketrans("-_", "+/")
+# A web page or a chat window changes these characters in what passes through it.
+_TYPOGRAPHY = str.maketrans("\u2018\u2019\u201c\u201d\u00a0", "''\"\" ")
+_FIELD_NAMES = "|".join(field.name for field in TopologyProto.DESCRIPTOR.fields)
+_START_OF_TEXT_FORM = re.compile(rf"(?:\s++|#[^\r\n]*+)*+(?:{_FIELD_NAMES})\b")
+_KEY_OF_JSON_FORM = re.compile(r'"(?:mesh_shape|meshShape)"\s*+:')
 
 
 class Form(enum.StrEnum):
@@ -32,6 +38,8 @@ class Form(enum.StrEnum):
 
 def read_serialized(path: str | os.PathLike[str]) -> bytes:
     """The serialized TopologyProto that a file holds, in whichever form."""
+    if not os.path.exists(path):
+        path = os.path.expanduser(path)
     try:
         with open(path, "rb") as file:
             content = file.read(MAX_FILE_BYTES + 1)
@@ -41,13 +49,31 @@ def read_serialized(path: str | os.PathLike[str]) -> bytes:
         raise TopologyError(f"the file is over the limit of {MAX_FILE_BYTES >> 20} MiB")
     if _is_whole_binary(content):
         return content
-    # Outside comments every form is ASCII, so a byte that is replaced here can change no value.
+    # Every form writes its values in ASCII, so a byte that is replaced here can change none.
     text = content.decode(json.detect_encoding(content), errors="replace")
+    text = _COLOUR_CODE.sub("", text)
     if not _CONTROL_CHARACTER.search(text):
         return _from_text(text)
     if content.startswith(_MARKS_OF_AN_EDITOR):
         raise TopologyError("binary data was saved as text, which damaged it: save it as bytes")
     return content
+
+
+def serialized_in(text: str) -> bytes:
+    """The serialized TopologyProto that a string holds, in any form that a text file may have."""
+    if len(text) > MAX_FILE_BYTES:
+        raise TopologyError(f"the text is over the limit of {MAX_FILE_BYTES >> 20} MiB")
+    text = _COLOUR_CODE.sub("", text)
+    if _CONTROL_CHARACTER.search(text):
+        raise TopologyError(
+            "the text holds control characters: in Python, write escaped bytes as b'...', "
+            "or MLIR's as r'...'"
+        )
+    return _from_text(text.removeprefix("\N{BYTE ORDER MARK}"))
+
+
+def is_text(content: bytes) -> bool:
+    return content.isascii() and not _CONTROL_CHARACTER.search(content.decode())
 
 
 def written(serialized: bytes, form: Form) -> bytes:
@@ -76,7 +102,19 @@ def _is_whole_binary(content: bytes) -> bool:
 def _from_text(text: str) -> bytes:
     compact = "".join(text.split()).strip("\"'")
     if not compact:
-        raise TopologyError("the file is empty")
+        raise TopologyError("the text is empty")
+    if slices.is_slice_name(compact):
+        raise TopologyError(
+            f"{compact} is the name of a slice: pass it to Topology.from_slice, or to a command "
+            "in place of the file"
+        )
+    # A comment or an extra key may quote another form, and must not be read in place of the fields.
+    if not _KEY_OF_JSON_FORM.search(text) and not _START_OF_TEXT_FORM.match(text):
+        pasted = text.translate(_TYPOGRAPHY)
+        if printed_devices.is_in(pasted):
+            return printed_devices.read(pasted).SerializeToString()
+        if escaped_bytes.is_in(pasted):
+            return escaped_bytes.read(pasted)
     if compact.startswith(("{", "[")):
         return _nonempty(json_form.read(text))
     if re.fullmatch(r"[0-9a-f]+", digits := re.sub(r"0x|[:,]", "", compact.lower())):
@@ -85,8 +123,8 @@ def _from_text(text: str) -> bytes:
         return _from_base64(compact.rstrip("="))
     if not re.search(r"mesh_shape|device_coordinates", text):
         raise TopologyError(
-            "it is no TopologyProto in binary, text, JSON, base64 or hex: "
-            f"it starts with {clipped(text.strip(), 40)!r}"
+            "it is no TopologyProto in binary, text, JSON, base64, hex or escaped bytes, and no "
+            f"list of TPU devices: it starts with {clipped(text.strip(), 40)!r}"
         )
     return _nonempty(_from_text_form(text))
 

@@ -31,15 +31,24 @@ class Topology:
         self._serialized: bytes | None = None
 
     @classmethod
-    def parse(cls, data: bytes) -> "Topology":
-        """Reads a serialized TopologyProto. `serialized()` gives the same bytes back."""
+    def parse(cls, data: bytes | str) -> "Topology":
+        """Reads the bytes of a TopologyProto, which `serialized()` gives back as they were.
+
+        A string may have any of the text forms that `load` reads.
+        """
+        if isinstance(data, str):
+            data = files.serialized_in(data)
         if not isinstance(data, bytes | bytearray | memoryview):
-            raise TopologyError(f"a serialized topology is bytes, not {type(data).__name__}")
+            raise TopologyError(f"a topology is bytes or a string, not {type(data).__name__}")
         if not data:
             raise TopologyError("the serialized topology is empty")
         try:
             proto = TopologyProto.FromString(bytes(data))
         except DecodeError:
+            if files.is_text(bytes(data)):
+                raise TopologyError(
+                    "the bytes cannot be decoded as a TopologyProto: pass text as a string"
+                ) from None
             raise TopologyError(
                 "the bytes cannot be decoded as a TopologyProto: they are cut off or something else"
             ) from None
@@ -57,7 +66,11 @@ class Topology:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Topology":
-        """Reads a TopologyProto as binary, text or JSON, or as base64 or hex of the binary."""
+        """Reads a file, whose form is told from its content. A leading `~` is expanded.
+
+        It holds a TopologyProto as binary, text, JSON, base64, hex or escaped bytes, or the list
+        that `jax.devices()` prints.
+        """
         try:
             return cls.parse(files.read_serialized(path))
         except TopologyError as error:
@@ -65,7 +78,7 @@ class Topology:
 
     @classmethod
     def from_slice(cls, name: str) -> "Topology":
-        """The usual layout of a Cloud TPU slice, such as "v4-128" or "v5e-16"."""
+        """The usual layout of a Cloud TPU slice, such as "v4-128" or "v5p-2x2x4"."""
         return cls(*slices.layout(name))
 
     @classmethod

@@ -1,6 +1,7 @@
 """`ringfold topology`."""
 
 import json
+import os
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -26,7 +27,10 @@ _FORM_OF_SUFFIX = {
 app = typer.Typer(help="Look at TPU topologies.", rich_markup_mode=None)
 
 Source = Annotated[
-    str, typer.Argument(metavar="FILE_OR_SLICE", help="A topology file, or a slice such as v4-128.")
+    str,
+    typer.Argument(
+        metavar="FILE_OR_SLICE", help="A topology file, or a slice such as v4-128 or v5p-2x2x4."
+    ),
 ]
 Output = Annotated[
     Path | None,
@@ -114,6 +118,6 @@ def _write(content: bytes, output: Path | None) -> None:
         sys.stdout.buffer.write(content)
         return
     try:
-        output.write_bytes(content)
+        Path(os.path.expanduser(output)).write_bytes(content)
     except OSError as error:
         raise RingfoldError(f"cannot write {output}: {error.strerror}") from None
