@@ -1,4 +1,5 @@
 # An elastic job. Each pod's index is its rank, and a pod that is replaced joins the running job.
+# The success policy is stable from Kubernetes 1.33.
 apiVersion: batch/v1
 kind: Job
 metadata:
@@ -7,16 +8,27 @@ spec:
   completionMode: Indexed
   completions: 4
   parallelism: 4
-  backoffLimit: 16
-  # A preempted pod is replaced, and does not count as a failure.
+  # A worker exits with 0 only when the training is over. A replacement that comes too late has no
+  # run to join, so a Job that waited for every index would fail after it had done its work.
+  successPolicy:
+    rules:
+      - succeededCount: 1
+  # The first rule that matches decides. Any other failure counts towards backoffLimit.
   podFailurePolicy:
     rules:
-      - {action: Ignore, onExitCodes: {operator: In, values: [143]}}
+      # The cluster took the pod away, whether or not the worker had time to leave.
       - {action: Ignore, onPodConditions: [{type: DisruptionTarget, status: "True"}]}
+      # The worker left after SIGTERM or `ringfold drain`.
+      - {action: Ignore, onExitCodes: {operator: In, values: [143]}}
+      # The command or its arguments are wrong, so every replacement would fail too.
+      - {action: FailJob, onExitCodes: {operator: In, values: [2, 126, 127]}}
+  backoffLimit: 16
+  podReplacementPolicy: Failed # Kubernetes allows no other value beside a podFailurePolicy.
   template:
     spec:
       restartPolicy: Never
-      terminationGracePeriodSeconds: 120  # For one step and a checkpoint.
+      # Between SIGTERM and SIGKILL, a worker must finish its step and may write a checkpoint.
+      terminationGracePeriodSeconds: 120
       automountServiceAccountToken: false
       enableServiceLinks: false
       securityContext: {runAsNonRoot: true}

@@ -1,13 +1,38 @@
+import contextlib
 import os
+import signal
+import subprocess
+import sys
 
 import kubernetes_validate
 import pytest
 import yaml
 
+from ringfold.elastic.preemption import EXIT_STATUS
 from tests.support import ROOT
 from tests.support.commands import beside_python, run
 
 DEPLOY = ROOT / "deploy"
+JOB = yaml.safe_load((DEPLOY / "kubernetes/workers.yaml").read_text())["spec"]
+POD = JOB["template"]["spec"]
+(WORKER,) = POD["containers"]
+SETTINGS = {each["name"]: each["value"] for each in WORKER["env"] if "value" in each}
+
+
+def action_for(exit_code, condition=None):
+    """What the Job controller does about a failed pod: the first rule that matches decides."""
+    for rule in JOB["podFailurePolicy"]["rules"]:
+        if codes := rule.get("onExitCodes"):
+            if (exit_code in codes["values"]) == (codes["operator"] == "In"):
+                return rule["action"]
+        elif {"type": condition, "status": "True"} in rule["onPodConditions"]:
+            return rule["action"]
+    return "Count"
+
+
+def has_succeeded(exit_codes):
+    rules = JOB["successPolicy"]["rules"]
+    return any(exit_codes.count(0) >= rule["succeededCount"] for rule in rules)
 
 
 @pytest.mark.parametrize("name", ["coordinator", "workers"])
@@ -17,6 +42,67 @@ def test_kubernetes_manifests_fit_the_schema(name):
         manifest["spec"]["misspelled"] = 1
         with pytest.raises(kubernetes_validate.ValidationError):
             kubernetes_validate.validate(manifest, "1.33", strict=True)
+
+
+def test_the_job_keeps_the_rules_of_kubernetes_that_its_schema_does_not_state():
+    assert JOB["completionMode"] == "Indexed"  # A success policy needs this.
+    assert (POD["restartPolicy"], JOB["podReplacementPolicy"]) == ("Never", "Failed")
+    for rule in JOB["podFailurePolicy"]["rules"]:
+        assert ("onExitCodes" in rule) != ("onPodConditions" in rule)
+        assert rule["action"] in ("Ignore", "Count", "FailJob")
+        if codes := rule.get("onExitCodes"):
+            assert codes["values"] == sorted(set(codes["values"]) - {0})
+
+
+def test_the_job_starts_as_many_pods_as_the_run_waits_for():
+    assert JOB["completions"] == JOB["parallelism"] == int(SETTINGS["RINGFOLD_WORKERS"])
+
+
+def test_the_job_succeeds_whichever_pod_finishes():
+    assert JOB["successPolicy"] == {"rules": [{"succeededCount": 1}]}
+
+
+@pytest.mark.parametrize(
+    ("exit_code", "condition", "action"),
+    [
+        (EXIT_STATUS, None, "Ignore"),
+        (137, "DisruptionTarget", "Ignore"),
+        (2, "DisruptionTarget", "Ignore"),
+        (137, None, "Count"),
+        (1, None, "Count"),
+        (127, None, "FailJob"),
+    ],
+)
+def test_only_a_pods_own_failures_count_against_the_job(exit_code, condition, action):
+    assert action_for(exit_code, condition) == action
+
+
+def test_a_pod_has_longer_to_leave_than_the_default_of_30_seconds():
+    assert POD["terminationGracePeriodSeconds"] > 30
+
+
+@pytest.mark.slow
+def test_the_policies_fit_the_exit_codes_of_real_workers(cluster):
+    script = WORKER["args"][1].replace("/opt", str(ROOT))
+    env = os.environ | SETTINGS | {"RINGFOLD_COORDINATOR": cluster.coordinator.address}
+    assert action_for(run(sys.executable, script, "--misspelled").returncode) == "FailJob"
+    with contextlib.ExitStack() as running:
+        pods = []
+        for index in range(JOB["completions"]):
+            pod = subprocess.Popen(
+                [sys.executable, script, *WORKER["args"][2:], "--epochs=10"],
+                env=env | {"JOB_COMPLETION_INDEX": str(index)},
+                stdout=subprocess.PIPE,
+            )
+            pods.append(running.enter_context(pod))
+            running.callback(pod.kill)
+        assert pods[0].stdout.readline().startswith(b"step")
+        pods[0].terminate()
+        pods[1].kill()
+        assert action_for(pods[0].wait(POD["terminationGracePeriodSeconds"])) == "Ignore"
+        # A container's runtime reports a signal as a shell does.
+        assert pods[1].wait() == -signal.SIGKILL and action_for(128 + signal.SIGKILL) == "Count"
+        assert has_succeeded([pod.wait() for pod in pods])
 
 
 def test_compose_publishes_ports_on_loopback_alone():
