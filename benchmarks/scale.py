@@ -1,9 +1,11 @@
-"""Large arrays, many real workers, very many simulated ones, and a large topology."""
+"""Large arrays, many real workers, very many simulated ones and runs, and a large topology."""
 
 import asyncio
 import re
 import resource
 import time
+import timeit
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -18,14 +20,15 @@ from ringfold.values.pool import pool
 from ringfold_protos.protocol import messages, rpc, wire
 from ringfold_protos.v1 import coordinator_pb2
 from ringfold_server.planning.planner import first_plan
-from tests.support.cluster import Cluster
+from tests.support.cluster import Cluster, wait_until
+from tests.support.short_runs import run_briefly, store_bytes
 
 SIMULATED = 1024
 DISTINCT_CALLS = 100_000
 
 
-def kibibytes(field: str) -> int:
-    return int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+def kibibytes(field: str, process: int | str = "self") -> int:
+    return int(re.findall(rf"{field}:\s*(\d+)", Path(f"/proc/{process}/status").read_text())[0])
 
 
 def extra_bytes(contender: Any, rank: int, size: int, nbytes: int) -> int:
@@ -153,6 +156,22 @@ async def simulated_workers(address: str) -> None:
     await asyncio.gather(*(channel.close() for channel, _ in others))
 
 
+def many_runs() -> None:
+    def milliseconds(ask: Callable[[], object]) -> str:
+        return f"{min(timeit.repeat(ask, number=1, repeat=9)) * 1e3:.0f}"
+
+    harness.heading("short runs", "memory (MiB)", "store (MiB)", "status (ms)", "history (ms)")
+    with Cluster() as cluster:
+        coordinator = cluster.own_coordinator("--quiet")
+        for runs in range(2500, 15_001, 2500):
+            run_briefly(coordinator, 2500)
+            wait_until(lambda: not coordinator.jobs())
+            times = milliseconds(coordinator.jobs), milliseconds(coordinator.history)
+            memory = kibibytes("VmRSS", coordinator.process.pid) / 1024
+            store = store_bytes(coordinator) / 2**20
+            harness.row(f"{runs:,}", f"{memory:.0f}", f"{store:.1f}", *times)
+
+
 def planning() -> None:
     topology = Topology.from_slice("v5p-16384")
     settings = messages.JobSettings(8192, topology=topology.serialized(), subchunks=4)
@@ -173,6 +192,7 @@ def main() -> None:
         real_workers(cluster)
         asyncio.run(simulated_workers(address))
     planning()
+    many_runs()
 
 
 if __name__ == "__main__":

@@ -22,7 +22,7 @@ class MembershipChangedError(RingfoldError):
 
 
 class WorkerLostError(RingfoldError):
-    """A worker that the call needs has died, frozen or left."""
+    """A worker that the call needs has died, frozen or left, or an operator stopped the run."""
 
 
 class CallTimeoutError(RingfoldError):

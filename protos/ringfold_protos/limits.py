@@ -6,6 +6,12 @@ MAX_NAME_LENGTH = 256
 # A subgroup's job name extends its parent's.
 MAX_SUBGROUP_NAME_LENGTH = 8 * MAX_NAME_LENGTH
 MAX_TOKEN_LENGTH = 1024
+# Of an access file, a token file, a certificate chain or a key.
+MAX_CREDENTIAL_FILE_BYTES = 2**20
+# What the history keeps: ended runs, changes of members in all runs, and the length of a reason.
+MAX_PAST_RUNS = 4096
+MAX_PAST_CHANGES = 65_536
+MAX_REASON_LENGTH = 1000
 MAX_WATCHERS = 8192
 MAX_SUBCHUNKS = 64
 # Planning from measurements takes a table with an entry for every two hosts.

@@ -1,6 +1,12 @@
 """Users' text inside messages, logs and terminals."""
 
+import json
 from collections.abc import Iterable
+
+
+def decoded(content: bytes) -> str:
+    """A text file as any editor or shell saves it: UTF-8, UTF-16 or UTF-32, marked or not."""
+    return content.decode(json.detect_encoding(content), errors="replace")
 
 
 def printable(text: str) -> str:

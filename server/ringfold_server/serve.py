@@ -9,6 +9,7 @@ import socket
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import grpc
 import uvloop
@@ -19,11 +20,14 @@ from grpc_reflection.v1alpha import reflection
 from ringfold_protos.address import Address
 from ringfold_protos.errors import RingfoldError
 from ringfold_protos.protocol import rpc
-from ringfold_server.access import Gate, Tls, TokenInterceptor
 from ringfold_server.runs.coordinator import Policy
-from ringfold_server.service import CoordinatorService
-from ringfold_server.shell import Shell
-from ringfold_server.store import Store, default_state_dir
+from ringfold_server.serving.certificates import Tls
+from ringfold_server.serving.gate import Gate
+from ringfold_server.serving.guard import Guard
+from ringfold_server.serving.service import CoordinatorService
+from ringfold_server.serving.shell import Shell
+from ringfold_server.serving.watched import POLL_SECONDS, Watched
+from ringfold_server.storage.store import Store, default_state_dir
 
 _SHUTDOWN_SECONDS = 0.5
 
@@ -38,10 +42,14 @@ class ServerSettings:
     """None means the default, under the user's state folder."""
     policy: Policy
     http: Address | None = None
-    token: str | None = field(default=None, repr=False)
+    gate: Gate = field(default_factory=Gate)
     tls: Tls | None = None
     one_run_within: float | None = None
     """Stop once the workers have come and gone, or if none comes within these seconds."""
+
+    @property
+    def watched_files(self) -> list[Watched[Any]]:
+        return [*self.gate.files, *([self.tls.file] if self.tls else [])]
 
 
 def serve(settings: ServerSettings, on_listening: OnListening) -> None:
@@ -54,10 +62,13 @@ def serve(settings: ServerSettings, on_listening: OnListening) -> None:
 
 
 async def _serve(settings: ServerSettings, shell: Shell, on_listening: OnListening) -> None:
-    gate = Gate(settings.token)
+    guard = Guard(settings.gate, shell.coordinator)
+    service = CoordinatorService(shell, guard)
     async with contextlib.AsyncExitStack() as running:
-        address = await _start_grpc(settings, shell, gate, running)
-        url = await _start_http(settings, shell, gate, running)
+        address = await _start_grpc(settings, service, guard, running)
+        running.callback(shell.stop)
+        url = await _start_http(settings, shell, running)
+        running.callback(asyncio.create_task(_follow_files(settings, service)).cancel)
         clock = asyncio.create_task(shell.keep_time())
         for stop_signal in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(stop_signal, clock.cancel)
@@ -69,12 +80,24 @@ async def _serve(settings: ServerSettings, shell: Shell, on_listening: OnListeni
             await clock
 
 
+async def _follow_files(settings: ServerSettings, service: CoordinatorService) -> None:
+    while settings.watched_files:
+        await asyncio.sleep(POLL_SECONDS)
+        for file in settings.watched_files:
+            # On another thread, since a read from a network file system can take any time.
+            if await asyncio.to_thread(file.refresh):
+                service.recheck_waiting_workers()
+
+
 async def _start_grpc(
-    settings: ServerSettings, shell: Shell, gate: Gate, running: contextlib.AsyncExitStack
+    settings: ServerSettings,
+    service: CoordinatorService,
+    guard: Guard,
+    running: contextlib.AsyncExitStack,
 ) -> Address:
     server = grpc.aio.server(
-        handlers=[CoordinatorService(shell).handler()],
-        interceptors=[TokenInterceptor(gate)],
+        handlers=[service.handler()],
+        interceptors=[guard],
         options=rpc.server_options(settings.policy.timing),
     )
     health_service = health.aio.HealthServicer()
@@ -84,7 +107,7 @@ async def _start_grpc(
     reflection.enable_server_reflection(services, server)
     try:
         if settings.tls:
-            port = server.add_secure_port(str(settings.listen), settings.tls.grpc_credentials)
+            port = server.add_secure_port(str(settings.listen), settings.tls.grpc_credentials())
         else:
             port = server.add_insecure_port(str(settings.listen))
     except RuntimeError:
@@ -92,12 +115,11 @@ async def _start_grpc(
     await server.start()
     running.push_async_callback(server.stop, _SHUTDOWN_SECONDS)
     running.push_async_callback(health_service.enter_graceful_shutdown)
-    running.callback(shell.stop)
     return Address(settings.listen.host, port)
 
 
 async def _start_http(
-    settings: ServerSettings, shell: Shell, gate: Gate, running: contextlib.AsyncExitStack
+    settings: ServerSettings, shell: Shell, running: contextlib.AsyncExitStack
 ) -> str | None:
     if settings.http is None:
         return None
@@ -105,8 +127,9 @@ async def _start_http(
 
     port = running.enter_context(_bind(settings.http))
     address = Address(settings.http.host, port.getsockname()[1])
-    context = settings.tls.http_context if settings.tls else None
-    await running.enter_async_context(serving(shell.coordinator, gate, port, context))
+    context = settings.tls.http_context() if settings.tls else None
+    site = serving(shell, settings.gate, settings.watched_files, port, context)
+    await running.enter_async_context(site)
     return f"{'https' if context else 'http'}://{address}/"
 
 

@@ -5,25 +5,19 @@ import fcntl
 import resource
 import shutil
 import signal
-import sqlite3
 
 import pytest
 
 from ringfold import AttachError, CoordinatorLostError, EvictedError, WorkerLostError
-from ringfold_server.store import FILE_NAME, LOCK_NAME, Store, StoreError
+from ringfold_server.storage.store import LOCK_NAME, Store, StoreError
 from tests.faults.calls import assert_all, await_state, hold_gil, roll_call
-from tests.support import ROOT
 from tests.support.cluster import wait_until
-from tests.support.commands import assert_one_line_refusal, ringfold
+from tests.support.commands import assert_one_line_refusal, serve_from
 
 
 @pytest.fixture
 def coordinator(cluster):
     return cluster.own_coordinator("--dead-after", 3)
-
-
-def serve_from(state_dir):
-    return ringfold("coordinator", "--listen", "127.0.0.1:0", "--state-dir", state_dir)
 
 
 def test_calls_carry_on_without_it_and_a_loss_waits_for_its_return(cluster, coordinator):
@@ -122,34 +116,3 @@ def test_a_full_disk_stops_it_before_anyone_hears_an_unstored_verdict(cluster, c
     assert not any(worker.has_answered() for worker in team)
     coordinator.start()
     assert team.results() == [(3, 2)] * 2
-
-
-@pytest.fixture
-def stored(tmp_path):
-    """A store as the first schema version wrote it."""
-    with contextlib.closing(sqlite3.connect(tmp_path / FILE_NAME)) as database:
-        database.executescript((ROOT / "tests/data/store_v1.sql").read_text())
-    return tmp_path / FILE_NAME
-
-
-def test_a_store_of_the_first_version_opens_whole(stored):
-    with contextlib.closing(Store(stored.parent)) as store:
-        (record,) = store.load()
-    assert (record.plan.job, record.plan.epoch, record.plan.names) == ("kept", 2, ("w0", "w1"))
-    assert (record.settings.min_workers, record.verdict.closes) == (1, 1)
-    assert [departure.name for departure in record.evicted] == ["w2"]
-
-
-@pytest.mark.parametrize(
-    ("change", "cause"),
-    [
-        (lambda data: b"no database" * 500, "is damaged"),
-        (lambda data: data[:5000], "is damaged"),
-        (lambda data: data.replace(b"kept", b"kapt"), "fails its checksum"),
-        (lambda data: data[:63] + b"\x09" + data[64:], "schema version 9"),
-    ],
-)
-def test_a_store_that_cannot_be_read_is_named_and_left_alone(stored, change, cause):
-    stored.write_bytes(change(stored.read_bytes()))
-    assert_one_line_refusal(serve_from(stored.parent), cause)
-    assert stored.exists()

@@ -11,14 +11,18 @@ import ringfold
 from ringfold import AttachError, RingfoldError
 from ringfold.agreement.outbox import Outbox
 from ringfold.api.group import attachment_of
+from ringfold.control.client import fetch_status
 from ringfold.process import memory
 from ringfold.runtime import point_to_point, queue
 from ringfold.values import pool
+from ringfold_protos.address import Address
+from ringfold_protos.limits import MAX_JOBS, MAX_PAST_RUNS
 from ringfold_protos.protocol.messages import Dismissal, Hello, JobSettings, Leave, Progress
 from ringfold_server.runs import coordinator
 from tests.faults.calls import assert_all
 from tests.support.cluster import Team, wait_until
 from tests.support.internals import native_queue, resources
+from tests.support.short_runs import run_briefly, store_bytes
 
 
 def await_no_more_than(worker, at_first):
@@ -124,6 +128,21 @@ def test_runs_whose_workers_are_all_gone_take_no_jobs_place(monkeypatch):
         server.disconnect(number - 1 if number > 4 else 2, now=number)
         assert not is_refused(number)
     assert len(server.runs) <= 4
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+def test_ten_thousand_runs_leave_the_store_the_history_and_the_status_bounded(cluster):
+    def sizes(runs):
+        run_briefly(server, runs)
+        wait_until(lambda: not server.jobs())
+        status = fetch_status(Address.parse(server.address), ringfold.Network())
+        return store_bytes(server), len(status.ended), len(server.history())
+
+    server = cluster.own_coordinator("--quiet")
+    full, later = sizes(6000), sizes(4000)
+    assert later[0] <= 1.1 * full[0] and later[1] <= 2 * MAX_JOBS + 1
+    assert later[2] == full[2] == MAX_PAST_RUNS
 
 
 def test_the_pool_is_empty_after_the_last_close(cluster):

@@ -1,6 +1,8 @@
 """Tokens, TLS, limits and malformed requests. A running job is disturbed by none of them."""
 
 import dataclasses
+import socket
+import ssl
 
 import grpc
 import pytest
@@ -10,11 +12,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ringfold import AttachError, Network
+from ringfold.process.settings import resolve_network
 from ringfold_protos import limits
+from ringfold_protos.address import Address
 from ringfold_protos.protocol import messages, rpc, wire
 from ringfold_server.runs.actions import Send
 from ringfold_server.runs.coordinator import Coordinator, Policy
 from tests.faults.calls import assert_all, roll_call
+from tests.support.cluster import wait_until
 from tests.support.commands import assert_one_line_refusal, ringfold
 
 TOKEN = "open sesame"
@@ -71,12 +76,13 @@ def test_beyond_loopback_it_wants_a_token(tmp_path):
         assert_one_line_refusal(finished, "--insecure")
 
 
-def test_the_token_can_come_from_a_file_however_it_was_saved(cluster, tmp_path):
-    (file := tmp_path / "token").write_bytes(b"\xef\xbb\xbfsecret\r\n")
-    cluster.own_coordinator("--token-file", file)
-    assert_all([cluster.attach(workers=1).outcome()], AttachError, "missing")
-    assert cluster.team(1, network=Network(token="secret")).run(roll_call) == [1]
-    assert cluster.team(1, env={"RINGFOLD_TOKEN_FILE": str(file)}).run(roll_call) == [1]
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be"])
+def test_a_token_file_reads_the_same_however_it_was_saved(tmp_path, monkeypatch, encoding):
+    (tmp_path / "token").write_bytes("secret\r\n".encode(encoding))
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("RINGFOLD_TOKEN_FILE", "~/token")
+    monkeypatch.setenv("RINGFOLD_TRANSPORT", "TCP")
+    assert resolve_network(None) == Network("tcp", token="secret")
 
 
 def test_tls_refuses_a_wrong_certificate_and_a_plain_client(cluster, tmp_path):
@@ -92,6 +98,43 @@ def test_tls_refuses_a_wrong_certificate_and_a_plain_client(cluster, tmp_path):
         worker = cluster.attach(workers=1, network=Network(tls_ca=ca), timeout=2)
         assert_all([worker.outcome()], AttachError, "TLS")
     assert team.run(lambda group: (roll_call(group), group.epoch)) == [(3, 1)] * 2
+
+
+def test_a_certificate_is_renewed_without_a_restart(cluster, tmp_path):
+    def install(authority):
+        certificate = authority.issue_cert("127.0.0.1")
+        certificate.cert_chain_pems[0].write_to_path(chain)
+        certificate.private_key_pem.write_to_path(key)
+
+    def trusted_by(authority):
+        """Whether a handshake succeeds at each of the two ports."""
+        context = ssl.create_default_context(cadata=authority.cert_pem.bytes().decode())
+        context.set_alpn_protocols(["h2", "http/1.1"])
+        for address in map(Address.parse, (coordinator.address, coordinator.site)):
+            try:
+                plain = socket.create_connection((address.host, address.port), 10)
+                with context.wrap_socket(plain, server_hostname=address.host):
+                    yield True
+            except ssl.SSLCertVerificationError:
+                yield False
+
+    chain, key, both = tmp_path / "chain", tmp_path / "key", tmp_path / "both"
+    old, new = trustme.CA(), trustme.CA()
+    both.write_bytes(old.cert_pem.bytes() + new.cert_pem.bytes())
+    install(old)
+    options = "--tls-cert=~/chain", "--tls-key=~/key", "--http", "127.0.0.1:0"
+    coordinator = cluster.own_coordinator(*options, env={"HOME": str(tmp_path)})
+    settings = {"network": Network(tls_ca="~/both"), "env": {"HOME": str(tmp_path)}}
+    team = cluster.team(3, min_workers=1, **settings)
+
+    new.issue_cert("127.0.0.1").cert_chain_pems[0].write_to_path(chain)
+    wait_until(lambda: "its own key. Its last good version stays in force" in coordinator.log)
+    assert [*trusted_by(old), *trusted_by(new)] == [True, True, False, False]
+    install(new)
+    wait_until(lambda: all(trusted_by(new)))
+    assert not any(trusted_by(old))
+    team.pop().kill()
+    assert team.run(roll_call) == [3, 3]
 
 
 @pytest.mark.parametrize(
@@ -123,7 +166,10 @@ def test_jobs_are_limited():
 
 
 @settings(max_examples=100)
-@given(st.sampled_from(["GetPlan", "GetStatus", "Attach"]), st.binary(max_size=40))
+@given(
+    st.sampled_from(["GetPlan", "GetStatus", "GetHistory", "EvictWorker", "Attach"]),
+    st.binary(max_size=40),
+)
 def test_junk_gets_an_answer_or_a_status(guarded, job, channel, method, junk):
     found = converse(channel, rpc.method(method), [junk])
     refusals = grpc.StatusCode.INVALID_ARGUMENT, grpc.StatusCode.NOT_FOUND

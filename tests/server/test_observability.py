@@ -1,17 +1,18 @@
-"""Status, doctor, metrics, the page and traces, on a job that is stuck and has hostile names."""
+"""Status, doctor, metrics, the page and traces, on troubled jobs that have hostile names."""
 
 import base64
-import http.client
 import json
 import os
 import re
 import shutil
+import time
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from ringfold import AttachError, MismatchError, Rings, Topology
+from ringfold import AttachError, Elastic, MismatchError, Rings, Topology
 from tests.faults.calls import assert_all, await_state
+from tests.support import ROOT
 from tests.support.cluster import wait_until
 from tests.support.commands import ringfold
 
@@ -26,11 +27,6 @@ def coordinator(lasting_cluster):
 
 
 @pytest.fixture(scope="module")
-def site(coordinator):
-    return coordinator.process.stdout.readline().split("/")[2]
-
-
-@pytest.fixture(scope="module")
 def stuck(lasting_cluster, coordinator):
     names, rings = ["w0", "w1", HOSTILE, "w3"], Rings(Topology.from_slice("v4-8"))
     options = {"min_workers": 1, "rings": rings, "timeout": 600}
@@ -42,6 +38,29 @@ def stuck(lasting_cluster, coordinator):
     return team
 
 
+@pytest.fixture(scope="module")
+def lagging(lasting_cluster, coordinator):
+    def train(group):
+        with Elastic(0, group=group) as elastic:
+            for _ in elastic.shares(10**6, 3):
+                time.sleep(0.3 if group.rank == 1 else 0.01)
+                elastic.mean(1.0)
+
+    names = ["w0", HOSTILE, "w2"]
+    team = lasting_cluster.team(3, lambda rank: {"name": names[rank]}, min_workers=1).start(train)
+    wait_until(lambda: coordinator.jobs(team.job)[0].straggler)
+    return team
+
+
+@pytest.fixture(scope="module")
+def failed(lasting_cluster, coordinator):
+    team = lasting_cluster.team(2, lambda rank: {"name": ["w0", HOSTILE][rank]})
+    team.pop().kill()
+    team.attempt(lambda group: group.barrier())
+    wait_until(lambda: not coordinator.jobs(team.job))
+    return coordinator.history(team.job)[0]
+
+
 def states(job):
     return [worker.state for worker in job.workers]
 
@@ -50,15 +69,14 @@ def command(coordinator, *arguments):
     return ringfold(*arguments, "--coordinator", coordinator.address, env={"RINGFOLD_TOKEN": TOKEN})
 
 
-def get(site, path, authorization=f"Bearer {TOKEN}"):
-    connection = http.client.HTTPConnection(site, timeout=10)
-    connection.request("GET", path, headers={"Authorization": authorization})
-    with connection.getresponse() as response:
-        return response.status, response.read().decode()
+def samples(coordinator, job):
+    families = text_string_to_metric_families(coordinator.get("/metrics")[1])
+    of_job = (s for f in families for s in f.samples if s.labels.get("job_name") == job)
+    return {(s.name, s.labels.get("worker") or s.labels.get("outcome")): s.value for s in of_job}
 
 
 def test_status_names_the_call_and_who_is_missing(coordinator, stuck):
-    first, *rest = command(coordinator, "status").stdout.splitlines()
+    first, *rest = command(coordinator, "status", "--job", stuck.job).stdout.splitlines()
     assert "call 2 (barrier 'step') has waited" in first and first.endswith(f"for {SHOWN}")
     assert "epoch 2: w3 died" in rest[-1] and "\x1b" not in "".join(rest) + coordinator.log
     (job,) = json.loads(command(coordinator, "status", "--json", "--job", stuck.job).stdout)["jobs"]
@@ -69,54 +87,82 @@ def test_status_names_the_call_and_who_is_missing(coordinator, stuck):
 @pytest.mark.slow
 def test_doctor_checks_the_install_the_coordinator_and_the_links(coordinator, stuck):
     finished = command(coordinator, "doctor")
-    assert finished.returncode == 0 and "reached 3 of 3 workers" in finished.stdout
+    assert finished.returncode == 0 and re.search(r"reached (\d) of \1 workers", finished.stdout)
     assert re.search("ok +kernels +direct", finished.stdout)
     finished = ringfold("doctor", "--coordinator", coordinator.address)
     assert finished.returncode == 1 and "Set RINGFOLD_TOKEN" in finished.stdout
 
 
-def test_the_token_guards_every_page_but_health(site):
-    assert [get(site, path, "Bearer no")[0] for path in ("/", "/metrics", "/healthz")] == [
-        401,
-        401,
-        200,
-    ]
-    assert get(site, "/", f"Basic {base64.b64encode(f'any:{TOKEN}'.encode()).decode()}")[0] == 200
+def test_status_names_the_straggler_and_by_how_much(coordinator, lagging):
+    text = command(coordinator, "status", "--job", lagging.job).stdout
+    assert re.search(rf"straggler: the others wait for {re.escape(SHOWN)} at .* ms a step", text)
+    assert samples(coordinator, lagging.job)["ringfold_straggler_seconds", SHOWN] > 0
+    assert samples(coordinator, lagging.job)["ringfold_steps_total", "w0"] > 0
 
 
-def test_metrics(site, stuck):
-    def samples():
-        families = text_string_to_metric_families(get(site, "/metrics")[1])
-        return {(s.name, s.labels.get("worker")): s.value for f in families for s in f.samples}
+def test_a_browser_gives_the_token_as_a_password(coordinator):
+    def status(password):
+        credentials = base64.b64encode(f"any:{password}".encode()).decode()
+        return coordinator.get("/", authorization=f"Basic {credentials}")[0]
 
-    found = samples()
+    assert (status(TOKEN), status("no")) == (200, 401)
+
+
+def test_metrics(coordinator, stuck, failed):
+    found = samples(coordinator, stuck.job)
     assert (found["ringfold_epoch", None], found["ringfold_evictions_total", None]) == (2, 1)
-    wait_until(lambda: samples()["ringfold_calls_total", SHOWN] == 1)
-    wait_until(lambda: samples()["ringfold_sent_bytes_total", "w0"] > 0)
-    wait_until(lambda: samples()["ringfold_waiting_seconds_total", "w0"] > 0.5)
+    assert found["ringfold_stalled_seconds", None] >= 1
+    wait_until(lambda: samples(coordinator, stuck.job)["ringfold_calls_total", SHOWN] == 1)
+    wait_until(lambda: samples(coordinator, stuck.job)["ringfold_sent_bytes_total", "w0"] > 0)
+    wait_until(
+        lambda: samples(coordinator, stuck.job)["ringfold_waiting_seconds_total", "w0"] > 0.5
+    )
+    ends = {("ringfold_run_end_timestamp_seconds", "failed"): failed.ended_at}
+    assert samples(coordinator, failed.job) == ends
+
+
+def test_the_alert_rules_use_only_metrics_and_labels_that_exist(
+    coordinator, stuck, lagging, failed
+):
+    rules = (ROOT / "deploy/prometheus/alerts.yaml").read_text()
+    metrics = coordinator.get("/metrics")[1]
+    for name in re.findall(r"ringfold_\w+", rules):
+        assert f"# TYPE {name} " in metrics
+    for label in set(re.findall(r"\$labels\.(\w+)", rules)) - {"file"}:
+        assert f'{label}="' in metrics
 
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")
-def test_the_page_is_live_self_contained_and_keeps_names_as_text(lasting_cluster, site, stuck):
+def test_the_page_is_live_self_contained_and_keeps_names_as_text(
+    lasting_cluster, coordinator, stuck, lagging, failed
+):
     from playwright.sync_api import expect, sync_playwright
 
     offline = ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1", "--no-proxy-server"]
+    url = f"http://{coordinator.site}/"
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=offline)
         page = browser.new_page(http_credentials={"username": "any", "password": TOKEN})
         requests, errors = [], []
         page.on("request", lambda request: requests.append(request.url))
         page.on("console", lambda message: errors.append(message.text))
-        page.goto(f"http://{site}/")
-        expect(page.locator("tr", has=page.locator(".late"))).to_contain_text(SHOWN)
-        assert [page.locator(each).count() for each in (".device", ".ring path", "img")] == [
-            4,
-            3,
-            0,
-        ]
-        lasting_cluster.team(1, job="newcomer")
+        page.goto(url)
+
+        section = page.locator("section", has=page.locator("h2 .stuck"), has_text="barrier 'step'")
+        expect(section.locator("tr", has=page.locator(".late"))).to_contain_text(SHOWN)
+        expect(section.locator("li").first).to_contain_text(re.compile(r"\d:\d\d .*w3 died"))
+        assert [section.locator(each).count() for each in (".device", ".ring path")] == [4, 3]
+        straggler = page.locator("p", has=page.locator(".straggler"), has_text="a step")
+        expect(straggler).to_contain_text(f"the others wait for {SHOWN}", timeout=30_000)
+        past = page.locator("#history tr", has=page.locator(".failed"))
+        expect(past).to_contain_text(f"{SHOWN} died, so the run has ended")
+
+        newcomer = lasting_cluster.team(1, job="newcomer")
         expect(page.locator("h2", has_text="newcomer")).to_be_visible()
-        assert (page.title(), errors, set(requests)) == ("Ringfold", [], {f"http://{site}/"})
+        newcomer.run(lambda group: group.close())
+        expect(page.locator("#history tr", has_text="newcomer")).to_contain_text("finished")
+        assert page.locator("img").count() == 0
+        assert (page.title(), errors, set(requests)) == ("Ringfold", [], {url})
 
 
 def test_a_trace_is_whole_even_after_a_kill(cluster, tmp_path):

@@ -1,7 +1,9 @@
 """Real coordinators and real worker processes, which run the functions that a test sends them."""
 
+import contextlib
 import ctypes
 import functools
+import http.client
 import itertools
 import logging
 import multiprocessing
@@ -21,7 +23,7 @@ import cloudpickle
 import grpc
 
 import ringfold
-from ringfold.control.client import fetch_status
+from ringfold.control.client import fetch_history, fetch_status, give_command
 from ringfold_protos.address import Address
 from ringfold_protos.protocol import rpc
 from ringfold_protos.v1 import coordinator_pb2
@@ -83,6 +85,8 @@ class Coordinator:
         greeting = self.process.stdout.readline()
         assert greeting.startswith("listening on "), self.log
         self.address = greeting.split()[-1]
+        if "--http" in self._command:
+            self.site = self.process.stdout.readline().split("/")[2]
 
     def kill(self):
         self.process.kill()
@@ -104,9 +108,25 @@ class Coordinator:
             reply = get_plan(request, PATIENCE, rpc.authorization(self.token))
             return coordinator_pb2.Plan.FromString(reply)
 
+    def get(self, path, token=None, authorization=None):
+        """The status and the body of a page."""
+        header = authorization or f"Bearer {self.token if token is None else token}"
+        with contextlib.closing(http.client.HTTPConnection(self.site, timeout=10)) as connection:
+            connection.request("GET", path, headers={"Authorization": header})
+            with connection.getresponse() as response:
+                return response.status, response.read().decode()
+
     def jobs(self, job=""):
-        network = ringfold.Network(token=self.token)
-        return fetch_status(Address.parse(self.address), network, job).jobs
+        return self._ask(fetch_status, job).jobs
+
+    def history(self, job=""):
+        return self._ask(fetch_history, job).runs
+
+    def order(self, method, *names):
+        return self._ask(give_command, method, *names)
+
+    def _ask(self, client, *arguments):
+        return client(Address.parse(self.address), ringfold.Network(token=self.token), *arguments)
 
 
 class Worker:

@@ -24,6 +24,11 @@ def ringfold(*arguments, **options):
     return run(*RINGFOLD, *arguments, **options)
 
 
+def serve_from(state_dir, *options):
+    """For a coordinator that is expected to refuse to start."""
+    return ringfold("coordinator", "--listen", "127.0.0.1:0", "--state-dir", state_dir, *options)
+
+
 def beside_python(program):
     return Path(sys.executable).with_name(program)
 

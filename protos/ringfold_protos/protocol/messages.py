@@ -24,6 +24,7 @@ class FailureKind(IntEnum):
     TIMEOUT = 5
     EVICTED = 6
     COORDINATOR_LOST = 7
+    STOPPED = 8
 
 
 _ERRORS: dict[FailureKind, type[errors.RingfoldError]] = {
@@ -35,6 +36,7 @@ _ERRORS: dict[FailureKind, type[errors.RingfoldError]] = {
     FailureKind.TIMEOUT: errors.CallTimeoutError,
     FailureKind.EVICTED: errors.EvictedError,
     FailureKind.COORDINATOR_LOST: errors.CoordinatorLostError,
+    FailureKind.STOPPED: errors.WorkerLostError,
 }
 
 
@@ -100,6 +102,8 @@ class Parent:
 
     run_id: str
     siblings: tuple[int, ...]
+    root_job: str
+    """The job that this subgroup, or its farthest ancestor, was split from."""
 
 
 @dataclass(frozen=True)
@@ -127,6 +131,12 @@ class Hello:
     tls_obstacle: str = ""
     """Why it could not encrypt a link, if its settings may come to ask for that."""
     protocol: int = PROTOCOL
+    token_digest: bytes = b""
+    """The SHA-256 of the token that opened the stream, which the coordinator fills in."""
+
+    @property
+    def root_job(self) -> str:
+        return self.parent.root_job if self.parent else self.job
 
 
 @dataclass(frozen=True)
@@ -142,6 +152,8 @@ class Progress:
     calls: int = 0
     bytes_sent: int = 0
     waited_seconds: float = 0.0
+    steps: int = 0
+    """The training steps that this worker has finished in an `Elastic`."""
 
 
 @dataclass(frozen=True)
@@ -313,6 +325,11 @@ class Stall:
 
 
 @dataclass(frozen=True)
+class Drain:
+    """An operator gives this worker a preemption notice."""
+
+
+@dataclass(frozen=True)
 class Dismissal:
     """The coordinator's last word to a worker."""
 
@@ -348,5 +365,5 @@ class DialBackFailed:
 Relayed = DialBack | DialBackFailed
 WorkerMessage = Hello | Progress | Awaiting | Probed | Measured | Report | Join | Leave | Relayed
 CoordinatorMessage = (
-    Welcome | Verdict | Notice | Probe | Measure | Hint | Stall | Dismissal | Relayed
+    Welcome | Verdict | Notice | Probe | Measure | Hint | Stall | Drain | Dismissal | Relayed
 )

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from ringfold_protos.address import Address
 from ringfold_protos.protocol.links import MeasuredLink, ring_pairs
 from ringfold_protos.protocol.messages import PROTOCOL, Progress
+from ringfold_protos.text import printable
 
 LINK_HEADINGS = ("measured from", "to", "rate", "round trip", "on the ring")
 
@@ -13,7 +14,7 @@ LINK_HEADINGS = ("measured from", "to", "rate", "round trip", "on the ring")
 class WorkerStatus:
     name: str
     state: str
-    """One of "running", "waiting" for others, "late" for them, "silent", "gone", or "joining"."""
+    """One of "running", "waiting", "late", "silent", "draining", "gone" and "joining"."""
     rank: int | None = None
     host: str = ""
     address: str = ""
@@ -52,6 +53,28 @@ class Change:
 
 
 @dataclass(frozen=True)
+class Straggler:
+    """The worker that the others have lately waited for most."""
+
+    name: str
+    address: str
+    seconds: float
+    """How much longer than it the typical other worker waits."""
+    per: str
+    """What those seconds are for: a "step" of an `Elastic`, or else a "call"."""
+    share: float
+    """The same, as a share of the time."""
+
+    @property
+    def summary(self) -> str:
+        lag = f"{self.seconds:.1f} s" if self.seconds >= 1 else f"{self.seconds * 1e3:.3g} ms"
+        return (
+            f"the others wait for {printable(self.name)} at {self.address}, by {lag} a {self.per} "
+            f"({self.share:.0%} of their time)"
+        )
+
+
+@dataclass(frozen=True)
 class JobStatus:
     job: str
     state: str
@@ -67,6 +90,7 @@ class JobStatus:
     links: tuple[MeasuredLink, ...] = ()
     ring_hosts: tuple[str, ...] = ()
     """The order in which the rings visit the hosts, if they are laid from `links`."""
+    straggler: Straggler | None = None
 
     def link_rows(self) -> list[tuple[str, ...]]:
         """Cells under `LINK_HEADINGS`: the ring's links in order, then the rest from the slowest.
@@ -94,8 +118,9 @@ class JobStatus:
         """That many workers in their usual order, among them first whoever holds the job up."""
 
         def interest(index: int) -> tuple[bool, bool]:
-            state = self.workers[index].state
-            return state not in ("late", "silent"), state == "gone"
+            worker = self.workers[index]
+            straggles = self.straggler is not None and self.straggler.address == worker.address
+            return not (straggles or worker.state in ("late", "silent")), worker.state == "gone"
 
         chosen = sorted(range(len(self.workers)), key=interest)[:most]
         return [self.workers[index] for index in sorted(chosen)]

@@ -30,6 +30,7 @@ from ringfold_protos.v1.session_pb2 import Probe as Probe
 from ringfold_protos.v1.session_pb2 import Measure as Measure
 from ringfold_protos.v1.session_pb2 import Hint as Hint
 from ringfold_protos.v1.session_pb2 import Stall as Stall
+from ringfold_protos.v1.session_pb2 import Drain as Drain
 from ringfold_protos.v1.session_pb2 import Dismissal as Dismissal
 from ringfold_protos.v1.session_pb2 import DialBack as DialBack
 from ringfold_protos.v1.session_pb2 import DialBackFailed as DialBackFailed
@@ -62,6 +63,7 @@ FAILURE_KIND_WORKER_LOST: _session_pb2.FailureKind
 FAILURE_KIND_TIMEOUT: _session_pb2.FailureKind
 FAILURE_KIND_EVICTED: _session_pb2.FailureKind
 FAILURE_KIND_COORDINATOR_LOST: _session_pb2.FailureKind
+FAILURE_KIND_STOPPED: _session_pb2.FailureKind
 PROTECTION_NONE: _session_pb2.Protection
 PROTECTION_CHECKSUMS: _session_pb2.Protection
 PROTECTION_TLS: _session_pb2.Protection
@@ -71,6 +73,20 @@ class PlanRequest(_message.Message):
     JOB_FIELD_NUMBER: _ClassVar[int]
     job: str
     def __init__(self, job: _Optional[str] = ...) -> None: ...
+
+class WorkerRequest(_message.Message):
+    __slots__ = ("job", "worker")
+    JOB_FIELD_NUMBER: _ClassVar[int]
+    WORKER_FIELD_NUMBER: _ClassVar[int]
+    job: str
+    worker: str
+    def __init__(self, job: _Optional[str] = ..., worker: _Optional[str] = ...) -> None: ...
+
+class Receipt(_message.Message):
+    __slots__ = ("message",)
+    MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    message: str
+    def __init__(self, message: _Optional[str] = ...) -> None: ...
 
 class Status(_message.Message):
     __slots__ = ("jobs", "protocol", "ended")
@@ -99,7 +115,7 @@ class EndedRun(_message.Message):
     def __init__(self, job: _Optional[str] = ..., run_id: _Optional[str] = ..., lost_ranks: _Optional[_Iterable[int]] = ..., finishers: _Optional[_Iterable[str]] = ..., evicted: _Optional[_Iterable[str]] = ..., min_workers: _Optional[int] = ...) -> None: ...
 
 class JobStatus(_message.Message):
-    __slots__ = ("job", "state", "summary", "workers", "run_id", "epoch", "changes", "evictions", "min_workers", "links", "ring_hosts")
+    __slots__ = ("job", "state", "summary", "workers", "run_id", "epoch", "changes", "evictions", "min_workers", "links", "ring_hosts", "straggler")
     JOB_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
     SUMMARY_FIELD_NUMBER: _ClassVar[int]
@@ -111,6 +127,7 @@ class JobStatus(_message.Message):
     MIN_WORKERS_FIELD_NUMBER: _ClassVar[int]
     LINKS_FIELD_NUMBER: _ClassVar[int]
     RING_HOSTS_FIELD_NUMBER: _ClassVar[int]
+    STRAGGLER_FIELD_NUMBER: _ClassVar[int]
     job: str
     state: str
     summary: str
@@ -122,7 +139,22 @@ class JobStatus(_message.Message):
     min_workers: int
     links: _containers.RepeatedCompositeFieldContainer[_plan_pb2.MeasuredLink]
     ring_hosts: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, job: _Optional[str] = ..., state: _Optional[str] = ..., summary: _Optional[str] = ..., workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., run_id: _Optional[str] = ..., epoch: _Optional[int] = ..., changes: _Optional[_Iterable[_Union[Change, _Mapping]]] = ..., evictions: _Optional[int] = ..., min_workers: _Optional[int] = ..., links: _Optional[_Iterable[_Union[_plan_pb2.MeasuredLink, _Mapping]]] = ..., ring_hosts: _Optional[_Iterable[str]] = ...) -> None: ...
+    straggler: Straggler
+    def __init__(self, job: _Optional[str] = ..., state: _Optional[str] = ..., summary: _Optional[str] = ..., workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., run_id: _Optional[str] = ..., epoch: _Optional[int] = ..., changes: _Optional[_Iterable[_Union[Change, _Mapping]]] = ..., evictions: _Optional[int] = ..., min_workers: _Optional[int] = ..., links: _Optional[_Iterable[_Union[_plan_pb2.MeasuredLink, _Mapping]]] = ..., ring_hosts: _Optional[_Iterable[str]] = ..., straggler: _Optional[_Union[Straggler, _Mapping]] = ...) -> None: ...
+
+class Straggler(_message.Message):
+    __slots__ = ("name", "address", "seconds", "per", "share")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
+    PER_FIELD_NUMBER: _ClassVar[int]
+    SHARE_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    address: str
+    seconds: float
+    per: str
+    share: float
+    def __init__(self, name: _Optional[str] = ..., address: _Optional[str] = ..., seconds: _Optional[float] = ..., per: _Optional[str] = ..., share: _Optional[float] = ...) -> None: ...
 
 class WorkerStatus(_message.Message):
     __slots__ = ("name", "state", "rank", "host", "address", "task", "devices", "progress", "site")
@@ -153,3 +185,41 @@ class Change(_message.Message):
     epoch: int
     reason: str
     def __init__(self, epoch: _Optional[int] = ..., reason: _Optional[str] = ...) -> None: ...
+
+class History(_message.Message):
+    __slots__ = ("runs",)
+    RUNS_FIELD_NUMBER: _ClassVar[int]
+    runs: _containers.RepeatedCompositeFieldContainer[RunHistory]
+    def __init__(self, runs: _Optional[_Iterable[_Union[RunHistory, _Mapping]]] = ...) -> None: ...
+
+class RunHistory(_message.Message):
+    __slots__ = ("job", "run_id", "outcome", "reason", "started_at", "ended_at", "changes", "earlier_changes")
+    JOB_FIELD_NUMBER: _ClassVar[int]
+    RUN_ID_FIELD_NUMBER: _ClassVar[int]
+    OUTCOME_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    STARTED_AT_FIELD_NUMBER: _ClassVar[int]
+    ENDED_AT_FIELD_NUMBER: _ClassVar[int]
+    CHANGES_FIELD_NUMBER: _ClassVar[int]
+    EARLIER_CHANGES_FIELD_NUMBER: _ClassVar[int]
+    job: str
+    run_id: str
+    outcome: str
+    reason: str
+    started_at: float
+    ended_at: float
+    changes: _containers.RepeatedCompositeFieldContainer[MemberChange]
+    earlier_changes: int
+    def __init__(self, job: _Optional[str] = ..., run_id: _Optional[str] = ..., outcome: _Optional[str] = ..., reason: _Optional[str] = ..., started_at: _Optional[float] = ..., ended_at: _Optional[float] = ..., changes: _Optional[_Iterable[_Union[MemberChange, _Mapping]]] = ..., earlier_changes: _Optional[int] = ...) -> None: ...
+
+class MemberChange(_message.Message):
+    __slots__ = ("epoch", "reason", "workers", "time")
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    WORKERS_FIELD_NUMBER: _ClassVar[int]
+    TIME_FIELD_NUMBER: _ClassVar[int]
+    epoch: int
+    reason: str
+    workers: int
+    time: float
+    def __init__(self, epoch: _Optional[int] = ..., reason: _Optional[str] = ..., workers: _Optional[int] = ..., time: _Optional[float] = ...) -> None: ...

@@ -41,6 +41,7 @@ class FailureKind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     FAILURE_KIND_TIMEOUT: _ClassVar[FailureKind]
     FAILURE_KIND_EVICTED: _ClassVar[FailureKind]
     FAILURE_KIND_COORDINATOR_LOST: _ClassVar[FailureKind]
+    FAILURE_KIND_STOPPED: _ClassVar[FailureKind]
 
 class Protection(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
@@ -69,6 +70,7 @@ FAILURE_KIND_WORKER_LOST: FailureKind
 FAILURE_KIND_TIMEOUT: FailureKind
 FAILURE_KIND_EVICTED: FailureKind
 FAILURE_KIND_COORDINATOR_LOST: FailureKind
+FAILURE_KIND_STOPPED: FailureKind
 PROTECTION_NONE: Protection
 PROTECTION_CHECKSUMS: Protection
 PROTECTION_TLS: Protection
@@ -98,7 +100,7 @@ class WorkerMessage(_message.Message):
     def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., join: _Optional[_Union[Join, _Mapping]] = ..., leave: _Optional[_Union[Leave, _Mapping]] = ..., awaiting: _Optional[_Union[Awaiting, _Mapping]] = ..., probed: _Optional[_Union[Probed, _Mapping]] = ..., measured: _Optional[_Union[Measured, _Mapping]] = ..., dial_back: _Optional[_Union[DialBack, _Mapping]] = ..., dial_back_failed: _Optional[_Union[DialBackFailed, _Mapping]] = ...) -> None: ...
 
 class CoordinatorMessage(_message.Message):
-    __slots__ = ("welcome", "verdict", "notice", "probe", "hint", "stall", "dismissal", "measure", "dial_back", "dial_back_failed")
+    __slots__ = ("welcome", "verdict", "notice", "probe", "hint", "stall", "dismissal", "measure", "dial_back", "dial_back_failed", "drain")
     WELCOME_FIELD_NUMBER: _ClassVar[int]
     VERDICT_FIELD_NUMBER: _ClassVar[int]
     NOTICE_FIELD_NUMBER: _ClassVar[int]
@@ -109,6 +111,7 @@ class CoordinatorMessage(_message.Message):
     MEASURE_FIELD_NUMBER: _ClassVar[int]
     DIAL_BACK_FIELD_NUMBER: _ClassVar[int]
     DIAL_BACK_FAILED_FIELD_NUMBER: _ClassVar[int]
+    DRAIN_FIELD_NUMBER: _ClassVar[int]
     welcome: Welcome
     verdict: Verdict
     notice: Notice
@@ -119,7 +122,8 @@ class CoordinatorMessage(_message.Message):
     measure: Measure
     dial_back: DialBack
     dial_back_failed: DialBackFailed
-    def __init__(self, welcome: _Optional[_Union[Welcome, _Mapping]] = ..., verdict: _Optional[_Union[Verdict, _Mapping]] = ..., notice: _Optional[_Union[Notice, _Mapping]] = ..., probe: _Optional[_Union[Probe, _Mapping]] = ..., hint: _Optional[_Union[Hint, _Mapping]] = ..., stall: _Optional[_Union[Stall, _Mapping]] = ..., dismissal: _Optional[_Union[Dismissal, _Mapping]] = ..., measure: _Optional[_Union[Measure, _Mapping]] = ..., dial_back: _Optional[_Union[DialBack, _Mapping]] = ..., dial_back_failed: _Optional[_Union[DialBackFailed, _Mapping]] = ...) -> None: ...
+    drain: Drain
+    def __init__(self, welcome: _Optional[_Union[Welcome, _Mapping]] = ..., verdict: _Optional[_Union[Verdict, _Mapping]] = ..., notice: _Optional[_Union[Notice, _Mapping]] = ..., probe: _Optional[_Union[Probe, _Mapping]] = ..., hint: _Optional[_Union[Hint, _Mapping]] = ..., stall: _Optional[_Union[Stall, _Mapping]] = ..., dismissal: _Optional[_Union[Dismissal, _Mapping]] = ..., measure: _Optional[_Union[Measure, _Mapping]] = ..., dial_back: _Optional[_Union[DialBack, _Mapping]] = ..., dial_back_failed: _Optional[_Union[DialBackFailed, _Mapping]] = ..., drain: _Optional[_Union[Drain, _Mapping]] = ...) -> None: ...
 
 class JobSettings(_message.Message):
     __slots__ = ("workers", "min_workers", "raise_on_loss", "topology", "subchunks", "device_order", "replica_size", "measure", "encryption")
@@ -144,15 +148,17 @@ class JobSettings(_message.Message):
     def __init__(self, workers: _Optional[int] = ..., min_workers: _Optional[int] = ..., raise_on_loss: bool = ..., topology: _Optional[bytes] = ..., subchunks: _Optional[int] = ..., device_order: _Optional[_Iterable[int]] = ..., replica_size: _Optional[int] = ..., measure: bool = ..., encryption: _Optional[_Union[Encryption, str]] = ...) -> None: ...
 
 class Parent(_message.Message):
-    __slots__ = ("run_id", "siblings")
+    __slots__ = ("run_id", "siblings", "root_job")
     RUN_ID_FIELD_NUMBER: _ClassVar[int]
     SIBLINGS_FIELD_NUMBER: _ClassVar[int]
+    ROOT_JOB_FIELD_NUMBER: _ClassVar[int]
     run_id: str
     siblings: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, run_id: _Optional[str] = ..., siblings: _Optional[_Iterable[int]] = ...) -> None: ...
+    root_job: str
+    def __init__(self, run_id: _Optional[str] = ..., siblings: _Optional[_Iterable[int]] = ..., root_job: _Optional[str] = ...) -> None: ...
 
 class Hello(_message.Message):
-    __slots__ = ("protocol", "job", "id", "name", "host", "address", "shares_memory", "settings", "timeout_seconds", "rank", "task", "devices", "parent", "run_id", "epoch", "launch", "replica", "index", "tls_obstacle")
+    __slots__ = ("protocol", "job", "id", "name", "host", "address", "shares_memory", "settings", "timeout_seconds", "rank", "task", "devices", "parent", "run_id", "epoch", "launch", "replica", "index", "tls_obstacle", "token_digest")
     PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     JOB_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
@@ -172,6 +178,7 @@ class Hello(_message.Message):
     REPLICA_FIELD_NUMBER: _ClassVar[int]
     INDEX_FIELD_NUMBER: _ClassVar[int]
     TLS_OBSTACLE_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_DIGEST_FIELD_NUMBER: _ClassVar[int]
     protocol: int
     job: str
     id: int
@@ -191,10 +198,11 @@ class Hello(_message.Message):
     replica: str
     index: int
     tls_obstacle: str
-    def __init__(self, protocol: _Optional[int] = ..., job: _Optional[str] = ..., id: _Optional[int] = ..., name: _Optional[str] = ..., host: _Optional[str] = ..., address: _Optional[str] = ..., shares_memory: bool = ..., settings: _Optional[_Union[JobSettings, _Mapping]] = ..., timeout_seconds: _Optional[float] = ..., rank: _Optional[int] = ..., task: _Optional[int] = ..., devices: _Optional[_Iterable[int]] = ..., parent: _Optional[_Union[Parent, _Mapping]] = ..., run_id: _Optional[str] = ..., epoch: _Optional[int] = ..., launch: _Optional[str] = ..., replica: _Optional[str] = ..., index: _Optional[int] = ..., tls_obstacle: _Optional[str] = ...) -> None: ...
+    token_digest: bytes
+    def __init__(self, protocol: _Optional[int] = ..., job: _Optional[str] = ..., id: _Optional[int] = ..., name: _Optional[str] = ..., host: _Optional[str] = ..., address: _Optional[str] = ..., shares_memory: bool = ..., settings: _Optional[_Union[JobSettings, _Mapping]] = ..., timeout_seconds: _Optional[float] = ..., rank: _Optional[int] = ..., task: _Optional[int] = ..., devices: _Optional[_Iterable[int]] = ..., parent: _Optional[_Union[Parent, _Mapping]] = ..., run_id: _Optional[str] = ..., epoch: _Optional[int] = ..., launch: _Optional[str] = ..., replica: _Optional[str] = ..., index: _Optional[int] = ..., tls_obstacle: _Optional[str] = ..., token_digest: _Optional[bytes] = ...) -> None: ...
 
 class Progress(_message.Message):
-    __slots__ = ("entered", "label", "in_call", "call_seconds", "stalled_seconds", "calls", "bytes_sent", "waited_seconds")
+    __slots__ = ("entered", "label", "in_call", "call_seconds", "stalled_seconds", "calls", "bytes_sent", "waited_seconds", "steps")
     ENTERED_FIELD_NUMBER: _ClassVar[int]
     LABEL_FIELD_NUMBER: _ClassVar[int]
     IN_CALL_FIELD_NUMBER: _ClassVar[int]
@@ -203,6 +211,7 @@ class Progress(_message.Message):
     CALLS_FIELD_NUMBER: _ClassVar[int]
     BYTES_SENT_FIELD_NUMBER: _ClassVar[int]
     WAITED_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    STEPS_FIELD_NUMBER: _ClassVar[int]
     entered: int
     label: str
     in_call: bool
@@ -211,7 +220,8 @@ class Progress(_message.Message):
     calls: int
     bytes_sent: int
     waited_seconds: float
-    def __init__(self, entered: _Optional[int] = ..., label: _Optional[str] = ..., in_call: bool = ..., call_seconds: _Optional[float] = ..., stalled_seconds: _Optional[float] = ..., calls: _Optional[int] = ..., bytes_sent: _Optional[int] = ..., waited_seconds: _Optional[float] = ...) -> None: ...
+    steps: int
+    def __init__(self, entered: _Optional[int] = ..., label: _Optional[str] = ..., in_call: bool = ..., call_seconds: _Optional[float] = ..., stalled_seconds: _Optional[float] = ..., calls: _Optional[int] = ..., bytes_sent: _Optional[int] = ..., waited_seconds: _Optional[float] = ..., steps: _Optional[int] = ...) -> None: ...
 
 class Awaiting(_message.Message):
     __slots__ = ("peers",)
@@ -376,6 +386,10 @@ class Stall(_message.Message):
     MESSAGE_FIELD_NUMBER: _ClassVar[int]
     message: str
     def __init__(self, message: _Optional[str] = ...) -> None: ...
+
+class Drain(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
 
 class Dismissal(_message.Message):
     __slots__ = ("failure",)

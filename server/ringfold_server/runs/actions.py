@@ -54,6 +54,26 @@ class RunRecord:
     is_over: bool = False
     """The record is then kept only for `evicted`, and its plan lists only silent members."""
     links: tuple[MeasuredLink, ...] = ()
+    split_from: str = ""
+    """The root job of a subgroup."""
+    drained: tuple[Departure, ...] = ()
+    """Members that have been given notice, each with the reason for which it will have left."""
+    stopped_by: str = ""
+    """The operator, from the command to stop on."""
+    token_digests: tuple[bytes, ...] = ()
+    """Of the tokens that its members attached with, which they may use for as long as it lasts."""
+
+    @property
+    def root_job(self) -> str:
+        return self.split_from or self.plan.job
+
+    @property
+    def has_ended(self) -> bool:
+        """Whether a verdict has ended it. A run whose members all leave needs none."""
+        return self.verdict.closes == self.plan.epoch
+
+    def has_had(self, worker: int) -> bool:
+        return worker in self.plan.ranks or any(each.id == worker for each in self.evicted)
 
 
 @dataclass(frozen=True)
@@ -66,7 +86,7 @@ class Send:
 
 @dataclass(frozen=True)
 class Save:
-    """Must be durable before any later action is performed."""
+    """Like every `Write`, it must be durable before anyone hears of what follows it."""
 
     record: RunRecord
 
@@ -74,6 +94,24 @@ class Save:
 @dataclass(frozen=True)
 class Forget:
     run_id: str
+
+
+@dataclass(frozen=True)
+class NoteChange:
+    """Adds a change of members to the history. The shell adds the time."""
+
+    plan: Plan
+    workers: int
+    reason: str
+
+
+@dataclass(frozen=True)
+class NoteOutcome:
+    """Says in the history that a run has ended, or that it is running after all."""
+
+    plan: Plan
+    outcome: str
+    reason: str = ""
 
 
 @dataclass(frozen=True)
@@ -87,7 +125,12 @@ class Log:
     level: int = logging.INFO
 
 
-Action = Send | Save | Forget | Publish | Log
+Write = Save | Forget | NoteChange | NoteOutcome
+Action = Write | Send | Publish | Log
+
+
+def stop_failure(operator: str) -> Failure:
+    return Failure(FailureKind.STOPPED, f"{operator} stopped the run")
 
 
 def evict(worker: int, evicted: Iterable[Departure]) -> Send:

@@ -36,6 +36,8 @@ def check_hello(hello: Hello) -> None:
         raise Refusal(f"timeout must be a positive number of seconds, not {hello.timeout_seconds}")
     if hello.parent and len(hello.parent.siblings) != hello.settings.workers:
         raise Refusal("a subgroup must list each of its workers")
+    if hello.parent and not hello.job.startswith(f"{hello.root_job}/"):
+        raise Refusal("a subgroup's name must extend that of its job")
     if hello.replica or hello.settings.replica_size or hello.index:
         _check_count("the length of the replica's name", len(hello.replica), limits.MAX_NAME_LENGTH)
         _check_count("the replica's size", hello.settings.replica_size, limits.MAX_WORKERS)

@@ -64,14 +64,15 @@ class Coordinator:
     ) -> None:
         self._policy = policy
         self._random_bytes = random_bytes
-        self._actions: list[Action] = []
+        self.actions: list[Action] = []
+        """Those that the present event has called for so far."""
         records = list(records)
         self.runs = {
-            record.plan.run_id: Run(record, policy.timing, self._actions, now)
+            record.plan.run_id: Run(record, policy.timing, self.actions, now)
             for record in records
             if not record.is_over
         }
-        self.former = FormerRuns((record for record in records if record.is_over), self._actions)
+        self.former = FormerRuns((record for record in records if record.is_over), self.actions)
         self.lobbies: dict[Job, Lobby] = {}
         self.workers: dict[int, Hello] = {}
         """The connected ones. Each is in a lobby, in a run, held, benched, or an orphan."""
@@ -94,6 +95,18 @@ class Coordinator:
             (run.plan for job, run in reversed(self._named.items()) if job[0] == name), None
         )
 
+    def waiting_workers(self) -> list[Hello]:
+        """The connected ones that are members of no run: founders, joiners and held newcomers."""
+        joiners = {worker for run in self.runs.values() for worker in run.joiners}
+        founders = {worker for lobby in self.lobbies.values() for worker in lobby.waiting}
+        waiting = joiners | founders | self._held.keys() | self._benched
+        return [hello for worker, hello in self.workers.items() if worker in waiting]
+
+    def turn_away(self, worker: int, kind: FailureKind, message: str, now: float) -> None:
+        """For a worker that is no member of a run that the store holds."""
+        self.actions.append(dismiss(worker, kind, message))
+        self._unseat(worker, now)
+
     def connect(self, hello: Hello, now: float) -> list[Action]:
         """A worker that is still seated, on a stream that it has given up, is seated anew."""
         self._unseat(hello.id, now)
@@ -102,7 +115,7 @@ class Coordinator:
             hello = replace(hello, settings=settings)
         self.workers[hello.id] = hello
         self._seat(hello, now, now)
-        return self._drain()
+        return self.take_actions()
 
     def receive(self, worker: int, message: WorkerMessage, now: float) -> list[Action]:
         if isinstance(message, Relayed):
@@ -120,7 +133,7 @@ class Coordinator:
                 run.note_probe(worker, message, now)
         elif lobby := self._lobby_of(worker):
             if isinstance(message, Progress):
-                self._actions.append(Send((worker,), Welcome(present=len(lobby.waiting))))
+                self.actions.append(Send((worker,), Welcome(present=len(lobby.waiting))))
             elif isinstance(message, Probed):
                 lobby.note_answer(worker, message)
             elif isinstance(message, Measured) and lobby.measuring:
@@ -129,11 +142,11 @@ class Coordinator:
                 self._start_if_ready(_job_of(self.workers[worker]), now)
         if isinstance(message, Leave):
             self._unseat(worker, now)
-        return self._drain()
+        return self.take_actions()
 
     def disconnect(self, worker: int, now: float) -> list[Action]:
         self._unseat(worker, now)
-        return self._drain()
+        return self.take_actions()
 
     def tick(self, now: float) -> list[Action]:
         self.now = now
@@ -148,7 +161,7 @@ class Coordinator:
                 lobby.measuring.tick(now)
                 self._start_if_ready(job, now)
             self._start_subgroup_without_the_lost(job, lobby, now)
-        return self._drain()
+        return self.take_actions()
 
     def _relay(self, worker: int, message: Relayed) -> None:
         """Passes a message on within its job. Its link's handshake then checks the run's secret."""
@@ -156,11 +169,11 @@ class Coordinator:
         if sender and peer and _job_of(sender) == _job_of(peer):
             if isinstance(message, DialBack):
                 message = replace(message, address=sender.address)
-            self._actions.append(Send((peer.id,), replace(message, peer=worker)))
+            self.actions.append(Send((peer.id,), replace(message, peer=worker)))
         elif isinstance(message, DialBack):
             link = message.run_id, message.epoch, message.channel, message.peer
             answer = DialBackFailed(*link, "it is not connected to the coordinator")
-            self._actions.append(Send((worker,), answer))
+            self.actions.append(Send((worker,), answer))
 
     # Seating.
 
@@ -168,14 +181,14 @@ class Coordinator:
         try:
             admission.check_hello(hello)
             if record := self.former.wake(hello):
-                self.runs[hello.run_id] = Run(record, self._policy.timing, self._actions, now)
+                self.runs[hello.run_id] = Run(record, self._policy.timing, self.actions, now)
             run = self.runs.get(hello.run_id) if hello.run_id else self._run_that_started(hello)
             if hello.run_id or run:
                 self._seat_again(hello, run, now)
             elif not self._seat_newcomer(hello, arrived_at, now):
                 self._held[hello.id] = arrived_at
         except Refusal as refusal:
-            self._actions.append(dismiss(hello.id, FailureKind.REFUSED, str(refusal)))
+            self.actions.append(dismiss(hello.id, FailureKind.REFUSED, str(refusal)))
 
     def _run_that_started(self, hello: Hello) -> Run | None:
         """Finds the run of a founder that lost its stream before the first plan reached it."""
@@ -187,9 +200,9 @@ class Coordinator:
             if hello.epoch == 0:
                 raise Refusal("the run ended before this worker could join it")
             if eviction := self.former.eviction_of(hello):
-                self._actions.append(eviction)
+                self.actions.append(eviction)
             else:
-                self._adopt(hello, stale=run)
+                self._adopt(hello, run, now)
         elif hello.id in run.presence:
             self._run_of[hello.id] = run
             run.reconnect(hello, now)
@@ -197,7 +210,7 @@ class Coordinator:
         elif hello.epoch == 0 and not run.has_had(hello.id):
             self._seat_joiner(hello, run, now)
         else:
-            self._actions.append(evict(hello.id, (*run.record.evicted, *run.leavers.values())))
+            self.actions.append(evict(hello.id, (*run.record.evicted, *run.leavers.values())))
 
     def _seat_newcomer(self, hello: Hello, arrived_at: float, now: float) -> bool:
         """Returns False if it cannot be seated yet."""
@@ -231,7 +244,7 @@ class Coordinator:
             if lobby.parent or not lobby.waiting:
                 raise
             if lobby.roll_called_at < arrived_at and not lobby.is_full:
-                self._actions.extend(lobby.call_roll(now))
+                self.actions.extend(lobby.call_roll(now))
             if not lobby.unanswered:
                 raise
             for worker in lobby.absentees(now):
@@ -239,16 +252,16 @@ class Coordinator:
                 self._benched.add(worker)
             return False
         self.lobbies[job] = lobby
-        self._actions.append(Send((hello.id,), Welcome(present=len(lobby.waiting))))
+        self.actions.append(Send((hello.id,), Welcome(present=len(lobby.waiting))))
         if lobby.is_full and not lobby.parent and len(lobby.waiting) > 1:
-            self._actions.extend(lobby.call_roll(now))
+            self.actions.extend(lobby.call_roll(now))
         self._start_if_ready(job, now)
         return True
 
     def _seat_joiner(self, hello: Hello, run: Run, now: float) -> None:
         if not run.record.owns_name:
             raise Refusal("the run ended before this worker could join it")
-        if run.record.is_subgroup or not run.record.settings.elastic:
+        if hello.parent or run.record.is_subgroup or not run.record.settings.elastic:
             raise Refusal(
                 f"the job is already running with its {len(run.plan.members)} workers. "
                 "Use another job name, or start the job with min_workers so that it admits more"
@@ -261,7 +274,7 @@ class Coordinator:
         if len(run.joiners) >= MAX_WORKERS:
             raise Refusal(f"the job is at its limit of {MAX_WORKERS} waiting workers")
         self._run_of[hello.id] = run
-        self._actions.append(Send((hello.id,), Welcome(joins_run=run.plan.run_id)))
+        self.actions.append(Send((hello.id,), Welcome(joins_run=run.plan.run_id)))
         run.add_joiner(hello, now)
 
     def _unseat(self, worker: int, now: float) -> None:
@@ -293,7 +306,7 @@ class Coordinator:
         if len(self.lobbies) + len(self.runs) - len(empty) >= MAX_JOBS:
             raise Refusal(f"the coordinator is at its limit of {MAX_JOBS} jobs")
         if len(empty) > MAX_JOBS:
-            self._forget(max(empty, key=lambda run: run.presence.empty_for(now)))
+            self._forget(max(empty, key=lambda run: run.presence.empty_for(now)), now)
 
     def _start_if_ready(self, job: Job, now: float) -> None:
         lobby = self.lobbies[job]
@@ -308,7 +321,7 @@ class Coordinator:
     def _new_measuring(self) -> Measuring:
         """It holds the id and the secret of the run to come, which its links already need."""
         run_id, secret = self._random_bytes(16).hex(), self._random_bytes(32)
-        return Measuring(run_id, secret, (), self._policy.timing, self._actions)
+        return Measuring(run_id, secret, (), self._policy.timing, self.actions)
 
     def _start(self, job: Job, now: float) -> None:
         lobby = self.lobbies[job]
@@ -335,8 +348,10 @@ class Coordinator:
             accepting=self._accepting(lobby),
             launch=job[1],
             links=links,
+            split_from=lobby.parent.root_job if lobby.parent else "",
+            token_digests=tuple({hello.token_digest for hello in founders}),
         )
-        run = Run(record, self._policy.timing, self._actions, now, measuring)
+        run = Run(record, self._policy.timing, self.actions, now, measuring)
         self.runs[plan.run_id] = self._named[job] = run
         self._run_of.update(dict.fromkeys(lobby.waiting, run))
         run.start(now)
@@ -364,12 +379,14 @@ class Coordinator:
 
     def _close_lobby(self, job: Job, kind: FailureKind, message: str) -> None:
         waiting = self.lobbies.pop(job).waiting
-        self._actions.extend(dismiss(worker, kind, message) for worker in waiting)
+        self.actions.extend(dismiss(worker, kind, message) for worker in waiting)
 
     def _review(self, run: Run, now: float, *, name_wanted: bool = False) -> None:
         """Frees a run's name, and then forgets the run, as soon as each is right."""
+        if run.is_deserted(now):
+            run.note_end(now)
         if run.is_over(now):
-            self._forget(run, may_wake=not (run.has_ended or run.is_deserted(now)))
+            self._forget(run, now, may_wake=not (run.has_ended or run.is_deserted(now)))
         elif run.record.owns_name and run.yields_name(now, wanted=name_wanted):
             self._release_name(run)
 
@@ -387,24 +404,25 @@ class Coordinator:
             if lobby := self.lobbies.pop(job, None):
                 self._held.update(dict.fromkeys(lobby.waiting, now))
 
-    def _forget(self, run: Run, *, may_wake: bool = False) -> None:
+    def _forget(self, run: Run, now: float, *, may_wake: bool = False) -> None:
         self._release_name(run)
         if self.runs.pop(run.plan.run_id, None):
+            run.note_end(now)
             self.former.add(run, may_wake=may_wake)
 
     # Runs that the store does not hold.
 
-    def _adopt(self, hello: Hello, stale: Run | None) -> None:
+    def _adopt(self, hello: Hello, stale: Run | None, now: float) -> None:
         if stale:  # The store is an old copy, whose next verdict would reuse an epoch.
-            self._forget(stale)
+            self._forget(stale, now)
             for worker in [w for w, run in self._run_of.items() if run is stale]:
                 self.orphans[worker] = self.workers[worker]
                 del self._run_of[worker]
         if all(orphan.run_id != hello.run_id for orphan in self.orphans.values()):
             text = f"job {printable(hello.job)}: carries on until its first fault, as {_FORGOTTEN}"
-            self._actions.append(Log(text))
+            self.actions.append(Log(text))
         self.orphans[hello.id] = hello
-        self._actions.append(Send((hello.id,), Welcome()))
+        self.actions.append(Send((hello.id,), Welcome()))
         if (job := _job_of(hello)) in self.lobbies:
             self._close_lobby(job, FailureKind.REFUSED, f"the job is running, but {_FORGOTTEN}")
 
@@ -415,11 +433,11 @@ class Coordinator:
         )
         for worker in [w for w, hello in self.orphans.items() if hello.run_id == run_id]:
             del self.orphans[worker]
-            self._actions.append(dismiss(worker, FailureKind.COORDINATOR_LOST, message))
+            self.actions.append(dismiss(worker, FailureKind.COORDINATOR_LOST, message))
 
-    def _drain(self) -> list[Action]:
-        actions = self._actions.copy()
-        self._actions.clear()
+    def take_actions(self) -> list[Action]:
+        actions = self.actions.copy()
+        self.actions.clear()
         return actions
 
 

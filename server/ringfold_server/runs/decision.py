@@ -12,7 +12,7 @@ from ringfold_protos.protocol.messages import Cause, Failure, FailureKind, Repor
 from ringfold_protos.protocol.plan import Member
 from ringfold_protos.text import listed, printable
 from ringfold_server.runs import eviction, joiners, judgement
-from ringfold_server.runs.actions import Departure, RunRecord
+from ringfold_server.runs.actions import Departure, RunRecord, stop_failure
 from ringfold_server.runs.eviction import Fault, Loss
 from ringfold_server.runs.freeze import Freeze, Link
 from ringfold_server.runs.presence import Presence
@@ -21,6 +21,7 @@ from ringfold_server.runs.retries import Retries
 PROBE_EVERY_SECONDS = 0.5
 # What the members' own threads and the network may add to the time of a probe or of a dial.
 _SLACK_SECONDS = 0.5
+_STOP_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
@@ -82,6 +83,8 @@ Decision = Wait | ProbeMembers | ProbeLinks | FreezeEpoch | RefuseJoiners | Conc
 
 
 def decide(run: RunState, freeze: Freeze | None, presence: Presence, now: float) -> Decision:
+    if run.record.stopped_by:
+        return _stop(run, freeze, presence, now)
     if not presence.connected:
         return Wait("no member can be heard")
     if freeze is None:
@@ -101,6 +104,22 @@ def due_for_probe(suspects: Sequence[int], presence: Presence, now: float) -> tu
         return has_closed_since or now - asked_at >= PROBE_EVERY_SECONDS
 
     return tuple(filter(is_due, suspects))
+
+
+def _stop(run: RunState, freeze: Freeze | None, presence: Presence, now: float) -> Decision:
+    """Even a stop gives each call one outcome, on all the members that report in time."""
+    record = run.record
+    if freeze is None:
+        return FreezeEpoch(f"{record.stopped_by} is stopping the run")
+    members = [member for member in record.plan.members if member.id in presence]
+    reports = {m: freeze.reports[m.id] for m in members if m.id in freeze.reports}
+    if len(reports) < len(members) and now - freeze.since < _STOP_SECONDS:
+        return Wait(f"{record.stopped_by} is stopping the run")
+    unheard = Loss(Fault.STOPPED, f"did not answer when {record.stopped_by} stopped the run")
+    losses = {member.id: unheard for member in members if member not in reports}
+    losses |= {worker: Loss(Fault.LEFT, leaver.reason) for worker, leaver in run.leavers.items()}
+    committed = judgement.judge_calls(reports)[0] if reports else record.verdict.committed
+    return Conclude("", committed, [], losses, stop_failure(record.stopped_by))
 
 
 def _before_freeze(presence: Presence, now: float) -> tuple[Decision, list[int]]:
@@ -181,7 +200,8 @@ class _Recovery:
             return Loss(Fault.LEFT, leaver.reason)
         link_broke = worker in freeze.unreachable
         if absence := eviction.absence_of(worker, presence, link_broke=link_broke, now=now):
-            return absence
+            drains = (each.reason for each in self._run.record.drained if each.id == worker)
+            return replace(absence, reason=" and ".join([*drains, absence.reason]))
         if (report := self._reports.get(worker)) is None:
             return eviction.missing_report_of(worker, presence, freeze, waited, timeout, now)
         if not self._is_behind(report):

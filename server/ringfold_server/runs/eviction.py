@@ -37,6 +37,8 @@ class Fault(enum.Enum):
     """A joiner that the run cannot take."""
     SIBLING = enum.auto()
     """Another worker of its replica is lost."""
+    STOPPED = enum.auto()
+    """It had not reported when an operator's stop could wait no longer."""
 
 
 @dataclass(frozen=True)

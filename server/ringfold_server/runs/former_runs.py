@@ -15,7 +15,7 @@ class FormerRuns:
     def __init__(self, records: Iterable[RunRecord], actions: list[Action]) -> None:
         self.ended: collections.deque[EndedRun] = collections.deque(maxlen=MAX_JOBS)
         """The latest, subgroups aside. They are kept in memory only."""
-        self._kept = {record.plan.run_id: record for record in records}
+        self.kept = {record.plan.run_id: record for record in records}
         """These stay in the store, since a frozen worker can wake at any time."""
         self._actions = actions
 
@@ -28,25 +28,25 @@ class FormerRuns:
             self._actions.append(Forget(plan.run_id))
             return
         record = replace(run.record, is_over=True) if may_wake else _evictions_of(run)
-        self._kept[plan.run_id] = record
+        self.kept[plan.run_id] = record
         self._actions.append(Save(record))
-        if len(self._kept) > MAX_JOBS:
-            oldest = next(iter(self._kept))
-            del self._kept[oldest]
+        if len(self.kept) > MAX_JOBS:
+            oldest = next(iter(self.kept))
+            del self.kept[oldest]
             self._actions.append(Forget(oldest))
 
     def wake(self, hello: Hello) -> RunRecord | None:
         """Gives back the record of a silent run, one of whose members has called after all."""
-        record = self._kept.get(hello.run_id)
+        record = self.kept.get(hello.run_id)
         if record is None or not record.verdict.secret or hello.id not in record.plan.ranks:
             return None
-        del self._kept[hello.run_id]
+        del self.kept[hello.run_id]
         others = (run for run in self.ended if run.run_id != hello.run_id)
         self.ended = collections.deque(others, maxlen=MAX_JOBS)
         return replace(record, is_over=False)
 
     def eviction_of(self, hello: Hello) -> Send | None:
-        record = self._kept.get(hello.run_id)
+        record = self.kept.get(hello.run_id)
         if record is None or hello.id in record.plan.ranks or hello.epoch > record.plan.epoch:
             return None
         return evict(hello.id, record.evicted)
@@ -61,6 +61,8 @@ def _evictions_of(run: Run) -> RunRecord:
         replace(run.record.verdict, secret=b""),
         run.record.timeout_seconds,
         owns_name=False,
-        evicted=run.record.evicted,
+        evicted=(*run.record.evicted, *run.removed()),
         is_over=True,
+        split_from=run.record.split_from,
+        token_digests=run.record.token_digests,
     )

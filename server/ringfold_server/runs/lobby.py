@@ -26,6 +26,7 @@ class Lobby:
     def __init__(self, first: Hello) -> None:
         self.settings = first.settings
         self.parent = first.parent
+        self.root_job = first.root_job
         self.waiting: dict[int, Hello] = {}
         self.accepting: set[int] = set()
         self.round_trip_seconds = 0.0

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 
 from ringfold_protos.protocol.messages import Answer, Awaiting, Probed, Progress, WorkerMessage
 from ringfold_protos.protocol.timing import WAITING_SECONDS, Timing
+from ringfold_server.runs.pace import Pace
 
 NEVER = -math.inf
 
@@ -58,6 +59,7 @@ class Contact:
     closed_cleanly: bool = False
     """Whether the other end closed the stream, as against leaving a ping unanswered."""
     progress: Progress = field(default_factory=Progress)
+    pace: Pace = field(default_factory=Pace)
     awaits: tuple[int, ...] = ()
     probes: Probes = field(default_factory=Probes)
 
@@ -96,6 +98,7 @@ class Presence:
         contact.heard_at, contact.probes = now, Probes()
         if isinstance(message, Progress):
             contact.progress = message
+            contact.pace.note(message, now)
         elif isinstance(message, Awaiting):
             contact.awaits = message.peers
 
@@ -121,6 +124,10 @@ class Presence:
         self.connected.pop(worker, None)
         self.absent.pop(worker, None)
         self.accepting.discard(worker)
+
+    def forget_paces(self) -> None:
+        for contact in self.connected.values():
+            contact.pace = Pace()
 
     # Questions.
 

@@ -8,10 +8,14 @@ import logging
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
+from ringfold_protos.limits import MAX_WORKERS
+from ringfold_protos.protocol import history
 from ringfold_protos.protocol.messages import (
     Answer,
     Cause,
     CoordinatorMessage,
+    Dismissal,
+    Drain,
     FailureKind,
     Hello,
     Hint,
@@ -34,11 +38,13 @@ from ringfold_protos.protocol.status import Change, EndedRun
 from ringfold_protos.protocol.timing import Timing
 from ringfold_protos.text import listed, printable
 from ringfold_server.planning.planner import Observations, next_plan, ring_hosts
-from ringfold_server.runs import decision, eviction, joiners
+from ringfold_server.runs import decision, eviction, outcomes
 from ringfold_server.runs.actions import (
     Action,
     Departure,
     Log,
+    NoteChange,
+    NoteOutcome,
     Publish,
     RunRecord,
     Save,
@@ -50,6 +56,7 @@ from ringfold_server.runs.freeze import Freeze, Link
 from ringfold_server.runs.measuring import Measuring
 from ringfold_server.runs.presence import NEVER, Presence
 from ringfold_server.runs.retries import Retries
+from ringfold_server.runs.waiting_room import WaitingRoom
 
 STALL_WARNING_SECONDS = 30.0
 _PROBERS = 3
@@ -73,7 +80,6 @@ class Run:
         gone = {departure.id for departure in (*record.leavers, *record.evicted)}
         members = (member.id for member in record.plan.members if member.id not in gone)
         self.presence = Presence(members, record.accepting, timing, now)
-        self.joiners: dict[int, Hello] = {}
         self.measuring = measuring or Measuring(
             record.plan.run_id, record.verdict.secret, record.links, timing, actions
         )
@@ -82,9 +88,8 @@ class Run:
         """That of the latest decision."""
         self._timing = timing
         self._actions = actions
-        self._applications: dict[int, Join] = {}
-        self._unmeasured: dict[int, Join] = {}
-        """Applications that count only once their hosts' links are measured."""
+        self._waiting_room = WaitingRoom(self.measuring)
+        self._is_end_noted = False
         self._retries = Retries()
         self._round_trip_seconds = record.plan.round_trip_seconds
         self._warned_call: int | None = None
@@ -96,7 +101,11 @@ class Run:
 
     @property
     def has_ended(self) -> bool:
-        return self.record.verdict.closes == self.plan.epoch
+        return self.record.has_ended
+
+    @property
+    def joiners(self) -> dict[int, Hello]:
+        return self._waiting_room.joiners
 
     def is_over(self, now: float) -> bool:
         """Whether every member that was waiting for its verdict has given up."""
@@ -104,29 +113,18 @@ class Run:
 
     def is_deserted(self, now: float) -> bool:
         """Whether its members all seem to have exited. Its record stays, in case they have not."""
-
-        def has_exited(worker: int) -> bool:
-            loss = self._absence_of(worker, now)
-            return self.presence[worker].closed_cleanly or bool(loss and loss.is_gone)
-
         is_empty = self.presence.empty_for(now) >= eviction.CALLBACK_SECONDS
-        return is_empty and all(map(has_exited, self.presence.absent))
+        return is_empty and all(self._has_exited(worker, now) for worker in self.presence.absent)
 
     def as_ended(self) -> EndedRun:
-        lost = (self.plan.ranks.get(departure.id) for departure in self.record.evicted)
-        last_call = max((leaver.last_call for leaver in self.leavers.values()), default=-1)
-        finishers = (x for x in self.leavers.values() if x.is_orderly and x.last_call == last_call)
-        return EndedRun(
-            self.plan.job,
-            self.plan.run_id,
-            tuple(rank for rank in lost if rank is not None),
-            () if self.has_ended else tuple(leaver.name for leaver in finishers),
-            tuple(each.name for each in self.record.evicted if not each.has_said_goodbye),
-            self.record.settings.min_workers,
-        )
+        return outcomes.ended_run(self.record, self.leavers.values())
+
+    def removed(self) -> list[Departure]:
+        """Those that were sent away, and that no verdict has gone without yet."""
+        return [leaver for leaver in self.leavers.values() if not leaver.has_said_goodbye]
 
     def has_had(self, worker: int) -> bool:
-        return worker in self.plan.ranks or any(each.id == worker for each in self.record.evicted)
+        return self.record.has_had(worker)
 
     def has_lost(self, worker: int, now: float) -> bool:
         return worker not in self.presence or self._absence_of(worker, now) is not None
@@ -157,16 +155,30 @@ class Run:
     def start(self, now: float) -> None:
         for member in self.plan.members:
             self.presence.connect(member.id, now)
+        reason = f"started with {listed(self.plan.names)}"
+        self._note(NoteChange(self.plan, len(self.plan.members), reason))
         self._announce(now)
-        self._log(f"started with {listed(self.plan.names)}")
+        self._log(reason)
+
+    def note_end(self, now: float) -> None:
+        """Tells the history, once."""
+        if not self._is_end_noted:
+            self._is_end_noted = True
+            has_exited = {w: self._has_exited(w, now) for w in self.presence.absent}
+            outcome = outcomes.outcome_of(self.record, self.leavers.values(), has_exited)
+            self._note(NoteOutcome(self.plan, *outcome))
 
     def add_joiner(self, hello: Hello, now: float) -> None:
-        self._survey_links_of(hello, self.joiners.values(), now)
+        self._survey_links_of(hello, now)
         self.joiners[hello.id] = hello
 
     def reconnect(self, hello: Hello, now: float) -> None:
         """Repeats whatever a member may have missed."""
+        if not (self.presence.connected or self.has_ended):
+            self._is_end_noted = False
+            self._note(NoteOutcome(self.plan, history.RUNNING))
         self.presence.connect(hello.id, now)
+        self._remember_tokens([hello])
         self._send([hello.id], Welcome())
         if self.record.verdict.closes >= hello.epoch:
             self._send([hello.id], self._verdict())
@@ -176,8 +188,10 @@ class Run:
             self._send([hello.id], Notice(self.plan.epoch, describe=self.freeze.describing))
         elif self.leavers:
             self._send([hello.id], Notice(self.plan.epoch, after_call=self._last_whole_call()))
-        if self._applicants():
+        if self._waiting_room.applicants():
             self._send([hello.id], Hint(self.plan.epoch))
+        if self.is_draining(hello.id):
+            self._send([hello.id], Drain())
 
     def receive(self, worker: int, message: WorkerMessage, now: float) -> None:
         if worker in self.presence.connected:
@@ -191,7 +205,7 @@ class Run:
             self._review_applications(now)
         elif worker in self.joiners:
             if isinstance(message, Join):
-                self._unmeasured[worker] = message
+                self._waiting_room.apply(worker, message)
                 self._review_applications(now)
         elif isinstance(message, Leave):
             self._leave(worker, message, now)
@@ -214,16 +228,11 @@ class Run:
             self._decide_if_ready(now)
 
     def disconnect(self, worker: int, now: float) -> None:
-        if joiner := self.joiners.pop(worker, None):
-            was_measuring = self.measuring.is_measuring(joiner.host)
-            self.measuring.drop(joiner, now)
-            heirs = [each for each in self.joiners.values() if each.host == joiner.host]
-            if heirs and was_measuring and not self.measuring.is_measuring(joiner.host):
-                others = (each for each in self.joiners.values() if each.host != joiner.host)
-                self._survey_links_of(heirs[0], others, now)
+        if worker in self.joiners:
+            if heir := self._waiting_room.lose(worker, now):
+                self._survey_links_of(heir, now)
         elif worker in self.plan.ranks:
             self.measuring.drop(self._member(worker), now)
-        self._drop_joiner(worker)
         self.presence.disconnect(worker, now)
         absent = self.presence.absent
         if worker in absent and len(absent) <= _MOST_ABSENT_FOR_A_PROMPT_DECISION:
@@ -247,29 +256,29 @@ class Run:
             due = decision.due_for_probe(list(self.presence.absent), self.presence, now)
             self._probe_members([newcomer], due, now)
 
-    def _survey_links_of(self, joiner: Hello, other_joiners: Iterable[Hello], now: float) -> None:
+    def _survey_links_of(self, joiner: Hello, now: float) -> None:
         """One from a new host first finds out how the network lies, for the plan that admits it."""
         heard = [member for member in self.plan.members if member.id in self.presence.connected]
         if self.record.settings.measure:
             positions = {host: position for position, host in enumerate(ring_hosts(self.plan))}
             heard.sort(key=lambda member: positions[member.host])
-            self.measuring.measure_joiner(joiner, [*heard, *other_joiners], now)
+            self._waiting_room.measure(joiner, heard, now)
         elif heard and all(member.host != joiner.host for member in heard):
             target = max(heard, key=lambda member: member.id in self.presence.accepting)
             # Dated so, a failure of this probe is no evidence against the member.
             self._probe([joiner.id], [target.id], NEVER)
 
     def _review_applications(self, now: float) -> None:
-        due = [w for w in self._unmeasured if not self.measuring.is_measuring(self.joiners[w].host)]
-        self._applications |= {worker: self._unmeasured.pop(worker) for worker in due}
-        if due:
-            if self._applicants():
+        if self._waiting_room.count_measured_applications():
+            if self._waiting_room.applicants():
                 self._send(self.presence.connected, Hint(self.plan.epoch))
             self._decide_if_ready(now)
 
     def _leave(self, worker: int, leave: Leave, now: float) -> None:
         is_news = not self.leavers or leave.last_call < self._last_whole_call()
         reason = f"left after {printable(leave.reason[:500])}" if leave.reason else "left"
+        if leave.reason:
+            reason = next((d.reason for d in self.record.drained if d.id == worker), reason)
         self._depart(worker, reason, leave.last_call, is_orderly=not leave.reason)
         if is_news and not self.has_ended:
             self._send(self.presence.connected, Notice(self.plan.epoch, leave.last_call))
@@ -279,6 +288,31 @@ class Run:
         if not self.has_ended:
             self._freeze(now, describe=report.cause is Cause.MISMATCH).add(worker, report, now)
             self._decide_if_ready(now)
+
+    # An operator's commands. Each is stored before the operator hears that it is done.
+
+    def is_draining(self, worker: int) -> bool:
+        return any(each.id == worker for each in self.record.drained)
+
+    def drain(self, worker: int, operator: str) -> None:
+        others = (d for d in self.record.drained if d.id != worker and d.id in self.presence)
+        notice = Departure(worker, self._member(worker).name, f"was drained by {operator}")
+        self.record = replace(self.record, drained=(*others, notice))
+        self._save()
+        self._send([worker], Drain())
+        self._log(f"{operator} gave notice to {self.name_of(worker)}")
+
+    def evict(self, worker: int, operator: str, now: float) -> None:
+        self._depart(worker, f"was removed by {operator}", -1, is_orderly=False)
+        self.record = replace(self.record, evictions=self.record.evictions + 1)
+        self._save()
+        self._actions.append(evict(worker, self.leavers.values()))
+        self._freeze(now)
+
+    def stop(self, operator: str, now: float) -> None:
+        self.record = replace(self.record, stopped_by=operator)
+        self._save()
+        self._decide(now)
 
     # Decisions.
 
@@ -291,7 +325,9 @@ class Run:
 
     def _decide(self, now: float) -> None:
         while not self.has_ended:
-            state = decision.RunState(self.record, self.leavers, self._applicants(), self._retries)
+            state = decision.RunState(
+                self.record, self.leavers, self._waiting_room.applicants(), self._retries
+            )
             step = decision.decide(state, self.freeze, self.presence, now)
             self.reason = step.reason
             match step:
@@ -351,18 +387,27 @@ class Run:
             evictions=self.record.evictions + len(losses.keys() - self.leavers.keys()),
         )
         self.freeze, self.leavers, self._retries = None, {}, step.retries
+        self._remember_tokens(self.joiners[m.id] for m in members if m.id not in old.ranks)
+        if reason:
+            self._note(NoteChange(self.plan, len(members), reason))
+            self.presence.forget_paces()  # The wait for this verdict was no straggler's fault.
         for worker in losses:
             self.presence.forget(worker)
         for member in members:
             if member.id not in old.ranks:
-                self._drop_joiner(member.id)
+                self._waiting_room.remove(member.id)
                 self.presence.connect(member.id, now)
                 self.presence[member.id].progress = Progress(entered=step.committed)
+        if self.has_ended:
+            self.note_end(now)
 
         self._announce(now)
         for departure in evicted:
-            if losses[departure.id].fault is eviction.Fault.MISFIT:
+            fault = losses[departure.id].fault
+            if fault is eviction.Fault.MISFIT:
                 self._refuse(departure.id, f"this worker {departure.reason}")
+            elif fault is eviction.Fault.STOPPED and step.failure:
+                self._send([departure.id], Dismissal(step.failure))
             else:
                 self._actions.append(evict(departure.id, [departure]))
         if self.has_ended:
@@ -377,7 +422,7 @@ class Run:
         if self.has_ended:
             return
         self._actions.append(Publish(self.plan))
-        if self._applicants():
+        if self._waiting_room.applicants():
             self._send(self.presence.connected, Hint(self.plan.epoch))
         # Once a member's port has answered, its refusal will show at once that the member died.
         members = self.plan.members
@@ -413,6 +458,10 @@ class Run:
     def _absence_of(self, worker: int, now: float) -> eviction.Loss | None:
         return eviction.absence_of(worker, self.presence, link_broke=False, now=now)
 
+    def _has_exited(self, worker: int, now: float) -> bool:
+        loss = self._absence_of(worker, now)
+        return self.presence[worker].closed_cleanly or bool(loss and loss.is_gone)
+
     # Stalls.
 
     def late_members(self, call: int) -> list[Member]:
@@ -438,10 +487,6 @@ class Run:
 
     # Helpers.
 
-    def _applicants(self) -> list[joiners.Applicant]:
-        everyone = [(self.joiners[worker], join) for worker, join in self._applications.items()]
-        return joiners.in_whole_replicas(everyone)
-
     def _depart(self, worker: int, reason: str, last_call: int, *, is_orderly: bool) -> None:
         name = self._member(worker).name
         self.leavers[worker] = Departure(worker, name, reason, last_call, is_orderly)
@@ -451,13 +496,8 @@ class Run:
     def _refuse(self, joiner: int, reason: str) -> None:
         if joiner in self.presence:
             self._depart(joiner, "was turned away", self.record.verdict.committed, is_orderly=False)
-        self._drop_joiner(joiner)
+        self._waiting_room.remove(joiner)
         self._actions.append(dismiss(joiner, FailureKind.REFUSED, reason))
-
-    def _drop_joiner(self, worker: int) -> None:
-        self.joiners.pop(worker, None)
-        self._applications.pop(worker, None)
-        self._unmeasured.pop(worker, None)
 
     def _verdict(self) -> Verdict:
         return replace(
@@ -472,6 +512,17 @@ class Run:
 
     def _member(self, worker: int) -> Member:
         return self.plan.members[self.plan.ranks[worker]]
+
+    def _remember_tokens(self, hellos: Iterable[Hello]) -> None:
+        known = self.record.token_digests
+        if new := {hello.token_digest for hello in hellos}.difference(known):
+            self.record = replace(self.record, token_digests=(*known, *new)[-MAX_WORKERS:])
+            self._unsaved = True
+
+    def _note(self, entry: NoteChange | NoteOutcome) -> None:
+        """A subgroup's changes repeat its job's, so it has no history of its own."""
+        if not self.record.is_subgroup:
+            self._actions.append(entry)
 
     def _save(self) -> None:
         leavers, accepting = tuple(self.leavers.values()), tuple(self.presence.accepting)

@@ -1,51 +1,55 @@
 """Reads the state machines into a status."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import replace
 
 from ringfold_protos.protocol.links import ring_pairs
 from ringfold_protos.protocol.messages import Hello, Progress
 from ringfold_protos.protocol.plan import Member
-from ringfold_protos.protocol.status import JobStatus, Status, WorkerStatus
+from ringfold_protos.protocol.status import JobStatus, Status, Straggler, WorkerStatus
 from ringfold_protos.protocol.timing import WAITING_SECONDS
 from ringfold_protos.text import listed, printable
 from ringfold_server.planning.candidates import MOST_HOSTS_MEASURED_FULLY
 from ringfold_server.planning.planner import ring_hosts
 from ringfold_server.runs.coordinator import Coordinator
 from ringfold_server.runs.lobby import Lobby
+from ringfold_server.runs.pace import find_straggler
 from ringfold_server.runs.run import Run
 
 
-def survey(coordinator: Coordinator, job: str = "") -> Status:
-    """Every job, or only `job` and its subgroups."""
+def survey(coordinator: Coordinator, job: str, may_see: Callable[[str], bool]) -> Status:
+    """Every job, or only `job` and its subgroups. `may_see` is asked about root jobs."""
 
-    def wanted(name: str) -> bool:
-        return not job or name == job or name.startswith(f"{job}/")
+    def wanted(name: str, root_job: str) -> bool:
+        return (not job or name == job or name.startswith(f"{job}/")) and may_see(root_job)
 
     orphans: dict[str, list[Hello]] = defaultdict(list)
     for hello in coordinator.orphans.values():
-        orphans[hello.job].append(hello)
-    runs = [run for run in coordinator.runs.values() if wanted(run.plan.job)]
+        if wanted(hello.job, hello.root_job):
+            orphans[hello.job].append(hello)
+    runs = [run for run in coordinator.runs.values() if wanted(run.plan.job, run.record.root_job)]
     deserted = {run for run in runs if run.is_deserted(coordinator.now)}
     lobbies = coordinator.lobbies.items()
     jobs = [
-        *(_of_run(run) for run in runs if run not in deserted),
-        *(_of_lobby(name, lobby) for (name, _), lobby in lobbies if wanted(name)),
-        *(_of_orphans(hellos) for name, hellos in orphans.items() if wanted(name)),
+        *(_of_run(run, coordinator.now) for run in runs if run not in deserted),
+        *(_of_lobby(name, lobby) for (name, _), lobby in lobbies if wanted(name, lobby.root_job)),
+        *map(_of_orphans, orphans.values()),
     ]
     ending = (r for r in runs if (r.has_ended or r in deserted) and not r.record.is_subgroup)
     ended = [*coordinator.former.ended, *(run.as_ended() for run in ending)]
     return Status(
         tuple(sorted(jobs, key=lambda status: status.job)),
-        ended=tuple(run for run in ended if wanted(run.job)),
+        ended=tuple(run for run in ended if wanted(run.job, run.job)),
     )
 
 
-def _of_run(run: Run) -> JobStatus:
+def _of_run(run: Run, now: float) -> JobStatus:
     heard = {worker: contact.progress for worker, contact in run.presence.connected.items()}
     call = min(run.presence.stalled_calls(), key=lambda progress: progress.entered, default=None)
     late = run.late_members(call.entered) if call else []
     late_ids = {member.id for member in late}
+    draining = {departure.id for departure in run.record.drained}
 
     def state_of(member: Member) -> str:
         if member.id not in run.presence:
@@ -55,6 +59,8 @@ def _of_run(run: Run) -> JobStatus:
             return "silent"
         if member.id in late_ids:
             return "late"
+        if member.id in draining:
+            return "draining"
         if progress is None:
             return "running"  # It holds the GIL, and so cannot call back.
         return "waiting" if progress.stalled_seconds >= WAITING_SECONDS else "running"
@@ -79,8 +85,18 @@ def _of_run(run: Run) -> JobStatus:
         record.changes,
         record.evictions,
         record.settings.min_workers,
+        straggler=_straggler_of(run, now),
     )
     return _with_links(status, run) if record.links and not record.is_subgroup else status
+
+
+def _straggler_of(run: Run, now: float) -> Straggler | None:
+    paces = {worker: contact.pace for worker, contact in run.presence.connected.items()}
+    if run.has_ended or run.presence.absent or (lag := find_straggler(paces, now)) is None:
+        return None
+    member, pace = run.plan.members[run.plan.ranks[lag.worker]], paces[lag.worker]
+    per = "step" if pace.counts_steps else "call"
+    return Straggler(member.name, member.address, lag.share * pace.step_seconds, per, lag.share)
 
 
 def _with_links(status: JobStatus, run: Run) -> JobStatus:

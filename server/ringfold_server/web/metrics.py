@@ -1,15 +1,17 @@
-"""A status as Prometheus metrics. docs/deployment.md lists them."""
+"""A status as Prometheus metrics. docs/operations.md lists them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from prometheus_client import Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
+from ringfold_protos.protocol.history import History
 from ringfold_protos.protocol.status import JobStatus, Status
 from ringfold_protos.text import printable
 
 CONTENT_TYPE = "text/plain; version=0.0.4"
+MOST_ENDED_RUNS = 64
 
 # Prometheus keeps the label "job" for itself. Names may repeat, but ids and addresses do not.
 _OF_RUN = ["job_name", "run"]
@@ -17,23 +19,32 @@ _OF_WORKER = [*_OF_RUN, "worker", "address"]
 
 _WORKER_COUNTERS = {
     "calls": ("ringfold_calls", "Calls that the worker has finished."),
+    "steps": ("ringfold_steps", "Steps that it has finished in an Elastic."),
     "bytes_sent": ("ringfold_sent_bytes", "Bytes that it has sent to its peers."),
     "waited_seconds": ("ringfold_waiting_seconds", "Time that it has slept in calls, for peers."),
 }
 
 
-def exposition(status: Status) -> bytes:
-    return generate_latest(_Snapshot(status.jobs))
+def exposition(status: Status, history: History, broken: Mapping[str, bool]) -> bytes:
+    """`broken` says of each file that the coordinator follows whether it cannot be used."""
+    return generate_latest(_Snapshot(status.jobs, history, broken))
 
 
 class _Snapshot(Collector):
-    def __init__(self, jobs: tuple[JobStatus, ...]) -> None:
+    def __init__(
+        self, jobs: tuple[JobStatus, ...], history: History, broken: Mapping[str, bool]
+    ) -> None:
+        self._history = history
+        self._broken = broken
         self._runs = {(printable(job.job), job.run_id): job for job in jobs}
 
     def collect(self) -> Iterator[Metric]:
         yield GaugeMetricFamily("ringfold_jobs", "Jobs and subgroups.", len(self._runs))
         yield from self._of_runs()
         yield from self._of_workers()
+        yield from self._of_stragglers()
+        yield self._of_ended_runs()
+        yield self._of_files()
 
     def _of_runs(self) -> list[Metric]:
         states = GaugeMetricFamily(
@@ -43,11 +54,16 @@ class _Snapshot(Collector):
         evictions = CounterMetricFamily(
             "ringfold_evictions", "Workers that the run has evicted.", labels=_OF_RUN
         )
+        stalls = GaugeMetricFamily(
+            "ringfold_stalled_seconds", "How long a call has moved no byte.", labels=_OF_RUN
+        )
         for labels, job in self._runs.items():
+            heard = (worker.progress for worker in job.workers if worker.progress)
+            stalls.add_metric(labels, max((each.stalled_seconds for each in heard), default=0))
             states.add_metric([*labels, job.state], 1)
             epochs.add_metric(labels, job.epoch)
             evictions.add_metric(labels, job.evictions)
-        return [states, epochs, evictions]
+        return [states, epochs, evictions, stalls]
 
     def _of_workers(self) -> list[Metric]:
         workers = {
@@ -69,3 +85,39 @@ class _Snapshot(Collector):
                 for field, counter in counters.items():
                     counter.add_metric(labels, getattr(worker.progress, field))
         return [states, *counters.values()]
+
+    def _of_stragglers(self) -> list[Metric]:
+        seconds = GaugeMetricFamily(
+            "ringfold_straggler_seconds", "By how much a step it is late.", labels=_OF_WORKER
+        )
+        shares = GaugeMetricFamily(
+            "ringfold_straggler_ratio",
+            "The share of their time that this costs the others.",
+            labels=_OF_WORKER,
+        )
+        for of_run, job in self._runs.items():
+            if straggler := job.straggler:
+                labels = [*of_run, printable(straggler.name), printable(straggler.address)]
+                seconds.add_metric(labels, straggler.seconds)
+                shares.add_metric(labels, straggler.share)
+        return [seconds, shares]
+
+    def _of_ended_runs(self) -> Metric:
+        """A run that fails between two scrapes would otherwise leave no trace."""
+        ends = GaugeMetricFamily(
+            "ringfold_run_end_timestamp_seconds",
+            "When the run ended.",
+            labels=[*_OF_RUN, "outcome"],
+        )
+        for run in self._history.runs:
+            if run.ended_at is not None:
+                ends.add_metric([printable(run.job), run.run_id, run.outcome], run.ended_at)
+        return ends
+
+    def _of_files(self) -> Metric:
+        files = GaugeMetricFamily(
+            "ringfold_file_broken", "1 while an earlier version stands in for it.", labels=["file"]
+        )
+        for kind, is_broken in self._broken.items():
+            files.add_metric([kind], is_broken)
+        return files

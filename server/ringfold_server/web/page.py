@@ -2,10 +2,11 @@
 
 import base64
 import hashlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from importlib import resources
 from xml.etree.ElementTree import Element, tostring
 
+from ringfold_protos.protocol.history import History, RunHistory, local_time
 from ringfold_protos.protocol.plan import Plan
 from ringfold_protos.protocol.status import LINK_HEADINGS, JobStatus, Status, WorkerStatus
 from ringfold_protos.topology import Topology
@@ -17,6 +18,8 @@ _MOST_JOBS = 32
 _MOST_WORKERS = 64
 _MOST_LINKS = 32
 _MOST_SHAPES = 2**13
+MOST_ENDED_RUNS = 20
+MOST_CHANGES = 16
 
 _STYLE, _SCRIPT = (
     resources.files(__package__).joinpath(name).read_text() for name in ("page.css", "page.js")
@@ -33,8 +36,10 @@ CONTENT_SECURITY_POLICY = (
 )
 
 
-def render(status: Status, plans: Mapping[str, Plan]) -> str:
-    """`plans` has a run's id for its key."""
+def render(
+    status: Status, plans: Mapping[str, Plan], history: History, problems: Sequence[str]
+) -> str:
+    """`plans` has a run's id for its key. `problems` are the coordinator's own."""
     style, script = Element("style"), Element("script")
     style.text, script.text = _STYLE, _SCRIPT
     head = tag(
@@ -46,14 +51,19 @@ def render(status: Status, plans: Mapping[str, Plan]) -> str:
         style,
     )
     header = tag("header", tag("h1", "Ringfold"), tag("p", id="connection", role="status"))
-    body = tag("body", header, tag("main", *_sections(status, plans)), script)
+    alerts = (tag("p", problem, class_="problem", role="alert") for problem in problems)
+    runs = {run.run_id: run for run in history.runs}
+    main = tag("main", *alerts, *_sections(status, plans, runs), *_ended_runs(history))
+    body = tag("body", header, main, script)
     return "<!doctype html>" + tostring(
         tag("html", head, body, lang="en"), "unicode", method="html"
     )
 
 
-def _sections(status: Status, plans: Mapping[str, Plan]) -> Iterator[Element]:
-    jobs = sorted(status.jobs, key=lambda job: job.state == "running")
+def _sections(
+    status: Status, plans: Mapping[str, Plan], runs: Mapping[str, RunHistory]
+) -> Iterator[Element]:
+    jobs = sorted(status.jobs, key=lambda job: job.state == "running" and not job.straggler)
     if not jobs:
         yield _note("No jobs.")
     shapes = 0
@@ -71,15 +81,21 @@ def _sections(status: Status, plans: Mapping[str, Plan]) -> Iterator[Element]:
             "section",
             tag("h2", job.job, _badge(job.state), _note(f"epoch {job.epoch}" if job.epoch else "")),
             tag("p", job.summary, class_="summary"),
+            *_straggler(job),
             tag(
                 "div",
                 *drawing,
-                tag("div", *_workers(job), *_links(job), *_changes(job)),
+                tag("div", *_workers(job), *_links(job), *_recent_changes(runs.get(job.run_id))),
                 class_="panes",
             ),
         )
     if len(jobs) > _MOST_JOBS:
         yield _note(f"{len(jobs) - _MOST_JOBS} more jobs: see ringfold status, or add ?job=NAME.")
+
+
+def _straggler(job: JobStatus) -> Iterator[Element]:
+    if job.straggler:
+        yield tag("p", _badge("straggler"), f" {job.straggler.summary}", class_="summary")
 
 
 def _figure(job: JobStatus, plan: Plan, topology: Topology) -> Element:
@@ -126,11 +142,40 @@ def _links(job: JobStatus) -> Iterator[Element]:
         yield _note(f"{len(rows) - _MOST_LINKS} more links: see ringfold status --json.")
 
 
-def _changes(job: JobStatus) -> Iterator[Element]:
-    if job.changes:
-        items = (tag("li", _note(f"epoch {each.epoch}"), each.reason) for each in job.changes[::-1])
+def _recent_changes(run: RunHistory | None) -> Iterator[Element]:
+    if run and run.changes:
         yield tag("h3", "Membership changes")
-        yield tag("ul", *items)
+        yield _changes(run)
+
+
+def _ended_runs(history: History) -> Iterator[Element]:
+    ended = [run for run in history.runs if run.ended_at is not None]
+    rows = [
+        tag(
+            "tr",
+            tag("td", run.job, title=f"run {run.run_id}"),
+            tag("td", _badge(run.outcome)),
+            tag("td", local_time(run.ended_at), class_="time"),
+            tag("td", run.reason),
+            tag("td", _changes(run)),
+        )
+        for run in sorted(ended, key=lambda run: -(run.ended_at or 0))
+    ]
+    if rows:
+        names = ("job", "outcome", "ended", "reason", "membership changes")
+        headings = tag("thead", tag("tr", *(tag("th", each) for each in names)))
+        title = tag("h2", "History", _note("the latest runs; ringfold history lists all"))
+        yield tag("section", title, tag("table", headings, tag("tbody", *rows)), id="history")
+
+
+def _changes(run: RunHistory) -> Element:
+    items = [
+        tag("li", _note(f"{local_time(each.time)}, epoch {each.epoch}"), each.reason)
+        for each in reversed(run.changes)
+    ]
+    if run.earlier_changes:
+        items.append(tag("li", _note(f"and {run.earlier_changes} before these")))
+    return tag("ul", *items)
 
 
 def _badge(state: str) -> Element:

@@ -6,19 +6,24 @@ import contextlib
 import logging
 import socket
 import ssl
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
 
-from ringfold_server.access import Gate, bearer_token
-from ringfold_server.runs.coordinator import Coordinator
+from ringfold_server.runs import claims
 from ringfold_server.runs.survey import survey
+from ringfold_server.serving.gate import Forbidden, Gate, Unknown, bearer_token
+from ringfold_server.serving.shell import Shell
+from ringfold_server.serving.tokens import Grant, Role, digest
+from ringfold_server.serving.watched import Watched
 from ringfold_server.web import metrics, page
 
 _HEALTH = "/healthz"
+ROUTES = ("/", "/metrics", _HEALTH)
 _SHUTDOWN_SECONDS = 0.5
 _HEADERS = {
     "Cache-Control": "no-store",
@@ -29,12 +34,16 @@ _HEADERS = {
 
 @contextlib.asynccontextmanager
 async def serving(
-    coordinator: Coordinator, gate: Gate, port: socket.socket, tls: ssl.SSLContext | None
+    shell: Shell,
+    gate: Gate,
+    files: Sequence[Watched[Any]],
+    port: socket.socket,
+    tls: ssl.SSLContext | None,
 ) -> AsyncIterator[None]:
     logging.getLogger("aiohttp.server").addFilter(_is_our_fault)
     # One thread renders snapshots, so that no number of viewers can hold up a verdict.
     with ThreadPoolExecutor(1, "ringfold-web") as renderer:
-        application = _Site(coordinator, gate, renderer).application()
+        application = _Site(shell, gate, files, renderer).application()
         runner = web.AppRunner(application, access_log=None, shutdown_timeout=_SHUTDOWN_SECONDS)
         await runner.setup()
         try:
@@ -45,48 +54,78 @@ async def serving(
 
 
 class _Site:
-    def __init__(self, coordinator: Coordinator, gate: Gate, renderer: ThreadPoolExecutor) -> None:
-        self._coordinator = coordinator
+    def __init__(
+        self, shell: Shell, gate: Gate, files: Sequence[Watched[Any]], renderer: ThreadPoolExecutor
+    ) -> None:
+        self._coordinator = shell.coordinator
+        self._store = shell.store
         self._gate = gate
+        self._files = files
         self._renderer = renderer
 
     def application(self) -> web.Application:
         application = web.Application(middlewares=[self._guard])
-        application.router.add_get("/", self._page)
-        application.router.add_get("/metrics", self._metrics)
-        application.router.add_get(_HEALTH, self._health)
+        for path, handler in zip(ROUTES, (self._page, self._metrics, self._health), strict=True):
+            application.router.add_get(path, handler)
         return application
 
     @web.middleware
     async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        shown = _token_in(request.headers.get("Authorization", ""))
-        if request.path != _HEALTH and (objection := self._gate.objection(shown)):
-            if shown:  # A browser's first request never has one.
-                self._gate.log_refusal(request.remote or "a stranger", objection)
+        try:
+            if request.path != _HEALTH:
+                self._grant(request)
+            response = await handler(request)
+        except (Unknown, Forbidden) as refusal:
+            if "Authorization" in request.headers:  # A browser's first request never has a token.
+                self._gate.log_refusal(request.remote or "a stranger", refusal)
+            if isinstance(refusal, Forbidden):
+                raise web.HTTPForbidden(text=f"{refusal}\n", headers=_HEADERS) from None
             raise web.HTTPUnauthorized(
-                text=f"{objection}: send it as a bearer token, or as the password of any user\n",
+                text=f"{refusal}: send it as a bearer token, or as the password of any user\n",
                 headers={"WWW-Authenticate": 'Basic realm="Ringfold"'},
-            )
-        response = await handler(request)
+            ) from None
         response.headers.update(_HEADERS)
         return response
 
+    def _grant(self, request: web.Request, *jobs: str) -> Grant:
+        token = _token_in(request.headers.get("Authorization", ""))
+        return self._gate.check(digest(token), Role.READ, *jobs)
+
     async def _page(self, request: web.Request) -> web.Response:
-        status = survey(self._coordinator, request.query.get("job", ""))
+        job = request.query.get("job", "")
+        grant = self._grant(request, *(claims.roots_of_name(self._coordinator, job) if job else ()))
+        status = survey(self._coordinator, job, grant.covers)
         plans = {run_id: run.plan for run_id, run in self._coordinator.runs.items()}
-        html = await asyncio.wrap_future(self._renderer.submit(page.render, status, plans))
+        problems = [file.problem for file in self._files if file.problem]
+
+        def render() -> str:
+            history = self._store.read_history(
+                lambda name: job in ("", name) and grant.covers(name),
+                page.MOST_ENDED_RUNS,
+                page.MOST_CHANGES,
+            )
+            return page.render(status, plans, history, problems if grant.role is Role.ADMIN else [])
+
+        html = await asyncio.wrap_future(self._renderer.submit(render))
         return web.Response(text=html, content_type="text/html")
 
-    async def _metrics(self, _: web.Request) -> web.Response:
-        status = survey(self._coordinator)
-        body = await asyncio.wrap_future(self._renderer.submit(metrics.exposition, status))
+    async def _metrics(self, request: web.Request) -> web.Response:
+        grant = self._grant(request)
+        status = survey(self._coordinator, "", grant.covers)
+        broken = {file.kind: bool(file.problem) for file in self._files}
+
+        def render() -> bytes:
+            history = self._store.read_history(grant.covers, metrics.MOST_ENDED_RUNS, 0)
+            return metrics.exposition(status, history, broken)
+
+        body = await asyncio.wrap_future(self._renderer.submit(render))
         return web.Response(body=body, content_type=metrics.CONTENT_TYPE, charset="utf-8")
 
     async def _health(self, _: web.Request) -> web.Response:
         return web.Response(text="ok\n")
 
 
-def _token_in(authorization: str) -> str | None:
+def _token_in(authorization: str) -> str:
     """Browsers cannot be told to send a bearer token, but they do ask for a password."""
     scheme, _, credentials = authorization.partition(" ")
     if scheme.lower() != "basic":
@@ -94,7 +133,7 @@ def _token_in(authorization: str) -> str | None:
     try:
         return base64.b64decode(credentials).decode().partition(":")[2]
     except ValueError:
-        return None
+        return ""
 
 
 def _is_our_fault(record: logging.LogRecord) -> bool:

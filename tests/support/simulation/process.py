@@ -128,7 +128,7 @@ class Process:
     def _enrol(self, group, plan, call):
         shared = replace(self.world.settings, workers=len(plan.members) - 1)
         shared = replace(shared, min_workers=1 if shared.elastic else None)
-        parent = Parent(plan.run_id, tuple(member.id for member in plan.members[1:]))
+        parent = Parent(plan.run_id, tuple(member.id for member in plan.members[1:]), plan.job)
         job, rank = f"job/{plan.run_id}-{call}", plan.ranks[group.id] - 1
         self.members.append(Member(self, job, shared, group.machine.timeout, rank, parent))
         return self.members[-1]

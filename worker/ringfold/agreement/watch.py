@@ -29,6 +29,7 @@ class Sample:
     slept_seconds: float = 0.0
     awaited_peers: tuple[int, ...] = ()
     """Those that a `send` or a `recv` is waiting for."""
+    steps: int = 0
 
 
 class Waits:
@@ -78,7 +79,7 @@ class Watch:
             due.append(Alarm(sample.epoch, sample.entered, Cause.TIMEOUT))
         if now - self._heartbeat_at > timing.heartbeat - TICK_SECONDS / 2:
             self._heartbeat_at = now
-            counts = max(sample.finished, 0), sample.bytes_sent, sample.slept_seconds
+            counts = max(sample.finished, 0), sample.bytes_sent, sample.slept_seconds, sample.steps
             due.append(
                 Progress(sample.entered, sample.label, in_call, call_seconds, stalled, *counts)
             )

@@ -3,11 +3,14 @@
 import os
 import signal
 import sys
+from importlib.metadata import version
+from typing import Annotated
 
 import typer
 
-from ringfold.cli import bench, coordinator, doctor, run, status, topology
+from ringfold.cli import bench, coordinator, doctor, history, operations, run, status, topology
 from ringfold_protos.errors import RingfoldError
+from ringfold_protos.protocol.messages import PROTOCOL
 from ringfold_protos.text import printable
 
 app = typer.Typer(
@@ -20,8 +23,27 @@ app.command()(coordinator.coordinator)
 app.command(context_settings={"allow_interspersed_args": False})(run.run)
 app.command()(bench.bench)
 app.command()(status.status)
+app.command()(history.history)
+app.command()(operations.drain)
+app.command()(operations.evict)
+app.command()(operations.stop)
 app.command()(doctor.doctor)
 app.add_typer(topology.app, name="topology")
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"ringfold {version('ringfold')} (protocol {PROTOCOL})")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version and exit.")
+    ] = False,
+) -> None:
+    """Takes the options that come before any command."""
 
 
 def main() -> None:

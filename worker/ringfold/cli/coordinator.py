@@ -4,7 +4,7 @@ import logging
 import tempfile
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -13,6 +13,10 @@ from ringfold.control.private_coordinator import Starter
 from ringfold.process import environment
 from ringfold_protos.address import DEFAULT_PORT, Address
 from ringfold_protos.errors import RingfoldError
+
+
+def _file(meaning: str) -> Any:
+    return typer.Option(parser=environment.expanded, metavar="FILE", help=meaning)
 
 
 def coordinator(
@@ -25,7 +29,9 @@ def coordinator(
     state_dir: Annotated[
         Path | None,
         typer.Option(
-            metavar="DIR", help="Where runs are stored. [default: ~/.local/state/ringfold]"
+            parser=environment.expanded,
+            metavar="DIR",
+            help="Where runs are stored. [default: ~/.local/state/ringfold]",
         ),
     ] = None,
     dead_after: Annotated[
@@ -45,42 +51,50 @@ def coordinator(
         ),
     ] = None,
     token_file: Annotated[
-        Path | None,
-        typer.Option(metavar="FILE", help="Ask callers for this token, not for RINGFOLD_TOKEN."),
+        Path | None, _file("Ask callers for this token, not for RINGFOLD_TOKEN.")
+    ] = None,
+    access: Annotated[
+        Path | None, _file("More tokens, each with its own jobs and role, in TOML.")
     ] = None,
     insecure: Annotated[
         bool, typer.Option("--insecure", help="Listen beyond loopback even without a token.")
     ] = False,
-    tls_cert: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Serve TLS with this PEM chain.")
-    ] = None,
-    tls_key: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="The PEM key of --tls-cert.")
-    ] = None,
+    tls_cert: Annotated[Path | None, _file("Serve TLS with this PEM chain.")] = None,
+    tls_key: Annotated[Path | None, _file("The PEM key of --tls-cert.")] = None,
     one_run_within: Annotated[float | None, typer.Option(hidden=True)] = None,
     starter: Annotated[int | None, typer.Option(hidden=True)] = None,
     quiet: Annotated[bool, typer.Option("--quiet", help="Log only warnings and errors.")] = False,
 ) -> None:
-    """Serve jobs until SIGTERM."""
-    from ringfold_server.access import Tls
+    """Serve jobs until SIGTERM. The files of tokens and of TLS are read again when they change."""
     from ringfold_server.runs.coordinator import Policy
     from ringfold_server.serve import ServerSettings, serve
+    from ringfold_server.serving.certificates import Tls
+    from ringfold_server.serving.gate import Gate
+    from ringfold_server.serving.tokens import parse_access_file
+    from ringfold_server.serving.watched import Watched
 
-    token = environment.read_token(token_file) if token_file else environment.token()
+    if not (token_file or environment.text("RINGFOLD_TOKEN")):
+        token_file = environment.path("RINGFOLD_TOKEN_FILE")
+    gate = Gate(
+        Watched("token file", environment.token_in, token_file)
+        if token_file
+        else environment.token(),
+        Watched("access file", parse_access_file, access) if access else None,
+    )
     for address in filter(None, (listen, http)):
-        if not (address.is_loopback or token or insecure):
+        if not (address.is_loopback or gate.own_token or gate.access or insecure):
             raise RingfoldError(
                 f"{address} is not a loopback address, so anyone could reach it: "
-                "set RINGFOLD_TOKEN, give --token-file, or accept that with --insecure"
+                "set RINGFOLD_TOKEN, give --token-file or --access, or accept that with --insecure"
             )
     if (tls_cert is None) != (tls_key is None):
         raise typer.BadParameter("--tls-cert and --tls-key go together")
-    tls = Tls.load(tls_cert, tls_key) if tls_cert and tls_key else None
+    tls = Tls(tls_cert, tls_key) if tls_cert and tls_key else None
     default_topology = options.topology(topology).serialized() if topology is not None else b""
     policy = Policy(dead_after, default_topology, has_predecessor=listen.port != 0)
     level = logging.WARNING if quiet else logging.INFO
     logging.basicConfig(level=level, format="%(asctime)s %(levelname)s %(message)s")
-    settings = ServerSettings(listen, state_dir, policy, http, token, tls, one_run_within)
+    settings = ServerSettings(listen, state_dir, policy, http, gate, tls, one_run_within)
     if starter is None:
         serve(settings, _announce)
         return

@@ -16,7 +16,6 @@ from rich.text import Text
 from ringfold.cli import options
 from ringfold.control.client import fetch_status
 from ringfold.process.settings import resolve_network
-from ringfold_protos.address import DEFAULT_PORT, Address
 from ringfold_protos.errors import RingfoldError
 from ringfold_protos.protocol.status import LINK_HEADINGS, JobStatus, Status
 from ringfold_protos.text import printable
@@ -41,14 +40,13 @@ def status(
     watch: Annotated[bool, typer.Option("--watch", help="Ask again every second.")] = False,
 ) -> None:
     """Show who is in each job, and who is holding it up."""
-    address = options.named_coordinator(coordinator) or Address("127.0.0.1", DEFAULT_PORT)
-    network = resolve_network(None)
+    address = options.coordinator_or_local(coordinator)
     console = Console()
     if not console.is_terminal:
         console.width = _PIPE_WIDTH
 
     def fetch() -> Status:
-        return fetch_status(address, network, job.encode(errors="backslashreplace").decode())
+        return fetch_status(address, resolve_network(None), options.name(job))
 
     def append(shown: Status) -> None:
         if as_json:
@@ -95,6 +93,8 @@ def _of_job(job: JobStatus) -> Iterator[RenderableType]:
     epoch = f" in epoch {job.epoch}" if job.epoch else ""
     name = (printable(job.job), "bold")
     yield Text.assemble("job ", name, " is ", _state(job.state), f"{epoch}: ", _text(job.summary))
+    if job.straggler:
+        yield Text.assemble(("  straggler: ", "yellow"), _text(job.straggler.summary))
 
     table = Table(box=None, pad_edge=False)
     for heading in ("rank", "worker", "state", "place", "address", "last call"):

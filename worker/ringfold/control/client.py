@@ -1,26 +1,60 @@
-"""Asks a coordinator about its jobs."""
+"""The calls that commands and launchers make to a coordinator."""
 
 import grpc
+from google.protobuf.message import Message
 
 from ringfold.control.session import lasting_obstacle, open_channel
 from ringfold.process.settings import Network
 from ringfold_protos.address import Address
 from ringfold_protos.errors import RingfoldError
 from ringfold_protos.protocol import rpc, wire
+from ringfold_protos.protocol.history import History
 from ringfold_protos.protocol.status import Status
 from ringfold_protos.v1 import coordinator_pb2
 
 _TIMEOUT_SECONDS = 5.0
+# A full history has tens of thousands of entries.
+_HISTORY_TIMEOUT_SECONDS = 30.0
+_EXPLAINED = (
+    grpc.StatusCode.NOT_FOUND,
+    grpc.StatusCode.FAILED_PRECONDITION,
+    grpc.StatusCode.INTERNAL,
+)
 
 
 def fetch_status(coordinator: Address, network: Network, job: str = "") -> Status:
-    request = coordinator_pb2.PlanRequest(job=job).SerializeToString()
+    reply = _call(coordinator, network, "GetStatus", coordinator_pb2.PlanRequest(job=job))
+    return wire.decode(reply, coordinator_pb2.Status, Status)
+
+
+def fetch_history(coordinator: Address, network: Network, job: str = "") -> History:
+    request = coordinator_pb2.PlanRequest(job=job)
+    reply = _call(coordinator, network, "GetHistory", request, _HISTORY_TIMEOUT_SECONDS)
+    return wire.decode(reply, coordinator_pb2.History, History)
+
+
+def give_command(
+    coordinator: Address, network: Network, method: str, job: str, worker: str = ""
+) -> str:
+    """Returns what the coordinator has done, in a sentence."""
+    request = coordinator_pb2.WorkerRequest(job=job, worker=worker)
+    return coordinator_pb2.Receipt.FromString(_call(coordinator, network, method, request)).message
+
+
+def _call(
+    coordinator: Address,
+    network: Network,
+    method: str,
+    request: Message,
+    timeout_seconds: float = _TIMEOUT_SECONDS,
+) -> bytes:
     with open_channel(coordinator, network) as channel:
-        get_status: grpc.UnaryUnaryMultiCallable[bytes, bytes]
-        get_status = channel.unary_unary(rpc.method("GetStatus"))
+        call: grpc.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary(rpc.method(method))
         try:
-            reply = get_status(request, _TIMEOUT_SECONDS, rpc.authorization(network.token))
+            metadata = rpc.authorization(network.token)
+            return call(request.SerializeToString(), timeout_seconds, metadata)
         except grpc.RpcError as error:
+            if error.code() in _EXPLAINED:
+                raise RingfoldError(error.details()) from None
             unanswered = f"no coordinator answers at {coordinator} ({error.details()})"
             raise RingfoldError(lasting_obstacle(error, coordinator) or unanswered) from None
-    return wire.decode(reply, coordinator_pb2.Status, Status)

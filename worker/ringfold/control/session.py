@@ -6,12 +6,11 @@ That thread owns the stream and calls `deliver`. Any thread may `send`.
 import logging
 import threading
 from collections.abc import Callable, Iterator
-from pathlib import Path
 
 import grpc
 
 from ringfold.agreement.outbox import Outbox
-from ringfold.process import forking
+from ringfold.process import environment, forking
 from ringfold.process.settings import Network
 from ringfold_protos.address import Address
 from ringfold_protos.errors import AttachError
@@ -41,7 +40,7 @@ def open_channel(coordinator: Address, network: Network) -> grpc.Channel:
         return grpc.insecure_channel(target, rpc.client_options())
     setting = f"RINGFOLD_TLS_CA (Network.tls_ca) names {str(network.tls_ca)!r}"
     try:
-        authorities = Path(network.tls_ca).read_bytes()
+        authorities = environment.expanded(network.tls_ca).read_bytes()
     except OSError as error:
         raise AttachError(f"{setting}, which cannot be read: {error.strerror}") from None
     if b"-----BEGIN CERTIFICATE-----" not in authorities:
@@ -56,8 +55,10 @@ def lasting_obstacle(error: grpc.RpcError, coordinator: Address) -> str | None:
     details = error.details() or ""
     if error.code() is grpc.StatusCode.UNAUTHENTICATED:
         return f"the coordinator at {coordinator} says: {details}. Set RINGFOLD_TOKEN to its token"
+    if error.code() is grpc.StatusCode.PERMISSION_DENIED:
+        return f"the coordinator at {coordinator} says: {details}"
     if error.code() is grpc.StatusCode.UNIMPLEMENTED:
-        return f"the server at {coordinator} is no Ringfold coordinator"
+        return f"the server at {coordinator} is no Ringfold coordinator, or is of an older release"
     if error.code() in (grpc.StatusCode.INVALID_ARGUMENT, grpc.StatusCode.RESOURCE_EXHAUSTED):
         return f"the coordinator at {coordinator} refused the request: {details}"
     if any(sign in details.lower() for sign in ("ssl", "tls", "certificate", "verification")):

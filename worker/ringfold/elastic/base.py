@@ -48,6 +48,9 @@ class BaseElastic:
                 held.callback(folder.close)
             self._group = group or own_group(replica, held)
             notice = late.enter_context(contextlib.closing(Notice()))
+            engine = attachment_of(self._group).engine
+            late.callback(setattr, engine, "on_drain", engine.on_drain)
+            engine.on_drain = notice.give
             self._steps = Steps(
                 self._group, stateful, split, notice, folder, checkpoint_every, compress
             )

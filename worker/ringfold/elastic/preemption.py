@@ -1,10 +1,11 @@
-"""SIGTERM as a preemption notice."""
+"""SIGTERM, or an operator's `drain`, as a preemption notice."""
 
 import contextlib
 import signal
 import threading
 from collections.abc import Iterator
 
+from ringfold.process import supervision
 from ringfold.process.forking import kept_from_children
 
 EXIT_STATUS = 128 + signal.SIGTERM
@@ -18,7 +19,7 @@ class Preemption(SystemExit):
 
 
 class Notice:
-    """Python runs signal handlers only for the main thread, so a loop on another gets no notice."""
+    """Python runs signal handlers only for the main thread, so another gets only a `drain`."""
 
     def __init__(self) -> None:
         self.has_come = False
@@ -28,6 +29,13 @@ class Notice:
         if self._is_installed:
             self._previous = signal.signal(signal.SIGTERM, self._handle)
             kept_from_children(self)
+
+    def give(self) -> None:
+        """From any thread. The signal also wakes a worker that waits with no step to finish."""
+        if self._is_installed:
+            supervision.give_notice()
+        else:
+            self.has_come = True
 
     @contextlib.contextmanager
     def exiting_at_once(self) -> Iterator[None]:

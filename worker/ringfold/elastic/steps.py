@@ -198,6 +198,7 @@ class Steps:
         done = replace(self._cursor, step=self._cursor.step + counts)
         self._cursor = owing(replace(done, digest=self._loop.digest(done)), unused)
         self._handover.progress, self._shares = self._cursor, []
+        self._attachment.engine.steps += counts
         self._loop.forget_before(self._cursor)
 
     def end_loop(self) -> None:

@@ -3,10 +3,12 @@
 import os
 import re
 from collections.abc import Callable
+from pathlib import Path
 from typing import TypeVar
 
 from ringfold_protos.errors import AttachError
-from ringfold_protos.limits import MAX_TOKEN_LENGTH
+from ringfold_protos.limits import MAX_CREDENTIAL_FILE_BYTES, MAX_TOKEN_LENGTH
+from ringfold_protos.text import decoded
 
 T = TypeVar("T")
 
@@ -41,6 +43,16 @@ def switch(variable: str) -> bool | None:
     return None if value is None else value == "1"
 
 
+def path(variable: str) -> Path | None:
+    value = text(variable)
+    return None if value is None else expanded(value)
+
+
+def expanded(path: str | os.PathLike[str]) -> Path:
+    """A shell leaves `~` alone in `--flag=~/x`, in quotes and in a file of variables."""
+    return Path(os.path.expanduser(path))
+
+
 def allows_direct_kernels() -> bool:
     return switch("RINGFOLD_DIRECT_KERNELS") is not False
 
@@ -48,14 +60,18 @@ def allows_direct_kernels() -> bool:
 def token() -> str | None:
     if given := text("RINGFOLD_TOKEN"):
         return checked_token(given, "RINGFOLD_TOKEN")
-    return read_token(path) if (path := text("RINGFOLD_TOKEN_FILE")) else None
+    return read_token(file) if (file := path("RINGFOLD_TOKEN_FILE")) else None
 
 
-def read_token(path: str | os.PathLike[str]) -> str:
-    source = f"the token file {os.fspath(path)!r}"
+def token_in(content: bytes, source: str = "it") -> str:
+    return checked_token(decoded(content).strip(), source)
+
+
+def read_token(file: Path) -> str:
+    source = f"the token file {str(file)!r}"
     try:
-        with open(path, encoding="utf-8-sig", errors="replace") as file:
-            return checked_token(file.read(2 * MAX_TOKEN_LENGTH).strip(), source)
+        with file.open("rb") as opened:
+            return token_in(opened.read(MAX_CREDENTIAL_FILE_BYTES), source)
     except OSError as error:
         raise SettingError(f"{source} cannot be read: {error.strerror}") from None
 

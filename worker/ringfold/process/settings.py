@@ -8,6 +8,7 @@ import re
 import socket
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, TypeVar
 
 from ringfold.process import environment, launchers
@@ -73,6 +74,8 @@ class Network:
     encrypt: bool | None = None
 
     def __post_init__(self) -> None:
+        if isinstance(self.transport, str):
+            object.__setattr__(self, "transport", self.transport.lower())
         if self.transport not in (None, "auto", "tcp"):
             raise SettingError(
                 f"transport (RINGFOLD_TRANSPORT) must be 'auto' or 'tcp', not {self.transport!r}"
@@ -116,7 +119,7 @@ class Settings:
     rank: int | None
     task: int | None
     devices: tuple[int, ...]
-    trace_folder: str | None
+    trace_folder: Path | None
     spin_seconds: float = DEFAULT_SPIN_SECONDS
     """How long a wait polls before it sleeps."""
     launch: str = ""
@@ -199,7 +202,7 @@ def resolve(
         None if rank is None else int(rank),
         None if task is None else _check_range("task", task, 0, 2**31 - 1),
         _devices(environment.integers("RINGFOLD_DEVICES") if devices is None else devices),
-        environment.text("RINGFOLD_TRACE"),
+        environment.path("RINGFOLD_TRACE"),
         _spin_seconds(),
         launch.id[:MAX_NAME_LENGTH] if is_launch and not shared.elastic else "",
         replica,

@@ -8,6 +8,7 @@ from dataclasses import replace
 from ringfold.agreement import splitting
 from ringfold.agreement.splitting import Step
 from ringfold.process.settings import Settings
+from ringfold.runtime.engine import Engine
 from ringfold.runtime.enrolment import Endpoint, Enrolment
 from ringfold.transport import routes
 from ringfold_protos.errors import AttachError
@@ -67,6 +68,10 @@ class Attachment:
                     problem = error
         return child
 
+    @property
+    def engine(self) -> Engine:
+        return self._enrolment.engine
+
     def close(self, error: BaseException | None = None) -> None:
         self._enrolment.close(error)
 
@@ -86,7 +91,9 @@ class Attachment:
             devices=members[rank].devices,
             replica=None,
         )
-        parent = Parent(plan.run_id, tuple(members[each].id for each in ranks))
+        parent = Parent(
+            plan.run_id, tuple(members[each].id for each in ranks), self._enrolment.root_job
+        )
         endpoint = self._enrolment.endpoint
         return Enrolment(settings, endpoint, settings.timeout, (self._enrolment, parent))
 

@@ -22,6 +22,7 @@ from ringfold.collectives.requests import AttemptAborted
 from ringfold.control.session import Session
 from ringfold.lowering.transfers import Communicator
 from ringfold.lowering.tuning import tuning_for
+from ringfold.process import supervision
 from ringfold.process.settings import Settings
 from ringfold.runtime.calls import Call
 from ringfold.runtime.executor import Executor
@@ -38,6 +39,8 @@ from ringfold_protos.protocol.messages import (
     Answer,
     Cause,
     CoordinatorMessage,
+    Dismissal,
+    Drain,
     Failure,
     FailureKind,
     Hello,
@@ -85,6 +88,10 @@ class Engine:
         self.queue = _native.CallQueue(settings.spin_seconds, threading.main_thread().ident or 0)
         self.snapshot = Snapshot(settings.timeout)
         self.on_post: Callable[[], None] | None = None
+        self.on_drain: Callable[[], None] = supervision.give_notice
+        self.steps = 0
+        """The training steps that this worker has finished. Its loop's thread counts them."""
+        self._is_drained = False
         self._settings = settings
         self._listener = listener
         self._pump = self.queue.pump
@@ -116,13 +123,28 @@ class Engine:
             self._meter.start(event)
         elif isinstance(event, Relayed):
             self._connector.receive(event)
+        elif isinstance(event, Drain):
+            self._take_notice()
         else:
+            failure = event.failure if isinstance(event, Verdict | Dismissal) else None
+            if failure and failure.kind is FailureKind.STOPPED:
+                supervision.tell_launcher(supervision.STOPPED)
             self._inbox[event] = None
             self._pump.interrupt()
             with contextlib.suppress(RuntimeError):
                 self._arrival.release()
             if on_post := self.on_post:
                 on_post()
+
+    def _take_notice(self) -> None:
+        """The coordinator repeats a notice on each new stream."""
+        if not self._is_drained:
+            self._is_drained = True
+            logger.warning(
+                "job %s: an operator has drained this worker", printable(self._settings.job)
+            )
+            supervision.tell_launcher(supervision.DRAINED)
+            self.on_drain()
 
     def _report_probe(self, probed: Probed) -> None:
         links = self.snapshot.links

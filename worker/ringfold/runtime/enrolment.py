@@ -65,6 +65,7 @@ class Enrolment:
         self._pid = os.getpid()
         self._closing = threading.Lock()
         hello, listener = _hello(settings, endpoint, parent and parent[1]), endpoint.listener
+        self.root_job = hello.root_job
         with contextlib.ExitStack() as held:
             if parent is None:
                 held.callback(listener.close)

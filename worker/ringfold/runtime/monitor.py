@@ -76,6 +76,7 @@ class Monitor:
             pump.bytes_received,
             pump.slept_seconds,
             self._messages.awaited_peers(),
+            engine.steps,
         )
         timing = snapshot.credentials.timing if snapshot.credentials else Timing()
         for due in self._watch.look(sample, snapshot.timeout, timing, self._clock.now()):

@@ -9,6 +9,7 @@ import os
 import re
 import threading
 import time
+from pathlib import Path
 from typing import Any
 
 from ringfold.agreement.membership import Outcome
@@ -21,7 +22,7 @@ _END = b"\n]\n"
 
 
 class Trace:
-    def __init__(self, folder: str, job: str, name: str, worker_id: int) -> None:
+    def __init__(self, folder: Path, job: str, name: str, worker_id: int) -> None:
         stem = re.sub(r"[^\w-]+", "_", f"{job}-{name}", flags=re.ASCII)[:100]
         self._path = os.path.join(folder, f"{stem}-{worker_id:016x}.json")
         try:
@@ -31,7 +32,7 @@ class Trace:
             )
         except OSError as error:
             raise SettingError(
-                f"RINGFOLD_TRACE: cannot write in {folder!r}: {error.strerror}"
+                f"RINGFOLD_TRACE: cannot write in {str(folder)!r}: {error.strerror}"
             ) from None
         self._lock = threading.Lock()
         self._length = 0

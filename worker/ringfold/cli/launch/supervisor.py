@@ -8,15 +8,17 @@ import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from ringfold.cli.launch.child import Child, relay, say
 from ringfold.control.client import fetch_status
 from ringfold.control.private_coordinator import PrivateCoordinator
 from ringfold.elastic.preemption import EXIT_STATUS as PREEMPTED
-from ringfold.process import environment, launchers
+from ringfold.process import environment, launchers, supervision
 from ringfold.process.settings import Network, resolve_network
 from ringfold_protos.address import Address
 from ringfold_protos.errors import RingfoldError
@@ -53,17 +55,18 @@ def supervise(job: Job) -> int:
     """Returns the job's exit status, and leaves none of its processes behind."""
     command = _executable(job.command)
     with contextlib.ExitStack() as stack:
+        notes = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="ringfold-run-")))
         if job.coordinator is None:
             own = PrivateCoordinator.start(log=subprocess.PIPE)
             assert own.process.stderr is not None
             stack.callback(relay(own.process.stderr, sys.stderr, "[coordinator] ").join)
             stack.callback(own.close)
-            supervisor = _Supervisor(job, command, own.address, Network(token=own.token), set())
+            supervisor = _Supervisor(job, command, own.address, own.token, set(), notes)
         else:
-            network = resolve_network(None)
-            before = fetch_status(job.coordinator, network)  # A wrong address fails here, once.
+            # A wrong address fails here, once.
+            before = fetch_status(job.coordinator, resolve_network(None))
             earlier_runs = {run.run_id for run in before.ended}
-            supervisor = _Supervisor(job, command, job.coordinator, network, earlier_runs)
+            supervisor = _Supervisor(job, command, job.coordinator, None, earlier_runs, notes)
         stack.enter_context(supervisor.passing_signals())
         stack.callback(supervisor.kill_all)
         return supervisor.run()
@@ -77,7 +80,8 @@ def _last_run(status: Status | None) -> EndedRun | None:
 
 
 def _executable(command: Sequence[str]) -> list[str]:
-    first = command[0]
+    first = os.path.expanduser(command[0])
+    command = [first, *command[1:]]
     if first.endswith(".py"):
         if not os.path.isfile(first):
             raise RingfoldError(f"there is no script {first!r}")
@@ -88,21 +92,27 @@ def _executable(command: Sequence[str]) -> list[str]:
 
 
 class _Supervisor:
-    """`earlier_runs` had ended before this launch, and so say nothing about it."""
+    """Watches the workers that it starts, and replaces those of an elastic job.
+
+    `own_token` is that of the job's own coordinator, if it has one. `earlier_runs` had ended before
+    this launch, and so say nothing about it. `notes` is a folder for what the workers tell it.
+    """
 
     def __init__(
         self,
         job: Job,
         command: list[str],
         coordinator: Address,
-        network: Network,
+        own_token: str | None,
         earlier_runs: set[str],
+        notes: Path,
     ) -> None:
         self._earlier_runs = earlier_runs
         self._job = job
         self._command = command
         self._coordinator = coordinator
-        self._network = network
+        self._own_token = own_token
+        self._notes = notes
         self._running: dict[Child, int] = {}
         self._replacements: set[Child] = set()
         self._restarts_left = job.restarts
@@ -166,10 +176,11 @@ class _Supervisor:
             "RINGFOLD_MIN_WORKERS": str(self._job.min_workers or ""),
             "RINGFOLD_RANK": str(rank),
             "RINGFOLD_NAME": f"worker-{label}",
-            "RINGFOLD_TOKEN": self._network.token or "",
-            "RINGFOLD_TLS_CA": str(self._network.tls_ca or ""),
+            supervision.VARIABLE: str(self._notes / f"worker-{label}"),
             "PYTHONUNBUFFERED": "1",
         }
+        if self._own_token:
+            variables |= {"RINGFOLD_TOKEN": self._own_token, "RINGFOLD_TLS_CA": ""}
         child = Child(self._command, os.environ | variables)
         self._running[child], self._names[child] = rank, variables["RINGFOLD_NAME"]
         child.relay_output(f"[{label}] " if self._job.marks_output else "")
@@ -190,6 +201,13 @@ class _Supervisor:
         if self._stop_signal is not None:
             return True
         failure = f"worker {rank} exited with status {child.status}"
+        note = self._note_of(child)
+        if note == supervision.STOPPED:
+            say("an operator stopped the run")
+            self._await_all(_STOP_SECONDS)  # The others may be writing a checkpoint.
+            return False
+        if note == supervision.DRAINED:
+            failure = f"worker {rank} was drained"
         if not self._is_elastic():
             say(failure)
             return False
@@ -197,7 +215,7 @@ class _Supervisor:
         if (last := _last_run(status)) and last.finishers:
             say(f"{failure}, but the run has finished")
             return True
-        if self._may_replace(child, rank, last):
+        if note != supervision.DRAINED and self._may_replace(child, rank, last):
             say(f"{failure}; starting a replacement")
             self._replacements.add(self._start(rank, len(self._replacements) + 1))
             return True
@@ -206,6 +224,9 @@ class _Supervisor:
             f"{failure}; the others carry on" if goes_on else f"{failure}, and the job cannot go on"
         )
         return goes_on
+
+    def _note_of(self, child: Child) -> str:
+        return supervision.read_note(self._notes / self._names[child])
 
     def _is_elastic(self) -> bool:
         if self._min_workers is None:
@@ -282,9 +303,9 @@ class _Supervisor:
     def _status(self) -> Status | None:
         name = environment.text("RINGFOLD_JOB") or launchers.launch().job or "default"
         try:
-            status = fetch_status(
-                self._coordinator, self._network, name if self._job.coordinator else ""
-            )
+            # A token's file is read each time, since it may have been rotated.
+            network = Network(token=self._own_token) if self._own_token else resolve_network(None)
+            status = fetch_status(self._coordinator, network, name if self._job.coordinator else "")
         except RingfoldError:
             return None
         ended = tuple(run for run in status.ended if run.run_id not in self._earlier_runs)
@@ -297,7 +318,8 @@ class _Supervisor:
         # A worker that fails leaves its group before it exits, so its victims may exit first.
         status = self._status()
         lost = {rank for run in (status.ended if status else ()) for rank in run.lost_ranks}
-        culprit = min(self._failed, key=lambda child: self._failed[child] not in lost)
+        suspects = [each for each in self._failed if self._note_of(each) != supervision.DRAINED]
+        culprit = min(suspects or self._failed, key=lambda child: self._failed[child] not in lost)
         self._stop_all(_AFTER_FAILURE_SECONDS)
         return culprit.finish()
 

@@ -4,20 +4,24 @@ import asyncio
 import contextlib
 import logging
 import secrets
+import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 from ringfold_protos.protocol import wire
 from ringfold_protos.protocol.messages import Dismissal, Hello, Leave, WorkerMessage
 from ringfold_protos.protocol.plan import Plan
 from ringfold_protos.protocol.rpc import RECONNECT_SECONDS
 from ringfold_protos.protocol.timing import RunningClock
-from ringfold_server.runs.actions import Action, Forget, Log, Publish, Save, Send
+from ringfold_server.runs.actions import Action, Log, Publish, Send, Write
 from ringfold_server.runs.coordinator import Coordinator, Policy
-from ringfold_server.store import Store, StoreError
+from ringfold_server.storage.store import Store, StoreError
 
 logger = logging.getLogger("ringfold.coordinator")
+
+T = TypeVar("T")
 
 _TICK_SECONDS = 0.1
 # A reader that falls this far behind is cut off. A worker then reconnects and catches up.
@@ -36,7 +40,7 @@ class Shell:
     def __init__(self, policy: Policy, store: Store) -> None:
         self._now = RunningClock().now
         self.coordinator = Coordinator(policy, store.load(), secrets.token_bytes, self._now())
-        self._store = store
+        self.store = store
         self._streams: dict[int, Stream] = {}
         self._watchers: dict[str, set[asyncio.Queue[Plan | None]]] = defaultdict(set)
         self._store_error: StoreError | None = None
@@ -76,6 +80,16 @@ class Shell:
             self._return_due = now + (2 * RECONNECT_SECONDS if self.coordinator.runs else 0)
             self._perform(self.coordinator.disconnect(stream.worker, now))
 
+    def carry_out(self, command: Callable[[Coordinator, float], T]) -> T:
+        """For a change that no worker's message causes. It is stored by the time this returns."""
+        try:
+            result = command(self.coordinator, self._now())
+        finally:
+            self._perform(self.coordinator.take_actions())
+        if self._store_error is not None:
+            raise self._store_error
+        return result
+
     def stop(self) -> None:
         """Ends every stream. The workers are not gone, so the state machine hears nothing of it."""
         streams, self._streams = self._streams, {}
@@ -103,17 +117,16 @@ class Shell:
         if self._store_error is not None:
             return
         try:
-            for action in actions:
-                self._perform_one(action)
+            if writes := [action for action in actions if isinstance(action, Write)]:
+                self.store.write(writes, time.time())
         except StoreError as error:
             self._store_error = error
+            return
+        for action in actions:
+            self._announce(action)
 
-    def _perform_one(self, action: Action) -> None:
+    def _announce(self, action: Action) -> None:
         match action:
-            case Save(record):
-                self._store.save(record)
-            case Forget(run_id):
-                self._store.forget(run_id)
             case Log(text, level):
                 logger.log(level, "%s", text)
             case Publish(plan):

@@ -1,30 +1,22 @@
-"""The coordinator's SQLite store: one checksummed record for each live run."""
+"""The coordinator's SQLite file. The event loop writes it, and any thread may read the history."""
 
 import contextlib
 import fcntl
 import os
 import sqlite3
-import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from google.protobuf.message import DecodeError
 
 from ringfold_protos.errors import RingfoldError
-from ringfold_protos.protocol import wire
-from ringfold_protos.v1 import store_pb2
-from ringfold_server.runs.actions import RunRecord
+from ringfold_protos.limits import MAX_PAST_CHANGES, MAX_PAST_RUNS
+from ringfold_protos.protocol.history import History
+from ringfold_server.runs.actions import Forget, NoteChange, NoteOutcome, RunRecord, Save, Write
+from ringfold_server.storage import history, records, schema
 
-SCHEMA_VERSION = 1
 FILE_NAME = "coordinator.sqlite"
 LOCK_NAME = "coordinator.lock"
-
-_SCHEMA = f"""
-BEGIN;
-CREATE TABLE runs (id TEXT PRIMARY KEY, record BLOB NOT NULL, crc32 INTEGER NOT NULL);
-PRAGMA user_version = {SCHEMA_VERSION};
-COMMIT;
-"""
 
 
 class StoreError(RingfoldError):
@@ -50,22 +42,34 @@ class Store:
 
     def load(self) -> list[RunRecord]:
         with self._explaining():
-            rows = self._database.execute(
-                "SELECT record, crc32 FROM runs ORDER BY rowid"
-            ).fetchall()
-            if any(not isinstance(data, bytes) or zlib.crc32(data) != crc for data, crc in rows):
-                raise sqlite3.DatabaseError("a run's record fails its checksum")
-            return [wire.decode(data, store_pb2.RunRecord, RunRecord) for data, _ in rows]
+            return records.load(self._database)
 
-    def save(self, record: RunRecord) -> None:
-        data = wire.encode(record, store_pb2.RunRecord)
-        row = (record.plan.run_id, data, zlib.crc32(data))
-        with self._explaining():
-            self._database.execute("INSERT OR REPLACE INTO runs VALUES (?, ?, ?)", row)
+    def write(self, writes: Iterable[Write], time: float) -> None:
+        """All or none of them, so that the history always agrees with the records."""
+        with self._explaining(), self._database as database:
+            database.execute("BEGIN")
+            for write in writes:
+                match write:
+                    case Save(record):
+                        records.save(database, record)
+                    case Forget(run_id):
+                        records.forget(database, run_id)
+                    case NoteChange():
+                        history.add_change(database, write, time)
+                    case NoteOutcome():
+                        history.set_outcome(database, write, time)
 
-    def forget(self, run_id: str) -> None:
-        with self._explaining():
-            self._database.execute("DELETE FROM runs WHERE id = ?", (run_id,))
+    def read_history(
+        self,
+        wanted: Callable[[str], bool],
+        most_ended: int = MAX_PAST_RUNS,
+        most_changes: int = MAX_PAST_CHANGES,
+    ) -> History:
+        """It has a connection of its own, so a long read holds up no write."""
+        uri = f"{self._path.absolute().as_uri()}?mode=ro"
+        with self._explaining(), contextlib.closing(sqlite3.connect(uri, uri=True)) as database:
+            database.execute("BEGIN")
+            return history.read(database, wanted, most_ended, most_changes)
 
     def close(self) -> None:
         self._opened.close()
@@ -86,10 +90,10 @@ class Store:
 
     def _prepare(self) -> None:
         (version,) = self._database.execute("PRAGMA user_version").fetchone()
-        if version > SCHEMA_VERSION:
+        if version > schema.VERSION:
             raise StoreError(
                 f"{self._path} has schema version {version}, and this release reads up to "
-                f"{SCHEMA_VERSION}: upgrade Ringfold, or use another --state-dir"
+                f"{schema.VERSION}: upgrade Ringfold, or use another --state-dir"
             )
         (health,) = self._database.execute("PRAGMA quick_check(1)").fetchone()
         if health != "ok":
@@ -97,8 +101,9 @@ class Store:
         self._database.execute("PRAGMA journal_mode = WAL")
         # A verdict that a power cut could take back would let an epoch be used twice.
         self._database.execute("PRAGMA synchronous = FULL")
-        if version == 0:
-            self._database.executescript(_SCHEMA)
+        self._database.execute("PRAGMA foreign_keys = ON")
+        if version < schema.VERSION:
+            schema.migrate(self._database, version)
 
     @contextlib.contextmanager
     def _explaining(self) -> Iterator[None]:

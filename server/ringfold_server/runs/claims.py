@@ -1,0 +1,63 @@
+"""Which jobs a request would touch, so that its token's scope can be checked against them.
+
+A subgroup belongs to its root job, whatever its own name looks like.
+"""
+
+from collections.abc import Iterator
+
+from ringfold_protos.protocol.messages import Hello
+from ringfold_server.runs.actions import RunRecord
+from ringfold_server.runs.coordinator import Coordinator
+
+
+def roots_of_name(coordinator: Coordinator, name: str) -> set[str]:
+    """The root jobs of whatever goes by that name now, or else the name itself."""
+    return _roots_of_name(coordinator, name) or {name}
+
+
+def roots_touched_by(coordinator: Coordinator, hello: Hello) -> set[str]:
+    """A `Hello` can name another job's run or worker, which it could then disturb."""
+    run_ids = {hello.run_id, hello.parent.run_id if hello.parent else ""}
+    roots = {hello.root_job} | _roots_of_name(coordinator, hello.job)
+    roots |= {
+        record.root_job
+        for record in _records(coordinator)
+        if record.plan.run_id in run_ids or hello.id in record.plan.ranks
+    }
+    roots |= {each.root_job for each in coordinator.orphans.values() if each.run_id in run_ids}
+    if namesake := coordinator.workers.get(hello.id):
+        roots.add(namesake.root_job)
+    return roots
+
+
+def has_admitted_with(coordinator: Coordinator, token_digest: bytes) -> bool:
+    return any(token_digest in record.token_digests for record in _records(coordinator))
+
+
+def is_admitted(coordinator: Coordinator, hello: Hello) -> bool:
+    """Whether it is, or was, a member of a run that once admitted a worker with the same token.
+
+    A member of such a run that starts or rejoins one of its subgroups counts too.
+    """
+    for record in _records(coordinator):
+        if hello.token_digest not in record.token_digests or record.root_job != hello.root_job:
+            continue
+        if hello.parent and hello.parent.run_id == record.plan.run_id:
+            return True
+        if record.has_had(hello.id) and hello.run_id in ("", record.plan.run_id):
+            # Without its run's id, a worker that has gone would be seated as a newcomer.
+            run = coordinator.runs.get(record.plan.run_id)
+            is_member = run is not None and hello.id in run.presence
+            return hello.job == record.plan.job and (is_member or bool(hello.run_id))
+    return False
+
+
+def _roots_of_name(coordinator: Coordinator, name: str) -> set[str]:
+    runs = (run.record.root_job for run in coordinator.runs.values() if run.plan.job == name)
+    lobbies = (lobby.root_job for (job, _), lobby in coordinator.lobbies.items() if job == name)
+    return {*runs, *lobbies}
+
+
+def _records(coordinator: Coordinator) -> Iterator[RunRecord]:
+    yield from (run.record for run in coordinator.runs.values())
+    yield from coordinator.former.kept.values()

@@ -1,0 +1,118 @@
+"""An operator's commands: drain, evict and stop.
+
+Each returns a sentence for the operator, and leaves its actions with the coordinator. `operator`
+is what the workers' errors and the history call whoever gave the command.
+"""
+
+from collections.abc import Iterator, Sequence
+
+from ringfold_protos.protocol.messages import Drain, FailureKind, Hello
+from ringfold_protos.protocol.plan import Member
+from ringfold_protos.text import listed, printable
+from ringfold_server.runs.actions import Send, stop_failure
+from ringfold_server.runs.coordinator import Coordinator
+from ringfold_server.runs.run import Run
+
+Seat = tuple[Member, Run] | tuple[Hello, None]
+"""A member with its run, or a worker that waits for one."""
+
+
+class NoSuchTarget(Exception):
+    """The job or the worker is not there."""
+
+
+class NotPossible(Exception):
+    """The command would not do what it is for."""
+
+
+def drain(coordinator: Coordinator, job: str, name: str, operator: str, now: float) -> str:
+    seats = _find(coordinator, job, name)
+    worker, run = seats[0]
+    if run and not run.record.settings.elastic:
+        raise NotPossible(
+            f"job {printable(job)} is not elastic, so it cannot go on without a worker: "
+            "use `ringfold stop` to end it"
+        )
+    if worker.replica:  # A notice to one worker applies to its replica.
+        seats = [seat for seat in _seats(coordinator, job) if seat[0].replica == worker.replica]
+    for each, its_run in seats:
+        if its_run:
+            its_run.drain(each.id, operator)
+        else:
+            coordinator.actions.append(Send((each.id,), Drain()))
+    return f"gave notice to {listed(each.name for each, _ in seats)}"
+
+
+def evict(coordinator: Coordinator, job: str, name: str, operator: str, now: float) -> str:
+    seats = _find(coordinator, job, name)
+    addresses = {worker.address for worker, _ in seats}
+    # A worker has another id in each subgroup, and the same data port.
+    for run in _runs(coordinator, job, with_subgroups=True):
+        for member in run.plan.members:
+            if member.address in addresses and member.id in run.presence:
+                run.evict(member.id, operator, now)
+    for hello in coordinator.waiting_workers():
+        if hello.root_job == job and hello.address in addresses:
+            message = f"this worker was removed by {operator} before it could join"
+            coordinator.turn_away(hello.id, FailureKind.REFUSED, message, now)
+    return f"evicted {listed(worker.name for worker, _ in seats)}"
+
+
+def stop(coordinator: Coordinator, job: str, operator: str, now: float) -> str:
+    runs = _runs(coordinator, job, with_subgroups=True)
+    others = [*coordinator.waiting_workers(), *coordinator.orphans.values()]
+    others = [hello for hello in others if hello.root_job == job]
+    if not runs and not others:
+        raise _no_job(job)
+    failure = stop_failure(operator)
+    for hello in others:
+        coordinator.turn_away(hello.id, failure.kind, failure.message, now)
+    for run in runs:
+        run.stop(operator, now)
+    return f"stopped job {printable(job)}"
+
+
+def _find(coordinator: Coordinator, job: str, name: str) -> list[Seat]:
+    """One worker by its name or its address, or all those of a replica by the replica's name."""
+    if any(orphan.job == job for orphan in coordinator.orphans.values()):
+        raise NotPossible(
+            f"the coordinator has no record of job {printable(job)}, so it cannot go on without "
+            "a worker: use `ringfold stop` to end it"
+        )
+    if not (seats := list(_seats(coordinator, job))):
+        raise _no_job(job)
+    found = [seat for seat in seats if name in (seat[0].name, seat[0].address)]
+    if len(found) > 1:
+        addresses = listed(worker.address for worker, _ in found)
+        raise NotPossible(
+            f"{len(found)} workers are named {printable(name)}: give one of their addresses, "
+            f"which are {addresses}"
+        )
+    if found := found or [seat for seat in seats if name and name == seat[0].replica]:
+        return found
+    raise NoSuchTarget(
+        f"job {printable(job)} has no worker named {printable(name)}. "
+        f"Its workers are {listed(worker.name for worker, _ in seats)}"
+    )
+
+
+def _seats(coordinator: Coordinator, job: str) -> Iterator[Seat]:
+    for run in _runs(coordinator, job, with_subgroups=False):
+        yield from ((member, run) for member in run.plan.members if member.id in run.presence)
+    waiting = coordinator.waiting_workers()
+    yield from ((hello, None) for hello in waiting if hello.job == job and not hello.parent)
+
+
+def _runs(coordinator: Coordinator, job: str, *, with_subgroups: bool) -> Sequence[Run]:
+    """A name covers several runs if it has several launches, or a run that was taken for lost."""
+    return [
+        run
+        for run in coordinator.runs.values()
+        if run.record.root_job == job
+        and (with_subgroups or not run.record.is_subgroup)
+        and not (run.has_ended or run.is_deserted(coordinator.now))
+    ]
+
+
+def _no_job(job: str) -> NoSuchTarget:
+    return NoSuchTarget(f"no job named {printable(job)} is running")

@@ -1,0 +1,69 @@
+"""Judges the tokens that callers show, for gRPC and for HTTP alike."""
+
+import logging
+import math
+import time
+from dataclasses import dataclass, field
+
+from ringfold_protos.text import clipped
+from ringfold_server.serving.tokens import FULL_ACCESS, Grant, Grants, Role, digest
+from ringfold_server.serving.watched import Watched
+
+logger = logging.getLogger("ringfold.coordinator")
+
+# Strangers must not be able to fill the log.
+_SECONDS_BETWEEN_WARNINGS = 10.0
+# A gRPC status travels percent-encoded, and clients drop one of over 8 KB.
+_QUOTED_LENGTH = 300
+
+
+class Unknown(Exception):
+    """The caller's token is missing, or is none of the coordinator's."""
+
+
+class Forbidden(Exception):
+    """The caller's token does not allow this."""
+
+
+@dataclass
+class Gate:
+    """The coordinator's own token allows everything. With no source of tokens, so does none."""
+
+    own_token: str | Watched[str] | None = field(default=None, repr=False)
+    access: Watched[Grants] | None = None
+    _warned_at: float = -math.inf
+
+    @property
+    def files(self) -> list[Watched[str] | Watched[Grants]]:
+        return [each for each in (self.own_token, self.access) if isinstance(each, Watched)]
+
+    def grant_of(self, token_digest: bytes) -> Grant:
+        own = self.own_token.value if isinstance(self.own_token, Watched) else self.own_token
+        if token_digest == digest(own) if own else self.access is None:
+            return FULL_ACCESS
+        if self.access and (grant := self.access.value.get(token_digest)):
+            return grant
+        raise Unknown(f"the token is {'missing' if token_digest == digest('') else 'wrong'}")
+
+    def check(self, token_digest: bytes, role: Role, *jobs: str) -> Grant:
+        grant = self.grant_of(token_digest)
+        if grant.role < role:
+            raise Forbidden(
+                f"the token {grant.name} has the role {grant.role.name.lower()}, "
+                f"and this needs {role.name.lower()}"
+            )
+        for job in jobs:
+            if not grant.covers(job):
+                quoted = clipped(repr(job), _QUOTED_LENGTH)
+                raise Forbidden(f"the token {grant.name} does not cover the job {quoted}")
+        return grant
+
+    def log_refusal(self, peer: str, refusal: Unknown | Forbidden) -> None:
+        if time.monotonic() - self._warned_at >= _SECONDS_BETWEEN_WARNINGS:
+            self._warned_at = time.monotonic()
+            logger.warning("refused a request from %s: %s", peer, refusal)
+
+
+def bearer_token(authorization: str) -> str:
+    scheme, _, token = authorization.partition(" ")
+    return token.strip() if scheme.lower() == "bearer" else ""

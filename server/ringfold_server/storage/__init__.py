@@ -1,0 +1,1 @@
+"""What outlives a restart: the records of runs, and their history, in one SQLite file."""

@@ -1,0 +1,33 @@
+"""The store's tables, and the steps from each released version of them to the next."""
+
+import sqlite3
+from collections.abc import Callable
+
+from ringfold_server.storage import history, records
+
+
+def _add_runs(database: sqlite3.Connection) -> None:
+    database.execute(
+        "CREATE TABLE runs (id TEXT PRIMARY KEY, record BLOB NOT NULL, crc32 INTEGER NOT NULL)"
+    )
+
+
+def _add_history(database: sqlite3.Connection) -> None:
+    for statement in history.TABLES:
+        database.execute(statement)
+    for record in records.load(database):
+        if not (record.is_over or record.is_subgroup):
+            history.add_untimed(database, record)
+
+
+_STEPS: list[Callable[[sqlite3.Connection], None]] = [_add_runs, _add_history]
+VERSION = len(_STEPS)
+
+
+def migrate(database: sqlite3.Connection, version: int) -> None:
+    """Takes one transaction, so a kill leaves the store as its own release wrote it."""
+    with database:
+        database.execute("BEGIN IMMEDIATE")
+        for step in _STEPS[version:]:
+            step(database)
+        database.execute(f"PRAGMA user_version = {VERSION}")
