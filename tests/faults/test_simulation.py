@@ -1,5 +1,6 @@
 import itertools
 import re
+from dataclasses import replace
 
 import pytest
 
@@ -11,11 +12,11 @@ from ringfold_server.runs import decision, eviction, presence
 from tests.support.simulation import World
 
 
-def simulate(seeds):
+def simulate(seeds, **options):
     kinds = set()
     for seed in seeds:
         try:
-            kinds |= World(seed).run()
+            kinds |= World(seed, **options).run()
         except Exception as error:
             raise AssertionError(f"seed {seed}: {error!r}") from error
     return kinds
@@ -41,6 +42,12 @@ def test_survivors_agree_no_innocent_is_evicted_and_every_call_ends(schedules, m
     assert made >= {move for move in TRANSITIONS if move[1] is not Event.END}
 
 
+@pytest.mark.parametrize("schedules", [300, pytest.param(30_000, marks=pytest.mark.slow)])
+@pytest.mark.timeout(3600)
+def test_the_same_holds_while_an_operator_evicts_and_stops(schedules):
+    assert FailureKind.STOPPED in simulate(range(schedules), has_operator=True)
+
+
 @pytest.mark.parametrize("seed", [6350, 20762, 25042, 52941, 81824])
 def test_schedules_that_only_the_long_run_reaches(seed):
     simulate([seed])
@@ -58,6 +65,17 @@ def is_found(finding, **flaws):
 
 def test_returning_before_the_closing_barrier_is_caught():
     assert is_found("the workers differ", skips_barrier=True)
+
+
+def test_a_stop_that_ignores_the_reports_is_caught(monkeypatch):
+    def stop(run, *rest):
+        step = real(run, *rest)
+        is_verdict = isinstance(step, decision.Conclude)
+        return replace(step, committed=run.record.verdict.committed) if is_verdict else step
+
+    real = decision._stop
+    monkeypatch.setattr(decision, "_stop", stop)
+    assert is_found("the workers differ", has_operator=True)
 
 
 def culprit_by(key):

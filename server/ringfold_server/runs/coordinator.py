@@ -151,8 +151,9 @@ class Coordinator:
     def tick(self, now: float) -> list[Action]:
         self.now = now
         for run in list(self.runs.values()):
-            run.tick(now)
-            self._review(run, now)
+            if not run.is_idle or run.is_over(now):
+                run.tick(now)
+                self._review(run, now)
         held, self._held = self._held, {}
         for worker, arrived_at in held.items():
             self._seat(self.workers[worker], arrived_at, now)

@@ -107,6 +107,12 @@ class Run:
     def joiners(self) -> dict[int, Hello]:
         return self._waiting_room.joiners
 
+    @property
+    def is_idle(self) -> bool:
+        """Whether time can bring it nothing but `is_over`, as when all its members were killed."""
+        has_work = self.presence.connected or self.joiners or self._unsaved or self.freeze
+        return self._is_end_noted and not has_work
+
     def is_over(self, now: float) -> bool:
         """Whether every member that was waiting for its verdict has given up."""
         return self.presence.empty_for(now) >= self.record.timeout_seconds + self._timing.dead_after

@@ -33,12 +33,14 @@ class Checks:
     def __init__(self, world):
         self.world = world
         self.outcomes, self.splits, self.plans, self.closed = {}, {}, {}, set()
-        self.lost = set()
+        self.lost, self.removed = set(), set()
 
     def outcome(self, member, outcome):
         kind = outcome.failure and outcome.failure.kind
         if kind in _UNBOUND or outcome.plan is None:  # A run that never started had no calls.
             return
+        if kind is FailureKind.STOPPED and (member.id in self.lost or self.world.has_lost_store):
+            return  # It was sent away without a verdict, as an evicted worker is.
         contributors = outcome.plan.names if kind is None else None
         agreed = self.outcomes.setdefault((outcome.plan.run_id, outcome.call), (kind, contributors))
         assert (kind, contributors) == agreed, f"the workers differ on call {outcome.call}"
@@ -57,6 +59,7 @@ class Checks:
 
     def record(self, record):
         verdict, key = record.verdict, (record.plan.run_id, record.verdict.closes)
+        self.removed.update(each.id for each in record.leavers if "operator" in each.reason)
         if key in self.closed or key not in self.plans:
             return
         self.closed.add(key)
@@ -66,7 +69,7 @@ class Checks:
         for lost in map(members.get, verdict.lost):
             # A joiner that the run cannot serve is turned away, as one that does not fit is.
             is_turned_away = lost.id not in holders and self._cannot_serve(holders)
-            if lost.is_gone or is_turned_away:
+            if lost.is_gone or is_turned_away or lost.id in self.removed or record.stopped_by:
                 continue
             name = lost.process.name
             # Impatient newcomers can found a run of their own, which has their timeout.

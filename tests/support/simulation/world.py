@@ -1,5 +1,6 @@
 """The clock, the network and the coordinator's process, and the faults that befall them."""
 
+import contextlib
 import math
 import random
 from collections import defaultdict
@@ -7,7 +8,7 @@ from collections import defaultdict
 from ringfold_protos.protocol import messages
 from ringfold_protos.protocol.messages import Answer
 from ringfold_protos.protocol.timing import TICK_SECONDS
-from ringfold_server.runs import actions
+from ringfold_server.runs import actions, operations
 from ringfold_server.runs.coordinator import Coordinator, Policy
 from tests.support.simulation.checks import DEAD_AFTER, TIMEOUT, Checks
 from tests.support.simulation.member import Attempt
@@ -17,9 +18,10 @@ _LONGEST_LIFE = 20 * TIMEOUT
 
 
 class World:
-    def __init__(self, seed, *, skips_barrier=False):
+    def __init__(self, seed, *, skips_barrier=False, has_operator=False):
         self.random = dice = random.Random(seed)
         self.skips_barrier = skips_barrier
+        self.kinds_of_fault = self.FAULTS + self.COMMANDS * 6 * has_operator
         size, min_workers = dice.randint(2, 4), dice.choice([None, 1, 1, 1, 2])
         self.settings = messages.JobSettings(
             size, min_workers, bool(min_workers) and self.chance(0.3)
@@ -48,7 +50,9 @@ class World:
             assert self.now < _LONGEST_LIFE, "a call never ends"
             moves = self.moves()
             if self.faults and self.checks.plans and self.chance(0.012 if moves else 0.04):
-                self.inflict(self.random.choice(self.FAULTS), self.random.choice(self.processes))
+                self.inflict(
+                    self.random.choice(self.kinds_of_fault), self.random.choice(self.processes)
+                )
             elif not moves:
                 self.pass_time(self.ticked_at + TICK_SECONDS)
             elif self.chance(0.02):
@@ -277,6 +281,25 @@ class World:
         self.hold_gil(process)
         self.restart_coordinator(process)
 
+    def evict(self, process):
+        if self.command(operations.evict, process.name):
+            process.suffered["left"] += 1
+
+    def stop(self, _):
+        if self.command(operations.stop):
+            for process in self.processes:
+                process.suffered["left"] += 1
+
+    def command(self, operation, *worker):
+        """Returns whether it was carried out."""
+        with contextlib.suppress(operations.NoSuchTarget, operations.NotPossible):
+            if self.coordinator:
+                operation(self.coordinator, "job", *worker, "an operator", self.now)
+                self.perform(self.coordinator.take_actions())
+                return True
+        return False
+
+    COMMANDS = (evict, stop)
     FAULTS = (
         *(crash, lose_power, leave_early, be_late, hold_gil, suspend, go_offline, go_offline),
         *(lose_coordinator, reset_links, reset_connections, reset_under_gil, cut, isolate),
