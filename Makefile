@@ -12,7 +12,7 @@ PROTOS := $(wildcard protos/ringfold_protos/v1/*.proto)
 XLA_PROTO := worker/ringfold/fold/xla_executable.proto
 NATIVE := $(wildcard worker/native/CMakeLists.txt worker/native/*/*)
 
-.PHONY: demo test lint protos check-protos bench
+.PHONY: demo test lint wheels protos check-protos bench
 
 demo: $(VENV)/.has-examples
 	$(BIN)/ringfold run -n 4 --restarts 1 examples/elastic_digits.py --kill-at 100
@@ -25,6 +25,9 @@ lint: $(VENV)/.has-test
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+
+wheels:
+	deploy/build-wheels.sh
 
 protos: $(PROTOC_VENV)/.has-protoc
 	$(PROTOC) -Iprotos --python_out=protos --pyi_out=protos $(PROTOS)

@@ -3,7 +3,9 @@ project(ringfold LANGUAGES CXX)
 
 option(RINGFOLD_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
 
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module NumPy)
+# Only the abi3 wheel asks for the stable ABI. Without that component, nanobind ignores STABLE_ABI.
+find_package(Python 3.11 REQUIRED
+             COMPONENTS Interpreter Development.Module NumPy ${SKBUILD_SABI_COMPONENT})
 find_package(nanobind CONFIG REQUIRED)
 execute_process(
   COMMAND "${Python_EXECUTABLE}" -c
@@ -12,7 +14,7 @@ execute_process(
 
 # core/ knows neither Python nor XLA. links/ and xla/ implement its interfaces, and python/ binds all.
 file(GLOB SOURCES CONFIGURE_DEPENDS core/*.cc links/*.cc xla/*.cc python/*.cc)
-nanobind_add_module(extension NOMINSIZE NB_DOMAIN ringfold ${SOURCES})
+nanobind_add_module(extension NOMINSIZE STABLE_ABI NB_DOMAIN ringfold ${SOURCES})
 target_compile_features(extension PRIVATE cxx_std_20)
 # The arithmetic is XLA's, so vectorising only merges scalar fields, which stalls their next load.
 target_compile_options(extension PRIVATE -Wall -Wextra -fno-tree-slp-vectorize)

@@ -3,8 +3,13 @@
 namespace ringfold {
 namespace {
 
-std::span<PyObject* const> items_of(const nb::tuple& tuple) {
-  return {&PyTuple_GET_ITEM(tuple.ptr(), 0), tuple.size()};
+// The stable ABI hides a tuple's layout, so only a build for one Python can read it without a call.
+PyObject* item_of(const nb::tuple& tuple, size_t index) {
+#ifdef Py_LIMITED_API
+  return PyTuple_GetItem(tuple.ptr(), index);
+#else
+  return PyTuple_GET_ITEM(tuple.ptr(), index);
+#endif
 }
 
 std::optional<size_t> hash_of(const nb::tuple& fields, const Description& value) {
@@ -18,7 +23,11 @@ std::optional<size_t> hash_of(const nb::tuple& fields, const Description& value)
     mix(part);
     return part != -1;
   };
-  if (!std::ranges::all_of(items_of(fields), mix_object) || !mix_object(value.object.ptr())) {
+  bool is_hashable = true;
+  for (size_t i = 0, size = fields.size(); is_hashable && i < size; ++i) {
+    is_hashable = mix_object(item_of(fields, i));
+  }
+  if (!is_hashable || !mix_object(value.object.ptr())) {
     if (!PyErr_ExceptionMatches(PyExc_TypeError)) throw nb::python_error();
     PyErr_Clear();
     return std::nullopt;
@@ -29,6 +38,15 @@ std::optional<size_t> hash_of(const nb::tuple& fields, const Description& value)
 
 bool is_same(PyObject* a, PyObject* b) {
   return a == b || (Py_TYPE(a) == Py_TYPE(b) && nb::handle(a).equal(nb::handle(b)));
+}
+
+bool has_same_items(const nb::tuple& a, const nb::tuple& b) {
+  const size_t size = a.size();
+  if (size != b.size()) return false;
+  for (size_t i = 0; i < size; ++i) {
+    if (!is_same(item_of(a, i), item_of(b, i))) return false;
+  }
+  return true;
 }
 
 }  // namespace
@@ -42,7 +60,7 @@ nb::object CallCache::find(const nb::tuple& fields, nb::handle value) {
   // Comparing may run Python code, and so let another thread drop the entry.
   const std::shared_ptr<Entry> entry = entries_.front();
   const bool matches = std::ranges::equal(entry->shape, description.shape) &&
-                       std::ranges::equal(items_of(entry->fields), items_of(fields), is_same) &&
+                       has_same_items(entry->fields, fields) &&
                        is_same(entry->description.ptr(), description.object.ptr());
   return matches ? entry->prepared : nb::none();
 }
