@@ -1,14 +1,17 @@
-# Both images must have the same Python, at the same path. The first also needs a C++ compiler.
+# Both images must have the same Python, at the same path. The first needs a C++ compiler only if
+# `make wheels` has not been run. The second needs none.
 ARG BUILD_IMAGE=python:3.12
 ARG RUN_IMAGE=python:3.12-slim
 
 FROM ${BUILD_IMAGE} AS build
 WORKDIR /source
-COPY pyproject.toml README.md ./
-COPY protos protos
-COPY server server
-COPY worker worker
-RUN python3 -m venv /opt/ringfold && /opt/ringfold/bin/pip install --no-cache-dir '.[examples]'
+COPY . .
+# pip picks the wheel that fits this Python. With --no-index it cannot take a namesake from PyPI.
+RUN python3 -m venv /opt/ringfold && PATH=/opt/ringfold/bin:$PATH && export PIP_NO_CACHE_DIR=1 \
+    && if ls dist/ringfold-*.whl 2>/dev/null; \
+       then pip download --no-deps --no-index --find-links dist --dest /wheel ringfold; \
+       else pip wheel --no-deps --wheel-dir /wheel .; fi \
+    && pip install "$(echo /wheel/*.whl)[examples]"
 
 FROM ${RUN_IMAGE}
 # As process 1, Python would ignore SIGTERM and reap no orphans.

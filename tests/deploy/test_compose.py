@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import subprocess
 
 import pytest
@@ -43,10 +44,31 @@ def trains_on(size):
     return job()["run_id"]
 
 
+def assert_image_has_a_wheel_and_no_compiler(tag):
+    def in_image(script):
+        return output(
+            "docker", "run", "--rm", "--network=none", "ringfold:local", "sh", "-c", script
+        )
+
+    assert tag in in_image("cat /opt/ringfold/lib/*/site-packages/ringfold-*.dist-info/WHEEL")
+    assert not in_image("for each in cc c++ gcc g++ clang; do command -v $each; done; true")
+    assert in_image("ringfold run -n 2 /opt/examples/train_digits.py").count("test accuracy") == 2
+
+
+def test_without_wheels_the_image_is_built_from_the_source(tmp_path):
+    for name in ("protos", "server", "worker", "examples", "deploy"):
+        shutil.copytree(ROOT / name, tmp_path / name)
+    for name in ("pyproject.toml", "README.md", ".dockerignore"):
+        shutil.copy(ROOT / name, tmp_path)
+    compose("--file", tmp_path / "deploy/compose.yaml", "build")
+    assert_image_has_a_wheel_and_no_compiler("-linux_")
+
+
 def test_training_outlives_a_kill_a_scale_up_and_restarts():
     try:
         compose("up", "--build", "--detach", "--scale", "worker=4")
         run = trains_on(4)
+        assert_image_has_a_wheel_and_no_compiler("-manylinux_")
         assert compose("exec", "-T", "coordinator", "id", "-u") == "7470\n"
         assert compose("port", "coordinator", "7470") == "127.0.0.1:7470\n"
 
