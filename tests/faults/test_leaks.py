@@ -62,7 +62,8 @@ def test_what_departed_peers_held_is_freed(cluster):
 
     def kept(group):
         messages = attachment_of(group).dispatcher._messages
-        return len(messages._peers) + len(messages._failures) + len(messages._sockets)
+        links = messages.links
+        return sum(map(len, (messages._failures, links.peers, links.failures, links.sockets)))
 
     def meet_and_lose_a_peer():
         joiner = cluster.attach(job=team.job, min_workers=1)

@@ -35,7 +35,7 @@ def sockets_of(group):
 def message_sockets_of(group):
     messages = attachment_of(group).dispatcher._messages
     with messages._lock:  # A link carries messages a moment before it is listed.
-        return [each[-1] for each in messages._sockets.values()]
+        return [each[-1] for each in messages.links.sockets.values()]
 
 
 @contextlib.contextmanager

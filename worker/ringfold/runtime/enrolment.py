@@ -80,7 +80,7 @@ class Enrolment:
             with contextlib.ExitStack() as unless_watched:
                 unless_watched.callback(engine.leave, "an interrupted attach")
                 messages = PointToPoint(lambda: engine.snapshot, settings, listener, self._trace)
-                listener.on_message_link(hello.id, messages.accept)
+                listener.on_message_link(hello.id, messages.links.accept)
                 held.callback(Monitor(engine, messages, listener, self._close_if_dropped).stop)
                 unless_watched.pop_all()
             self.engine, self._messages, self._held = engine, messages, held.pop_all()

@@ -1,16 +1,11 @@
 """`send` and `recv`. native/core/messenger.h moves and matches messages, and this watches them.
 
-A message is never sent again, so it cannot share a link with collectives, whose links are thrown
-away at every fault. Each pair of workers has one more link for each direction, of the same kinds,
-which outlives epochs and carries all tags. If it is lost, the next message opens another.
-
-Any thread may send or receive, and `_lock` guards what they share. One thread finishes the
-asynchronous calls, and a short-lived one dials each new peer.
+Any thread may send or receive, and the lock of the `MessageLinks` guards what they share. One
+thread finishes the asynchronous calls.
 """
 
 import collections
 import contextlib
-import socket
 import threading
 import time
 from collections.abc import Callable
@@ -20,29 +15,26 @@ from typing import Any
 from ringfold import _native
 from ringfold.agreement.membership import Outcome
 from ringfold.process.settings import Settings
-from ringfold.runtime.addressing import AnySource, Channel, Route
+from ringfold.runtime.addressing import AnySource, Route
 from ringfold.runtime.any_source import AnySourceWatch
 from ringfold.runtime.calls import Call
 from ringfold.runtime.completion import Completion, wait_for_all
 from ringfold.runtime.engine import CLOSED
+from ringfold.runtime.message_links import STOP_SECONDS, MessageLinks
 from ringfold.runtime.queue import MOST_PENDING
 from ringfold.runtime.snapshot import Snapshot
 from ringfold.runtime.traces import Trace
 from ringfold.transport import descriptors, health, stepping
-from ringfold.transport.credentials import PortWatch, tune
-from ringfold.transport.handshake import MESSAGE_EPOCH, Connection
+from ringfold.transport.credentials import PortWatch
 from ringfold.transport.listener import Listener
 from ringfold_protos.errors import RingfoldError
 from ringfold_protos.protocol.messages import Failure, FailureKind
 from ringfold_protos.protocol.plan import Plan
-from ringfold_protos.protocol.timing import Timing
 from ringfold_protos.text import printable
 
-_SEGMENT = _native.SegmentShape(3, _native.MESSAGE_FRAME_BYTES)
 _TICK_SECONDS = 0.1
 # What a peer sent before it went may still be on its way, so its loss counts only after this long.
 _IN_FLIGHT_SECONDS = 1.0
-_STOP_SECONDS = 5.0
 _INTERRUPTED = Failure(FailureKind.CLOSED, "an earlier message with this tag was interrupted")
 
 
@@ -82,25 +74,18 @@ class PointToPoint:
     ) -> None:
         self.named_plan: Plan | None = None
         """The plan by which callers name ranks."""
+        self.links = MessageLinks(snapshot, settings.spin_seconds, self._finish_unawaited)
+        self._lock = self.links.lock
         self._snapshot = snapshot
         self._settings = settings
         self._listener = listener
         self._trace = trace
-        self._lock = threading.RLock()
-        self._messenger: _native.Messenger | None = None
-        self._threads: list[threading.Thread] = []
-        self._peers: dict[int, float | None] = {}
-        """Those for which anything is kept, and since when no caller can name each."""
         self._awaited_at: dict[int, float] = {}
-        self._dialled: set[int] = set()
-        self._sockets: dict[Channel, list[socket.socket]] = {}
-        """The last is the channel's link. Any before it are lost, and native code will say so."""
         self._unawaited: dict[_native.Transfer, _Pending] = {}
         self._failures: dict[Any, Failure] = {}
-        """Why a channel, or one stream of it, was closed by this end."""
+        """Why one stream of a channel was closed by this end."""
         self._any_sources = AnySourceWatch()
         self._count = 0
-        self._is_closed = False
 
     def run(self, route: Route | AnySource, call: Call) -> Any:
         if isinstance(route, AnySource):
@@ -140,10 +125,6 @@ class PointToPoint:
         message = f"an earlier message with this tag could not be sent: {cause}"
         self._failures.setdefault(route.stream, Failure(FailureKind.CLOSED, message))
 
-    def accept(self, sender: int, connection: Connection) -> None:
-        """On the listener's thread, or on one that has dialled back."""
-        self._connect((sender, False), connection, within_host=False)
-
     @property
     def is_idle(self) -> bool:
         return not self._unawaited
@@ -156,40 +137,28 @@ class PointToPoint:
         """What a peer sent before it went can be received for as long as a caller can name it."""
         plans, now = (self.named_plan, self._snapshot().plan), time.monotonic()
         with self._lock:
-            for peer, since in list(self._peers.items()):
+            for peer, since in list(self.links.peers.items()):
                 if any(plan is None or peer in plan.ranks for plan in plans):
-                    self._peers[peer] = None
+                    self.links.peers[peer] = None
                 elif since is None:
-                    self._peers[peer] = now
-                elif now - since >= 2 * _IN_FLIGHT_SECONDS and self._messenger is not None:
-                    self._messenger.forget(peer)
+                    self.links.peers[peer] = now
+                elif now - since >= 2 * _IN_FLIGHT_SECONDS and self.links.messenger is not None:
+                    self.links.forget(peer)
                     self._failures = {k: v for k, v in self._failures.items() if k[0] != peer}
-                    self._dialled.discard(peer)
                     self._awaited_at.pop(peer, None)
                     self._any_sources.forget(peer)
-                    del self._peers[peer]
 
     def drain(self, deadline: float) -> None:
         with self._lock:
             completions = [each.completion for each in self._unawaited.values() if each.completion]
-        if threading.current_thread() not in self._threads:
+        if threading.current_thread() not in self.links.threads:
             wait_for_all(completions, deadline)
         # Once a socket is closed, any answer from the receiver would discard what it still holds.
-        while time.monotonic() < deadline and self._has_undelivered_bytes():
+        while time.monotonic() < deadline and self.links.has_undelivered_bytes():
             time.sleep(stepping.POLL_SECONDS)
 
     def close(self) -> None:
-        with self._lock:
-            self._is_closed = True
-        if self._messenger is not None:
-            self._messenger.stop()
-        for thread in self._threads:
-            if thread is not threading.current_thread():
-                thread.join(_STOP_SECONDS)  # A signal's handler may be holding the lock.
-        with self._lock:
-            while self._sockets:
-                self._close_oldest_socket(next(iter(self._sockets)))
-            self._messenger = None
+        self.links.close()
 
     # Transfers.
 
@@ -202,7 +171,7 @@ class PointToPoint:
                 for pending in self._unawaited.values():
                     if pending.completion is completion:
                         self._give_up(pending, _INTERRUPTED)
-            completion.wait(time.monotonic() + _STOP_SECONDS)
+            completion.wait(time.monotonic() + STOP_SECONDS)
             raise
         route.deliver(outcome)
         return value
@@ -210,7 +179,7 @@ class PointToPoint:
     def _await_room(self) -> None:
         deadline = time.monotonic() + self._timeout
         while len(self._unawaited) >= MOST_PENDING:
-            if time.monotonic() >= deadline or threading.current_thread() in self._threads:
+            if time.monotonic() >= deadline or threading.current_thread() in self.links.threads:
                 raise RingfoldError(
                     f"the group is at its limit of {MOST_PENDING} pending messages. "
                     "Wait for some before starting more"
@@ -225,13 +194,13 @@ class PointToPoint:
     def _transfer(
         self, route: Route | AnySource, call: Call, *, is_awaited: bool
     ) -> tuple[_native.Messenger, _native.Transfer]:
-        messenger = self._messenger
+        messenger = self.links.messenger
         if isinstance(route, AnySource):
-            messenger, peer, sends = self._started_messenger(), _native.ANY_SOURCE, False
+            messenger, peer, sends = self.links.started_messenger(), _native.ANY_SOURCE, False
         else:
             peer, sends = route.channel
-            if messenger is None or peer not in (self._dialled if sends else self._peers):
-                messenger = self._open(route)
+            if messenger is None or peer not in (self.links.dialled if sends else self.links.peers):
+                messenger = self.links.open(route)
         summary = call.prepared.collective.signature.summary(call.name)
         arrays = call.inputs if sends else call.outputs or []
         transfer = _native.Transfer(
@@ -257,12 +226,12 @@ class PointToPoint:
                 f"{printable(route.peer.name)} sent {sent}, but this worker expected {expected}. "
                 "The message is dropped, and the next can be received",
             )
-        failure = self._failures.get(route.stream) or self._failures.get(route.channel)
+        failure = self._failures.get(route.stream) or self.links.failures.get(route.channel)
         if failure is None:
             how = "has died, left or been cut off"
-            if self._messenger is not None and self._messenger.corrupt_frames:
+            if self.links.messenger is not None and self.links.messenger.corrupt_frames:
                 how += ", or its link broke when a frame arrived corrupt"
-            failure = CLOSED if self._is_closed else route.lost(how)
+            failure = CLOSED if self.links.is_closed else route.lost(how)
         self._close_stream(route, failure)
         return failure
 
@@ -285,14 +254,14 @@ class PointToPoint:
         pending.watched_since = pending.watched_since or now
         if snapshot.has_parted_from(route.peer.id):
             pending.peer_gone_since = pending.peer_gone_since or now
-        self._peers.setdefault(route.peer.id)
+        self.links.peers.setdefault(route.peer.id)
         self._awaited_at[route.peer.id] = now
-        links, timing = self._sockets.get(route.channel, [])[-1:], snapshot.credentials.timing
+        links, timing = self.links.sockets.get(route.channel, [])[-1:], snapshot.credentials.timing
         if links and (pending.detector is None or pending.detector.connection is not links[0]):
             pending.detector = health.CutDetector(links[0])
 
         if pending.peer_gone_since and now - pending.peer_gone_since >= _IN_FLIGHT_SECONDS:
-            self._close_channel(route, snapshot.ending or route.lost("is no longer a member"))
+            self.links.close_channel(route, snapshot.ending or route.lost("is no longer a member"))
         elif pending.detector and pending.detector.is_cut(timing.dead_after + timing.backoff):
             # A message cannot run again as a collective does, so its link is given up much later.
             self._close_stream(route, route.lost("has been cut off"), pending.transfer)
@@ -302,7 +271,7 @@ class PointToPoint:
             self._close_stream(route, failure, pending.transfer)
         elif not links and route.sends:
             with contextlib.suppress(RingfoldError):  # Closing ends the transfer too.
-                self._open(route)
+                self.links.open(route)
         elif not links:
             self._watch_for_dialer(route, pending)
 
@@ -310,7 +279,7 @@ class PointToPoint:
         now, routes = time.monotonic(), self._open_routes(route)
         pending.watched_since = pending.watched_since or now
         for peer in routes:
-            self._peers.setdefault(peer)
+            self.links.peers.setdefault(peer)
             self._awaited_at[peer] = now
         failure = self._any_sources.failure(routes, self._snapshot(), now - _IN_FLIGHT_SECONDS, now)
         try:
@@ -325,7 +294,7 @@ class PointToPoint:
 
     def _give_up(self, pending: _Pending, failure: Failure) -> None:
         pending.failure = failure
-        if messenger := self._messenger:
+        if messenger := self.links.messenger:
             messenger.cancel(pending.transfer, unless_matched=failure is not _INTERRUPTED)
 
     def _watch_for_dialer(self, route: Route, pending: _Pending) -> None:
@@ -336,8 +305,8 @@ class PointToPoint:
             self._listener.check_descriptors()
         except descriptors.OutOfDescriptorsError as error:
             self._close_stream(route, Failure(FailureKind.CLOSED, str(error)), pending.transfer)
-        if pending.port.finds_peer_gone() and route.channel not in self._sockets:
-            self._close_channel(route, route.lost("has died, left or been cut off"))
+        if pending.port.finds_peer_gone() and route.channel not in self.links.sockets:
+            self.links.close_channel(route, route.lost("has died, left or been cut off"))
 
     def _close_stream(self, route: Route, failure: Failure, *awaited: _native.Transfer) -> None:
         """A later message with that tag would be paired with the wrong call, so none may follow."""
@@ -346,97 +315,20 @@ class PointToPoint:
             self._failures.setdefault(route.stream, failure)
             later = self._unawaited.items() if is_news else ()
             for transfer in [*awaited, *(t for t, p in later if p.route.stream == route.stream)]:
-                if self._messenger is not None:
-                    self._messenger.cancel(transfer)
-
-    def _close_channel(self, route: Route, failure: Failure) -> None:
-        with self._lock:
-            self._failures.setdefault(route.channel, failure)
-            if self._messenger is not None:
-                self._messenger.close(*route.channel)
-
-    # Links.
-
-    def _open(self, route: Route) -> _native.Messenger:
-        with self._lock:
-            messenger = self._started_messenger()
-            self._peers.setdefault(route.peer.id)
-            if route.sends and route.peer.id not in self._dialled:
-                self._start_thread("ringfold-dial", self._dial, route)
-                self._dialled.add(route.peer.id)
-            return messenger
-
-    def _started_messenger(self) -> _native.Messenger:
-        if self._is_closed:
-            raise RingfoldError(CLOSED.message)
-        if self._messenger is None:
-            self._messenger = _native.Messenger(self._settings.spin_seconds)
-            self._start_thread("ringfold-messages", self._finish_unawaited, self._messenger)
-        return self._messenger
-
-    def _start_thread(self, name: str, target: Callable[[Any], None], argument: Any) -> None:
-        thread = threading.Thread(target=target, args=[argument], name=name, daemon=True)
-        thread.start()
-        self._threads = [each for each in self._threads if each.is_alive()] + [thread]
-
-    def _dial(self, route: Route) -> None:
-        def check_abort() -> None:
-            if self._is_closed or route.channel in self._failures:
-                raise ConnectionAbortedError
-
-        credentials, me, peer = self._snapshot().credentials, route.me, route.peer
-        assert credentials is not None
-        try:
-            dialling = credentials.dial(me, peer, MESSAGE_EPOCH, 0, _SEGMENT.bytes)
-            connection = stepping.finish(dialling, check_abort)
-        except OSError as error:
-            cause = f"{printable(me.name)} at {me.address} dialled {peer.address}: {error.strerror}"
-            failure = route.lost(f"has died, left or been cut off ({cause})")
-            if descriptors.ran_out(error):
-                cause = str(descriptors.OutOfDescriptorsError.create(error.errno))
-                failure = Failure(FailureKind.CLOSED, cause)
-            self._close_channel(route, CLOSED if self._is_closed else failure)
-        else:
-            self._connect(route.channel, connection, within_host=me.host == peer.host)
-
-    def _connect(self, channel: Channel, connection: Connection, *, within_host: bool) -> None:
-        link, credentials = connection.socket, self._snapshot().credentials
-        with self._lock, connection.native_end(_SEGMENT, dials=channel[1]) as end:
-            try:
-                self._peers.setdefault(channel[0])
-                tune(link, credentials.timing if credentials else Timing(), within_host=within_host)
-                self._started_messenger().connect(*channel, end)
-                self._sockets.setdefault(channel, []).append(link)
-            except (OSError, RuntimeError, ValueError, RingfoldError) as error:
-                link.close()  # The peer then sees a lost link, and so does this end.
-                failure = Failure(FailureKind.CLOSED, f"the link could not be used: {error}")
-                self._failures.setdefault(channel, CLOSED if self._is_closed else failure)
-                if self._messenger is not None:
-                    self._messenger.close(*channel)
-
-    def _close_oldest_socket(self, channel: Channel) -> None:
-        self._sockets[channel].pop(0).close()
-        if not self._sockets[channel]:
-            del self._sockets[channel]
-            if channel[1]:
-                self._dialled.discard(channel[0])
-
-    def _has_undelivered_bytes(self) -> bool:
-        with self._lock:
-            links = [links[-1] for (_, sends), links in self._sockets.items() if sends]
-            return any(map(health.has_undelivered_bytes, links))
+                if self.links.messenger is not None:
+                    self.links.messenger.cancel(transfer)
 
     # The thread that finishes asynchronous calls.
 
     def _finish_unawaited(self, messenger: _native.Messenger) -> None:
         watch_at = 0.0
-        while not self._is_closed or self._unawaited:
+        while not self.links.is_closed or self._unawaited:
             transfers, closed_channels = messenger.collect(_TICK_SECONDS)
             with self._lock:
                 finished = collections.deque(map(self._unawaited.pop, transfers))
                 for channel in closed_channels:
-                    if channel in self._sockets:
-                        self._close_oldest_socket(channel)
+                    if channel in self.links.sockets:
+                        self.links.close_oldest_socket(channel)
             del transfers
             while finished:
                 self._finish(finished.popleft())
