@@ -1,3 +1,4 @@
+import ast
 import re
 import shlex
 from importlib.util import find_spec
@@ -25,6 +26,18 @@ def test_an_example_runs_by_the_command_on_its_first_line(tmp_path, code):
     (tmp_path / arguments[-1]).write_text(code)
     finished = run(beside_python(program), *arguments, cwd=tmp_path)
     assert finished.returncode == 0 and "Traceback" not in finished.stderr, finished.stderr
+
+
+def test_every_message_on_the_errors_page_is_in_the_source():
+    sources = [
+        file for folder in ("protos", "server", "worker") for file in (ROOT / folder).rglob("*.py")
+    ]
+    nodes = (node for file in sources for node in ast.walk(ast.parse(file.read_text())))
+    strings = "\n".join(str(node.value) for node in nodes if isinstance(node, ast.Constant))
+    messages = (ROOT / "docs/errors.md").read_text().partition("\n## ")[2]
+    cells = re.findall(r"^\| (`.*?) \|", messages, re.MULTILINE)
+    pieces = [p for cell in cells for quote in cell.split("`")[1::2] for p in quote.split(" … ")]
+    assert len(pieces) > 40 and [piece for piece in pieces if piece not in strings] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
