@@ -6,18 +6,56 @@
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=2
 #SBATCH --no-kill
+#SBATCH --open-mode=append
 set -euo pipefail
 
-# An address that the other nodes can reach. A host's own name may resolve to loopback.
+# The other nodes must be able to reach this address. A host's own name may resolve to loopback.
 address=${COORDINATOR_ADDRESS:-$(hostname -I | cut -d ' ' -f 1)}
+[[ $address != *:* || $address == \[* ]] || address=[$address]
 RINGFOLD_TOKEN=$(python -c 'import secrets; print(secrets.token_urlsafe())')
 export RINGFOLD_TOKEN
 
-state=$(mktemp -d)
-coproc { exec ringfold coordinator --listen "$address:0" --state-dir "$state"; }
-trap 'kill "$COPROC_PID"; wait; rm -r "$state"' EXIT
-read -r _ _ RINGFOLD_COORDINATOR <&"${COPROC[0]}"
+folder=$(mktemp -d)
+mkfifo "$folder/output"
+ringfold coordinator --listen "$address:0" --state-dir "$folder/state" >"$folder/output" &
+coordinator=$!
+trap 'kill "$coordinator" 2>/dev/null && wait "$coordinator" || true; rm -r "$folder"' EXIT
+read -r _ _ RINGFOLD_COORDINATOR <"$folder/output"
 export RINGFOLD_COORDINATOR
 
 # These flags leave an elastic job's survivors alone when a task or a node is lost.
-srun --no-kill --kill-on-bad-exit=0 --wait=0 python "$@"
+srun --no-kill --kill-on-bad-exit=0 --wait=0 python "$@" &
+step=$!
+
+# The job ends with this script, so the script passes SIGTERM on and waits for the tasks to save.
+was_signalled=false
+trap 'was_signalled=true; scancel --signal=TERM "$SLURM_JOB_ID" 2>/dev/null || true' TERM
+while kill -0 "$step" 2>/dev/null; do wait "$step" || true; done # A signal interrupts a wait.
+trap - TERM
+wait "$step" && exit 0
+status=$?
+
+# srun returns only the highest status, and a killed task's 137 would hide another's error. Its
+# messages in the job's error file say how each task ended.
+no_task_failed_by_itself() {
+  local endings lost='Killed|Terminated|Out Of Memory|Exited with exit code 143'
+  [ -f /dev/stderr ] && endings=$(grep -aoP 'srun: error: \S+ tasks? \S+ \K.*' /dev/stderr) &&
+    ! grep -qvxE "$lost" <<<"$endings"
+}
+
+survivors_finished() {
+  ringfold history --json 2>/dev/null | python -c '
+import json, sys
+runs = json.loads(sys.stdin.read() or "{}").get("runs")
+sys.exit(not (runs and runs[-1]["outcome"] == "finished" and len(runs[-1]["changes"]) > 1))'
+}
+
+if no_task_failed_by_itself && survivors_finished; then
+  exit 0
+fi
+
+# A job that exits during its GraceTime counts as failed, and Slurm would not requeue it.
+if ! $was_signalled && [[ $(scontrol show job "$SLURM_JOB_ID") == *PreemptTime=[0-9]* ]]; then
+  sleep infinity
+fi
+exit "$status"

@@ -2,6 +2,7 @@
 
 .PHONY: test-slow test-chaos test-compose test-torch-backend test-frameworks test-fuzz
 .PHONY: test-sanitizers test-versions test-oldest test-newest test-newest-torch
+.PHONY: test-wheels test-slurm
 
 test-slow: $(VENV)/.has-test
 	$(BIN)/pytest -m slow $(ARGS)
@@ -10,9 +11,25 @@ test-chaos: $(VENV)/.has-test
 	$(BIN)/pytest -m slow --capture=no tests/faults/test_chaos.py
 
 # Needs root and Debian, and no Docker: the script starts an engine of its own.
-test-compose: $(VENV)/.has-test
+test-compose: $(VENV)/.has-test wheels
 	PYTHON=$(BIN)/python tests/deploy/private-engine.sh \
-	$(BIN)/pytest -m slow --capture=no tests/deploy/test_compose.py
+	$(BIN)/pytest -m slow --capture=no tests/deploy/test_compose.py $(ARGS)
+
+test-wheels: $(VENV)/.has-test wheels
+	WHEELS=dist $(BIN)/pytest -m slow tests/deploy/test_wheels.py $(ARGS)
+
+# Needs root, Debian, iproute2 and nftables.
+test-slurm: $(VENV)/.has-test build/slurm
+	$(BIN)/pytest -m slow tests/deploy/test_slurm.py $(ARGS)
+
+# Slurm is unpacked and not installed, which would add users and start services on this machine.
+build/slurm:
+	rm -rf $@.part && mkdir -p $@.part/partial
+	apt-get install -y -qq --download-only --no-install-recommends --reinstall \
+	  -o APT::Sandbox::User=root -o Dir::Cache::archives=$(abspath $@.part) \
+	  slurmctld slurmd slurm-client slurm-wlm-basic-plugins
+	for package in $@.part/*.deb; do dpkg-deb --extract $$package $@.part || exit; done
+	mv $@.part $@
 
 test-torch-backend: $(VENV)/.has-test
 	$(BIN)/python -m tests.torch.upstream_suite $(ARGS)
