@@ -1,9 +1,11 @@
+import importlib.metadata
 import json
 import socket
 
 import pytest
 
 from ringfold import Topology
+from ringfold_protos.protocol.messages import PROTOCOL
 from tests.support import slow
 from tests.support.commands import assert_one_line_refusal, ringfold
 
@@ -65,3 +67,8 @@ def test_a_port_that_is_taken_or_unanswered_gets_one_line(cluster, tmp_path):
         closed.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{closed.getsockname()[1]}"
         assert_one_line_refusal(ringfold("run", "-n", 2, "--coordinator", address, "true"), address)
+
+
+def test_version():
+    expected = f"ringfold {importlib.metadata.version('ringfold')} (protocol {PROTOCOL})\n"
+    assert ringfold("--version").stdout == expected

@@ -29,7 +29,7 @@ def test_every_change_and_the_end_outlive_restarts(cluster):
     team.run(roll_call)
     coordinator.kill()
     coordinator.start()
-    team.append(cluster.attach(job=team.job, min_workers=1, name="w3\x1b[2J"))
+    team.append(cluster.attach(job=team.job, min_workers=1, name="é\x1b[2J"))
     team[2].result()
     team[2].start(lambda group: group.sync(0))
     wait_until(lambda: team[:2].run(lambda group: (group.sync(0), group.size)[1]) == [3, 3])
@@ -45,15 +45,16 @@ def test_every_change_and_the_end_outlive_restarts(cluster):
     assert [(each["epoch"], each["workers"], each["reason"]) for each in run["changes"]] == [
         (1, 3, "started with w0, w1, w2"),
         (2, 2, "w2 died"),
-        (3, 3, "w3\\x1b[2J joined"),
+        (3, 3, "é\\x1b[2J joined"),
     ]
     times = [run["started_at"], *(each["time"] for each in run["changes"]), run["ended_at"]]
     assert times == sorted(times) and began < times[0] and times[-1] < time.time()
-    lines = ringfold(*arguments, "--job", team.job, env={"TZ": "UTC"}).stdout.splitlines()
+    env = {"TZ": "UTC", "PYTHONIOENCODING": "ascii"}
+    lines = ringfold(*arguments, "--job", team.job, env=env).stdout.splitlines()
     assert lines[0] == f"job {team.job}, run {run['run_id'][:8]}: finished"
     stamp = time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(times[2]))
     assert lines[2] == f"  {stamp}  epoch 2, 2 in the run: w2 died"
-    assert "finished: w0, w1, w3\\x1b[2J left after call" in lines[4]
+    assert "finished: w0, w1, \\xe9\\x1b[2J left after call" in lines[4]
     assert_one_line_refusal(ringfold(*arguments, "--job", "other"), "no history of a job")
 
 

@@ -3,14 +3,18 @@
 import dataclasses
 import hashlib
 import itertools
+import os
+from pathlib import Path
 
 import grpc
 import pytest
 
 from ringfold import AttachError, Network, RingfoldError
+from ringfold.process import environment
 from ringfold_protos.protocol import messages, rpc, wire
 from ringfold_protos.v1 import coordinator_pb2
 from ringfold_server.serving.tokens import Grant, Role, digest, parse_access_file
+from ringfold_server.serving.watched import Watched
 from ringfold_server.web import site
 from tests.faults.calls import assert_all, roll_call
 from tests.support.cluster import wait_until
@@ -221,7 +225,24 @@ def test_a_rotation_spares_running_jobs_and_a_broken_file_changes_nothing(cluste
     assert team.run(roll_call) == [1]
     late = cluster.attach(job=team.job, min_workers=1, network=Network(token="old"))
     assert_all([late.outcome()], AttachError, "the token is wrong")
+    plan = coordinator.plan(team.job)
+    for request in (
+        hello(team.job, run_id=plan.run_id),
+        hello(team.job, id=plan.members[0].id, run_id=plan.run_id, epoch=plan.epoch + 1),
+        hello("another", id=plan.members[0].id),
+    ):
+        found = call(coordinator, rpc.method("Attach"), request, "old")
+        assert found is grpc.StatusCode.UNAUTHENTICATED
     cluster.attach(job=team.job, min_workers=1, network=Network(token="new")).result()
+
+
+def test_a_token_from_a_pipe_is_read_once():
+    reading, writing = os.pipe()
+    with open(reading, "rb"):
+        os.write(writing, b"secret")
+        os.close(writing)
+        file = Watched("token file", environment.token_in, Path(f"/dev/fd/{reading}"))
+        assert not (file.refresh() or file.refresh() or file.problem) and file.value == "secret"
 
 
 GOOD = table("t", "read", "é-*")

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from ringfold_protos.protocol.messages import Hello
 from ringfold_server.runs.actions import RunRecord
 from ringfold_server.runs.coordinator import Coordinator
+from ringfold_server.runs.run import Run
 
 
 def roots_of_name(coordinator: Coordinator, name: str) -> set[str]:
@@ -35,21 +36,27 @@ def has_admitted_with(coordinator: Coordinator, token_digest: bytes) -> bool:
 
 
 def is_admitted(coordinator: Coordinator, hello: Hello) -> bool:
-    """Whether it is, or was, a member of a run that once admitted a worker with the same token.
+    """Whether it belongs to a run that admitted a member with its token, and asks nothing new.
 
-    A member of such a run that starts or rejoins one of its subgroups counts too.
+    It may then reconnect, hear why it was evicted, or take part in a subgroup of that run.
     """
-    for record in _records(coordinator):
-        if hello.token_digest not in record.token_digests or record.root_job != hello.root_job:
-            continue
-        if hello.parent and hello.parent.run_id == record.plan.run_id:
-            return True
-        if record.has_had(hello.id) and hello.run_id in ("", record.plan.run_id):
-            # Without its run's id, a worker that has gone would be seated as a newcomer.
-            run = coordinator.runs.get(record.plan.run_id)
-            is_member = run is not None and hello.id in run.presence
-            return hello.job == record.plan.job and (is_member or bool(hello.run_id))
-    return False
+    return any(
+        _belongs_to(record, hello, coordinator.runs.get(record.plan.run_id))
+        for record in _records(coordinator)
+        if hello.token_digest in record.token_digests and record.root_job == hello.root_job
+    )
+
+
+def _belongs_to(record: RunRecord, hello: Hello, run: Run | None) -> bool:
+    plan = record.plan
+    if hello.parent and hello.parent.run_id == plan.run_id:
+        return run is not None and not run.has_ended
+    if hello.job != plan.job or hello.epoch > plan.epoch or not record.has_had(hello.id):
+        return False
+    if not hello.run_id:  # A founder that has yet to hear of the start. Any other is a newcomer.
+        return run is not None and hello.id in run.presence
+    is_beyond_waking = hello.id in plan.ranks and not record.verdict.secret
+    return hello.run_id == plan.run_id and not is_beyond_waking
 
 
 def _roots_of_name(coordinator: Coordinator, name: str) -> set[str]:

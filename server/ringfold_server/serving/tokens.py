@@ -81,6 +81,6 @@ def _parse_table(name: str, table: Any) -> tuple[bytes, Grant]:
         raise complaint("sha256 is that of an empty token")
     if not isinstance(jobs, list) or not all(isinstance(each, str) for each in jobs):
         raise complaint('jobs must be a list of names or patterns, such as ["a-*"]')
-    if not isinstance(role, str) or role not in _ROLES:
+    if not isinstance(role, str) or role.lower() not in _ROLES:
         raise complaint('role must be "read", "join" or "admin"')
-    return bytes.fromhex(sha256), Grant(_ROLES[role], tuple(jobs), name)
+    return bytes.fromhex(sha256), Grant(_ROLES[role.lower()], tuple(jobs), name)

@@ -1,6 +1,7 @@
 """Settings that are read again when their files change."""
 
 import logging
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Generic, TypeVar
@@ -30,11 +31,15 @@ class Watched(Generic[T]):
         self._parse = parse
         self._paths = paths
         self._label = f"the {kind} {str(paths[0])!r}"
+        # A pipe, as from a shell's <(...), can be read only once.
+        self._can_change = all(map(os.path.isfile, paths))
         self._seen = self._judged = self._read()
         self.value = self._parsed(self._seen)
 
     def refresh(self) -> bool:
         """Returns whether there is a new value."""
+        if not self._can_change:
+            return False
         earlier, self._seen = self._seen, self._read()
         # What two polls agree on is no half-written file, nor a new certificate with its old key.
         if self._seen != earlier or self._seen == self._judged:

@@ -62,7 +62,7 @@ def read(
     """The runs of the `wanted` jobs: all that are running, and those that ended last."""
     rows = database.execute(
         """SELECT number, changes, job, id, outcome, reason, started_at, ended_at
-        FROM history_runs ORDER BY end_number DESC NULLS FIRST"""
+        FROM history_runs ORDER BY end_number IS NULL DESC, end_number DESC"""
     )
     runs = {}
     for number, count, job, run_id, outcome, *ending in rows:

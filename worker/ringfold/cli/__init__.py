@@ -1,5 +1,6 @@
 """The `ringfold` command. Whatever a user can get wrong ends in one line and a non-zero status."""
 
+import io
 import os
 import signal
 import sys
@@ -47,6 +48,8 @@ def _options(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Names can hold letters that the locale lacks.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         exit_status = app(prog_name="ringfold", standalone_mode=False)
         sys.stdout.flush()
