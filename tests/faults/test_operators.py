@@ -144,6 +144,47 @@ def test_a_stop_waits_for_no_frozen_worker(cluster):
     assert_all(team[1:].attempt(roll_call), RingfoldError, "an operator stopped the run")
 
 
+@pytest.mark.parametrize("order", [("StopJob",), ("EvictWorker", "w1")], ids=["stop", "evict"])
+def test_messages_end_too(cluster, order):
+    def talk(group):
+        if group.rank == 2:
+            return group.recv(0, 1, tag=1)
+        while True:
+            group.send(0, 1 - group.rank)
+            group.recv(0, 1 - group.rank)
+
+    team = cluster.team(3, min_workers=1, timeout=600)
+    team[:2].run(lambda group: (group.send(0, 1 - group.rank), group.recv(0, 1 - group.rank)))
+    team.start(talk)
+    cluster.coordinator.order(order[0], team.job, *order[1:])
+    assert_all(team.outcomes(), RingfoldError, "an operator")
+
+
+def test_a_run_that_was_stopped_while_it_seemed_lost_does_not_wake(cluster):
+    coordinator = cluster.own_coordinator("--dead-after", 1)
+    (worker,) = team = cluster.team(1, min_workers=1, timeout=1)
+    coordinator.kill()
+    worker.signal(signal.SIGSTOP)
+    coordinator.start()
+    wait_until(lambda: coordinator.history()[0].outcome == "lost")
+    coordinator.order("StopJob", team.job)
+    worker.signal(signal.SIGCONT)
+    errors = wait_until(lambda: [e for e in team.attempt(roll_call) if isinstance(e, Exception)])
+    assert_all(errors, WorkerLostError, "an operator stopped the run")
+
+
+def test_draining_the_last_worker_comes_with_a_warning_and_is_no_failure(cluster, job):
+    def before(elastic):
+        (folder() / "training").touch()
+        wait_until(lambda: elastic._steps._notice.has_come)
+
+    team = job.start(lambda: train(before), 1)
+    wait_until((job.folder / "training").exists)
+    assert "the run will end" in cluster.coordinator.order("DrainWorker", job.name, "w0")
+    assert team[0].outcome().code == 143
+    wait_until(lambda: cluster.coordinator.history(job.name)[0].outcome == "stopped")
+
+
 def test_a_stopped_job_resumes_from_its_last_finished_step(cluster, job):
     def before(elastic):
         if elastic.step == 3:
@@ -191,6 +232,8 @@ def test_a_command_that_cannot_be_carried_out_says_why_and_changes_nothing(clust
     address = cluster.coordinator.plan(team.job).members[2].address
     cluster.coordinator.order("EvictWorker", team.job, address)
     assert_all(team[2:].attempt(roll_call), EvictedError)
+    team[:2].attempt(roll_call)
+    assert reasons(cluster, team.job)[1] == f"w1 was removed by an operator (w1 at {address})"
 
 
 def test_the_launcher_replaces_nobody_that_was_drained_or_stopped(cluster, tmp_path):
@@ -200,13 +243,21 @@ def test_the_launcher_replaces_nobody_that_was_drained_or_stopped(cluster, tmp_p
         "    for _ in elastic.shares(10**6, 2):\n"
         "        time.sleep(0.02)\n"
     )
-    coordinator, name = cluster.coordinator, cluster.new_job()
+    # The launcher's own token is revoked, so it can learn nothing from the coordinator.
+    (token := tmp_path / "token").write_text("old")
+    coordinator, name = cluster.own_coordinator("--token-file", token, "--http", "127.0.0.1:0"), "j"
+    coordinator.token = "old"
     launch = [*RINGFOLD, "run", "-n2", "--restarts=5", "--coordinator", coordinator.address, script]
     with subprocess.Popen(
-        ["env", f"RINGFOLD_JOB={name}", *launch], stderr=subprocess.PIPE, text=True
+        ["env", f"RINGFOLD_JOB={name}", "RINGFOLD_TOKEN=old", *launch],
+        stderr=subprocess.PIPE,
+        text=True,
     ) as launcher:
         try:
             wait_until(lambda: steps_of(coordinator, name))
+            token.write_text(new := "new")
+            coordinator.token = new
+            wait_until(lambda: coordinator.get("/metrics")[0] == 200)
             coordinator.order("DrainWorker", name, "worker-1")
             said = next(line for line in launcher.stderr if "worker 1" in line)
             coordinator.order("StopJob", name)
@@ -216,6 +267,20 @@ def test_the_launcher_replaces_nobody_that_was_drained_or_stopped(cluster, tmp_p
     assert "worker 1 was drained; the others carry on" in said
     assert launcher.returncode == 1 and "replacement" not in rest
     assert [run.outcome for run in coordinator.history(name)] == ["stopped"]
+
+
+def test_a_replacement_gets_the_token_that_is_in_the_launchers_file_by_then(cluster, tmp_path):
+    (tmp_path / "token").write_text("old")
+    (tmp_path / "train.py").write_text(
+        "import os, pathlib, sys\n"
+        "print(os.environ['RINGFOLD_TOKEN'])\n"
+        "pathlib.Path('token').write_text('new')\n"
+        "sys.exit(os.environ['RINGFOLD_NAME'] == 'worker-0')\n"
+    )
+    options = "-n1", "--min-workers=1", "--restarts=1", "--coordinator", cluster.coordinator.address
+    env = {"RINGFOLD_TOKEN_FILE": "token", "RINGFOLD_JOB": cluster.new_job()}
+    finished = ringfold("run", *options, "train.py", env=env, cwd=tmp_path)
+    assert finished.stdout == "[0] old\n[0.1] new\n"
 
 
 def steps_of(coordinator, name):

@@ -134,10 +134,16 @@ def stop_failure(operator: str) -> Failure:
 
 
 def evict(worker: int, evicted: Iterable[Departure]) -> Send:
-    """The answer to a former member."""
     reason = next((each.reason for each in evicted if each.id == worker), "could not be heard")
     message = f"this worker was evicted, since it {reason}. It may attach again"
     return dismiss(worker, FailureKind.EVICTED, message)
+
+
+def farewell(worker: int, record: RunRecord, leavers: Iterable[Departure] = ()) -> Send:
+    """The answer to a former member that calls back."""
+    if record.stopped_by:
+        return Send((worker,), Dismissal(stop_failure(record.stopped_by)))
+    return evict(worker, (*record.evicted, *leavers))
 
 
 def dismiss(worker: int, kind: FailureKind, message: str) -> Send:

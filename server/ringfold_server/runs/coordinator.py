@@ -26,7 +26,7 @@ from ringfold_protos.text import printable
 from ringfold_server.planning.placement import Refusal
 from ringfold_server.planning.planner import Observations, first_plan
 from ringfold_server.runs import admission
-from ringfold_server.runs.actions import Action, Log, RunRecord, Send, dismiss, evict
+from ringfold_server.runs.actions import Action, Log, RunRecord, Send, dismiss, farewell
 from ringfold_server.runs.former_runs import FormerRuns
 from ringfold_server.runs.lobby import Lobby
 from ringfold_server.runs.measuring import Measuring
@@ -107,6 +107,10 @@ class Coordinator:
         self.actions.append(dismiss(worker, kind, message))
         self._unseat(worker, now)
 
+    def restore(self, record: RunRecord, now: float) -> None:
+        """For a silent run that `former` has given back."""
+        self.runs[record.plan.run_id] = Run(record, self._policy.timing, self.actions, now)
+
     def connect(self, hello: Hello, now: float) -> list[Action]:
         """A worker that is still seated, on a stream that it has given up, is seated anew."""
         self._unseat(hello.id, now)
@@ -182,7 +186,7 @@ class Coordinator:
         try:
             admission.check_hello(hello)
             if record := self.former.wake(hello):
-                self.runs[hello.run_id] = Run(record, self._policy.timing, self.actions, now)
+                self.restore(record, now)
             run = self.runs.get(hello.run_id) if hello.run_id else self._run_that_started(hello)
             if hello.run_id or run:
                 self._seat_again(hello, run, now)
@@ -211,7 +215,7 @@ class Coordinator:
         elif hello.epoch == 0 and not run.has_had(hello.id):
             self._seat_joiner(hello, run, now)
         else:
-            self.actions.append(evict(hello.id, (*run.record.evicted, *run.leavers.values())))
+            self.actions.append(farewell(hello.id, run.record, run.leavers.values()))
 
     def _seat_newcomer(self, hello: Hello, arrived_at: float, now: float) -> bool:
         """Returns False if it cannot be seated yet."""

@@ -7,7 +7,7 @@ from dataclasses import replace
 from ringfold_protos.limits import MAX_JOBS
 from ringfold_protos.protocol.messages import Hello, JobSettings
 from ringfold_protos.protocol.status import EndedRun
-from ringfold_server.runs.actions import Action, Forget, RunRecord, Save, Send, evict
+from ringfold_server.runs.actions import Action, Forget, RunRecord, Save, Send, farewell
 from ringfold_server.runs.run import Run
 
 
@@ -40,8 +40,16 @@ class FormerRuns:
         record = self.kept.get(hello.run_id)
         if record is None or not record.verdict.secret or hello.id not in record.plan.ranks:
             return None
-        del self.kept[hello.run_id]
-        others = (run for run in self.ended if run.run_id != hello.run_id)
+        return self._take(hello.run_id)
+
+    def wake_job(self, root_job: str) -> list[RunRecord]:
+        """Gives back the records of all the job's silent runs."""
+        silent = [i for i, r in self.kept.items() if r.root_job == root_job and r.verdict.secret]
+        return list(map(self._take, silent))
+
+    def _take(self, run_id: str) -> RunRecord:
+        record = self.kept.pop(run_id)
+        others = (run for run in self.ended if run.run_id != run_id)
         self.ended = collections.deque(others, maxlen=MAX_JOBS)
         return replace(record, is_over=False)
 
@@ -49,7 +57,7 @@ class FormerRuns:
         record = self.kept.get(hello.run_id)
         if record is None or hello.id in record.plan.ranks or hello.epoch > record.plan.epoch:
             return None
-        return evict(hello.id, record.evicted)
+        return farewell(hello.id, record)
 
 
 def _evictions_of(run: Run) -> RunRecord:
@@ -63,6 +71,7 @@ def _evictions_of(run: Run) -> RunRecord:
         owns_name=False,
         evicted=(*run.record.evicted, *run.removed()),
         is_over=True,
+        stopped_by=run.record.stopped_by,
         split_from=run.record.split_from,
         token_digests=run.record.token_digests,
     )

@@ -28,7 +28,8 @@ class NotPossible(Exception):
 def drain(coordinator: Coordinator, job: str, name: str, operator: str, now: float) -> str:
     seats = _find(coordinator, job, name)
     worker, run = seats[0]
-    if run and not run.record.settings.elastic:
+    settings = run.record.settings if run else coordinator.workers[worker.id].settings
+    if not settings.elastic:
         raise NotPossible(
             f"job {printable(job)} is not elastic, so it cannot go on without a worker: "
             "use `ringfold stop` to end it"
@@ -40,7 +41,19 @@ def drain(coordinator: Coordinator, job: str, name: str, operator: str, now: flo
             its_run.drain(each.id, operator)
         else:
             coordinator.actions.append(Send((each.id,), Drain()))
-    return f"gave notice to {listed(each.name for each, _ in seats)}"
+    return f"gave notice to {listed(each.name for each, _ in seats)}{_shortage_in(run)}"
+
+
+def _shortage_in(run: Run | None) -> str:
+    if run is None:
+        return ""
+    members = (m for m in run.plan.members if m.id in run.presence and not run.is_draining(m.id))
+    left = sum(1 for _ in members) // run.plan.replica_size
+    if left >= (run.record.settings.min_workers or 0):
+        return ""
+    if left:
+        return ". That leaves fewer than min_workers, so the others will wait for a joiner"
+    return ". That leaves no worker, so the run will end, and only a checkpoint can keep its state"
 
 
 def evict(coordinator: Coordinator, job: str, name: str, operator: str, now: float) -> str:
@@ -59,7 +72,10 @@ def evict(coordinator: Coordinator, job: str, name: str, operator: str, now: flo
 
 
 def stop(coordinator: Coordinator, job: str, operator: str, now: float) -> str:
-    runs = _runs(coordinator, job, with_subgroups=True)
+    # A run that seems lost may only be suspended, and must not go on when it wakes.
+    for record in coordinator.former.wake_job(job):
+        coordinator.restore(record, now)
+    runs = [r for r in coordinator.runs.values() if r.record.root_job == job and not r.has_ended]
     others = [*coordinator.waiting_workers(), *coordinator.orphans.values()]
     others = [hello for hello in others if hello.root_job == job]
     if not runs and not others:
@@ -81,7 +97,9 @@ def _find(coordinator: Coordinator, job: str, name: str) -> list[Seat]:
         )
     if not (seats := list(_seats(coordinator, job))):
         raise _no_job(job)
-    found = [seat for seat in seats if name in (seat[0].name, seat[0].address)]
+    found = [
+        seat for seat in seats if name in (seat[0].name, printable(seat[0].name), seat[0].address)
+    ]
     if len(found) > 1:
         addresses = listed(worker.address for worker, _ in found)
         raise NotPossible(

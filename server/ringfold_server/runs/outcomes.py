@@ -42,6 +42,8 @@ def outcome_of(
     ]
     if finishers and (record.settings.elastic or not fates):
         outcome = history.FINISHED
+    elif not has_exited and {each.id for each in leavers} <= {each.id for each in record.drained}:
+        outcome = history.STOPPED
     else:
         outcome = history.FAILED if all(has_exited.values()) else history.LOST
     if finishers:

@@ -3,9 +3,10 @@
 It records what the members say, asks `decide` what follows, and carries that out.
 """
 
+import collections
 import heapq
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import replace
 
 from ringfold_protos.limits import MAX_WORKERS
@@ -301,7 +302,7 @@ class Run:
         return any(each.id == worker for each in self.record.drained)
 
     def drain(self, worker: int, operator: str) -> None:
-        others = (d for d in self.record.drained if d.id != worker and d.id in self.presence)
+        others = (d for d in self.record.drained if d.id != worker and d.id in self.plan.ranks)
         notice = Departure(worker, self._member(worker).name, f"was drained by {operator}")
         self.record = replace(self.record, drained=(*others, notice))
         self._save()
@@ -395,7 +396,9 @@ class Run:
         self.freeze, self.leavers, self._retries = None, {}, step.retries
         self._remember_tokens(self.joiners[m.id] for m in members if m.id not in old.ranks)
         if reason:
-            self._note(NoteChange(self.plan, len(members), reason))
+            self._note(
+                NoteChange(self.plan, len(members), reason + _namesakes(old, members, losses))
+            )
             self.presence.forget_paces()  # The wait for this verdict was no straggler's fault.
         for worker in losses:
             self.presence.forget(worker)
@@ -541,3 +544,12 @@ class Run:
 
     def _log(self, text: str, level: int = logging.INFO) -> None:
         self._actions.append(Log(f"job {printable(self.plan.job)}: {text}", level))
+
+
+def _namesakes(old: Plan, members: Sequence[Member], lost: Container[int]) -> str:
+    """Says who came or went where a name cannot, as when each host has its own `worker-0`."""
+    everyone = [*old.members, *(member for member in members if member.id not in old.ranks)]
+    counts = collections.Counter(member.name for member in everyone)
+    changed = (m for m in everyone if m.id in lost or m.id not in old.ranks)
+    places = listed(f"{m.name} at {m.address}" for m in changed if counts[m.name] > 1)
+    return places and f" ({places})"

@@ -39,7 +39,8 @@ class Gate:
 
     def grant_of(self, token_digest: bytes) -> Grant:
         own = self.own_token.value if isinstance(self.own_token, Watched) else self.own_token
-        if token_digest == digest(own) if own else self.access is None:
+        is_open = not own and self.access is None
+        if is_open or (own and token_digest == digest(own)):
             return FULL_ACCESS
         if self.access and (grant := self.access.value.get(token_digest)):
             return grant

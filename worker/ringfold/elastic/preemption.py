@@ -17,6 +17,9 @@ class Preemption(SystemExit):
     def __init__(self, status: int = EXIT_STATUS) -> None:
         super().__init__(status)
 
+    def __str__(self) -> str:
+        return "it was given notice by SIGTERM"
+
 
 class Notice:
     """Python runs signal handlers only for the main thread, so another gets only a `drain`."""

@@ -1,19 +1,28 @@
-"""What an operator's commands mean for this process, and for the `ringfold run` that started it.
+"""What a worker tells the `ringfold run` that started it, beyond its exit status.
 
-An exit status cannot tell the launcher that an operator wants no replacement. So the launcher
-names a file for each worker, in which the worker leaves a note.
+The launcher names a file for each worker, in which the worker keeps a note. Unlike the
+coordinator's status, that can be read while the coordinator is down or a token is being rotated.
 """
 
 import contextlib
+import json
 import signal
 import threading
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from ringfold.process import environment
 
 VARIABLE = "_RINGFOLD_LAUNCHER_NOTE"
-DRAINED = "drained"
-STOPPED = "stopped"
+
+
+@dataclass(frozen=True)
+class Note:
+    min_workers: int | None = None
+    """Set once the worker is in an elastic run."""
+    was_drained: bool = False
+    was_stopped: bool = False
 
 
 def give_notice() -> None:
@@ -21,11 +30,15 @@ def give_notice() -> None:
     signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
 
 
-def tell_launcher(note: str) -> None:
-    if file := environment.path(VARIABLE):
+def tell_launcher(**news: Any) -> None:
+    """Takes fields of `Note`. Each call appends a line, so threads need no lock."""
+    if path := environment.path(VARIABLE):
         with contextlib.suppress(OSError):  # A container may hide the launcher's folder.
-            file.write_text(note)
+            path.parent.mkdir(mode=0o700, exist_ok=True)  # A cleaner of /tmp may have removed it.
+            with path.open("a") as file:
+                file.write(json.dumps(news) + "\n")
 
 
-def read_note(file: Path) -> str:
-    return file.read_text() if file.exists() else ""
+def read_note(path: Path) -> Note:
+    lines = path.read_text().split("\n")[:-1] if path.exists() else []
+    return Note(**{key: value for line in lines for key, value in json.loads(line).items()})

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from ringfold.agreement import splitting
 from ringfold.agreement.splitting import Step
+from ringfold.process import supervision
 from ringfold.process.settings import Settings
 from ringfold.runtime.engine import Engine
 from ringfold.runtime.enrolment import Endpoint, Enrolment
@@ -42,7 +43,10 @@ class Attachment:
             endpoint = Endpoint(listener, address, coordinator_ip)
             enrolment = Enrolment(settings, endpoint, deadline - time.monotonic())
             unless_enrolled.pop_all()
-        return cls(enrolment, is_subgroup=False)
+        attachment = cls(enrolment, is_subgroup=False)
+        if settings.shared.elastic:
+            supervision.tell_launcher(min_workers=settings.shared.min_workers)
+        return attachment
 
     def subgroup(self, key: str, ranks: list[int], timeout: float) -> "Attachment":
         """A child run of `ranks`, in that order. Only they call it, with one key."""

@@ -104,6 +104,7 @@ class Engine:
         self._credentials: Credentials | None = None
         self._executor: Executor | None = None
         self._lost: tuple[int, ...] = ()
+        self._why_lost = ""
         self._leave_reason = ""
         self._has_left = False
         self.session = Session(
@@ -128,7 +129,7 @@ class Engine:
         else:
             failure = event.failure if isinstance(event, Verdict | Dismissal) else None
             if failure and failure.kind is FailureKind.STOPPED:
-                supervision.tell_launcher(supervision.STOPPED)
+                supervision.tell_launcher(was_stopped=True)
             self._inbox[event] = None
             self._pump.interrupt()
             with contextlib.suppress(RuntimeError):
@@ -143,7 +144,7 @@ class Engine:
             logger.warning(
                 "job %s: an operator has drained this worker", printable(self._settings.job)
             )
-            supervision.tell_launcher(supervision.DRAINED)
+            supervision.tell_launcher(was_drained=True)
             self.on_drain()
 
     def _report_probe(self, probed: Probed) -> None:
@@ -235,7 +236,13 @@ class Engine:
         self.queue.set_counters(agreement.entered, agreement.finished)
         links = executor.links if executor else None
         self.snapshot = Snapshot(
-            agreement.timeout, plan, agreement.ending, self._credentials, links, self._lost
+            agreement.timeout,
+            plan,
+            agreement.ending,
+            self._credentials,
+            links,
+            self._lost,
+            self._why_lost,
         )
 
     # Events.
@@ -256,7 +263,7 @@ class Engine:
         earlier = agreement.plan
         agreement.receive(event)
         if isinstance(event, Verdict):
-            self._lost = event.lost
+            self._lost, self._why_lost = event.lost, event.reason
             if agreement.plan is not None and agreement.plan is not earlier:
                 self._enter_epoch(event, agreement.plan)
 

@@ -53,6 +53,8 @@ class Monitor:
             if self._engine.snapshot.ending is None:
                 self._look()
                 self._answer_ctrl_c()
+            elif dismissal := self._engine.snapshot.dismissal:
+                self._messages.end(dismissal)
             self._messages.forget_departed_peers()
             pool.pool.release_idle(pool.IDLE_SECONDS)
             self._on_tick()

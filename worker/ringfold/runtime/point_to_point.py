@@ -9,7 +9,7 @@ import contextlib
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ringfold import _native
@@ -84,6 +84,7 @@ class PointToPoint:
         self._unawaited: dict[_native.Transfer, _Pending] = {}
         self._failures: dict[Any, Failure] = {}
         """Why one stream of a channel was closed by this end."""
+        self._ending: Failure | None = None
         self._any_sources = AnySourceWatch()
         self._count = 0
 
@@ -91,7 +92,7 @@ class PointToPoint:
         if isinstance(route, AnySource):
             return self._run_from_any(route, call)
         start_ns = time.time_ns() if self._trace else 0
-        if self._failures and (failure := self._failures.get(route.stream)):
+        if (self._failures or self._ending) and (failure := self._obstacle_to(route)):
             route.deliver(self._outcome(route, call, failure, start_ns))
         messenger, transfer = self._transfer(route, call, is_awaited=True)
         try:
@@ -112,7 +113,7 @@ class PointToPoint:
         if len(self._unawaited) >= MOST_PENDING:
             self._await_room()
         with self._lock:
-            if failure := self._failures.get(route.stream):
+            if failure := self._obstacle_to(route):
                 completion.finish((None, self._outcome(route, call, failure, time.time_ns())))
                 return completion
             messenger, transfer = self._transfer(route, call, is_awaited=False)
@@ -157,10 +158,20 @@ class PointToPoint:
         while time.monotonic() < deadline and self.links.has_undelivered_bytes():
             time.sleep(stepping.POLL_SECONDS)
 
+    def end(self, failure: Failure) -> None:
+        """Fails every pending and later message. Healthy links would otherwise outlive the run."""
+        if self._ending is None:
+            with self._lock:
+                self._ending = failure
+            self.close()
+
     def close(self) -> None:
         self.links.close()
 
     # Transfers.
+
+    def _obstacle_to(self, route: Route | AnySource) -> Failure | None:
+        return self._ending or self._failures.get(route.stream)
 
     def _run_from_any(self, route: AnySource, call: Call) -> Any:
         completion = self.start(route, call)
@@ -240,8 +251,10 @@ class PointToPoint:
     ) -> Outcome:
         self._count += 1
         snapshot = self._snapshot()
-        if failure is not None and failure.kind is FailureKind.WORKER_LOST and snapshot.is_evicted:
-            failure = snapshot.ending  # Its peers have dropped this worker, and are not to blame.
+        if failure is not None and failure.kind in (FailureKind.WORKER_LOST, FailureKind.CLOSED):
+            if isinstance(route, Route) and route.peer.id in snapshot.lost and snapshot.why_lost:
+                failure = replace(failure, message=f"{failure.message} ({snapshot.why_lost})")
+            failure = snapshot.dismissal or failure  # Then its peers are not to blame.
         outcome = Outcome(self._count, snapshot.plan, failure)
         if self._trace is not None:
             self._trace.record(route.track, call, outcome, start_ns)

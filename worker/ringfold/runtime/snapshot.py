@@ -19,11 +19,14 @@ class Snapshot:
     links: LinkSet | None = None
     lost: tuple[int, ...] = ()
     """The members that the latest verdict went without. One that ends a run changes no plan."""
+    why_lost: str = ""
 
     @property
-    def is_evicted(self) -> bool:
-        return self.ending is not None and self.ending.kind is FailureKind.EVICTED
+    def dismissal(self) -> Failure | None:
+        """An ending that cuts this worker off from all its peers, even from their messages."""
+        kinds = FailureKind.EVICTED, FailureKind.STOPPED
+        return self.ending if self.ending is not None and self.ending.kind in kinds else None
 
     def has_parted_from(self, peer: int) -> bool:
         assert self.plan is not None
-        return self.is_evicted or peer in self.lost or peer not in self.plan.ranks
+        return bool(self.dismissal) or peer in self.lost or peer not in self.plan.ranks

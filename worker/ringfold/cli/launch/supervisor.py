@@ -61,12 +61,14 @@ def supervise(job: Job) -> int:
             assert own.process.stderr is not None
             stack.callback(relay(own.process.stderr, sys.stderr, "[coordinator] ").join)
             stack.callback(own.close)
-            supervisor = _Supervisor(job, command, own.address, own.token, set(), notes)
+            supervisor = _Supervisor(
+                job, command, own.address, Network(token=own.token), set(), notes
+            )
         else:
-            # A wrong address fails here, once.
-            before = fetch_status(job.coordinator, resolve_network(None))
+            network = resolve_network(None)
+            before = fetch_status(job.coordinator, network)  # A wrong address fails here, once.
             earlier_runs = {run.run_id for run in before.ended}
-            supervisor = _Supervisor(job, command, job.coordinator, None, earlier_runs, notes)
+            supervisor = _Supervisor(job, command, job.coordinator, network, earlier_runs, notes)
         stack.enter_context(supervisor.passing_signals())
         stack.callback(supervisor.kill_all)
         return supervisor.run()
@@ -94,8 +96,8 @@ def _executable(command: Sequence[str]) -> list[str]:
 class _Supervisor:
     """Watches the workers that it starts, and replaces those of an elastic job.
 
-    `own_token` is that of the job's own coordinator, if it has one. `earlier_runs` had ended before
-    this launch, and so say nothing about it. `notes` is a folder for what the workers tell it.
+    `earlier_runs` had ended before this launch, and so say nothing about it. `notes` is a folder
+    for what the workers tell it.
     """
 
     def __init__(
@@ -103,7 +105,7 @@ class _Supervisor:
         job: Job,
         command: list[str],
         coordinator: Address,
-        own_token: str | None,
+        network: Network,
         earlier_runs: set[str],
         notes: Path,
     ) -> None:
@@ -111,14 +113,14 @@ class _Supervisor:
         self._job = job
         self._command = command
         self._coordinator = coordinator
-        self._own_token = own_token
+        self._network = network
         self._notes = notes
         self._running: dict[Child, int] = {}
         self._replacements: set[Child] = set()
         self._restarts_left = job.restarts
         self._preemptions: dict[int, list[float]] = collections.defaultdict(list)
         self._min_workers = job.min_workers
-        """A script can make its job elastic too, as `Elastic` does. The coordinator tells that."""
+        """A script can make its job elastic too, as `Elastic` does."""
         self._failed: dict[Child, int] = {}
         self._names: dict[Child, str] = {}
         self._successes: set[str] = set()
@@ -176,11 +178,11 @@ class _Supervisor:
             "RINGFOLD_MIN_WORKERS": str(self._job.min_workers or ""),
             "RINGFOLD_RANK": str(rank),
             "RINGFOLD_NAME": f"worker-{label}",
+            "RINGFOLD_TOKEN": self._current_network().token or "",
+            "RINGFOLD_TLS_CA": str(self._network.tls_ca or ""),
             supervision.VARIABLE: str(self._notes / f"worker-{label}"),
             "PYTHONUNBUFFERED": "1",
         }
-        if self._own_token:
-            variables |= {"RINGFOLD_TOKEN": self._own_token, "RINGFOLD_TLS_CA": ""}
         child = Child(self._command, os.environ | variables)
         self._running[child], self._names[child] = rank, variables["RINGFOLD_NAME"]
         child.relay_output(f"[{label}] " if self._job.marks_output else "")
@@ -202,11 +204,11 @@ class _Supervisor:
             return True
         failure = f"worker {rank} exited with status {child.status}"
         note = self._note_of(child)
-        if note == supervision.STOPPED:
+        if note.was_stopped:
             say("an operator stopped the run")
             self._await_all(_STOP_SECONDS)  # The others may be writing a checkpoint.
             return False
-        if note == supervision.DRAINED:
+        if note.was_drained:
             failure = f"worker {rank} was drained"
         if not self._is_elastic():
             say(failure)
@@ -215,7 +217,7 @@ class _Supervisor:
         if (last := _last_run(status)) and last.finishers:
             say(f"{failure}, but the run has finished")
             return True
-        if note != supervision.DRAINED and self._may_replace(child, rank, last):
+        if not note.was_drained and self._may_replace(child, rank, last):
             say(f"{failure}; starting a replacement")
             self._replacements.add(self._start(rank, len(self._replacements) + 1))
             return True
@@ -225,10 +227,12 @@ class _Supervisor:
         )
         return goes_on
 
-    def _note_of(self, child: Child) -> str:
+    def _note_of(self, child: Child) -> supervision.Note:
         return supervision.read_note(self._notes / self._names[child])
 
     def _is_elastic(self) -> bool:
+        told = (self._note_of(child).min_workers for child in self._names)
+        self._min_workers = self._min_workers or next(filter(None, told), None)
         if self._min_workers is None:
             self._status()
         return self._min_workers is not None
@@ -300,11 +304,18 @@ class _Supervisor:
         self._await_all(_STOP_SECONDS if others else 0)  # It may be alive, and saving its work.
         return True
 
+    def _current_network(self) -> Network:
+        """The token in a file may have been rotated. A pipe can be read only once."""
+        file = environment.path("RINGFOLD_TOKEN_FILE")
+        if self._job.coordinator and file and os.path.isfile(file):
+            with contextlib.suppress(environment.SettingError):
+                self._network = replace(self._network, token=environment.token())
+        return self._network
+
     def _status(self) -> Status | None:
         name = environment.text("RINGFOLD_JOB") or launchers.launch().job or "default"
         try:
-            # A token's file is read each time, since it may have been rotated.
-            network = Network(token=self._own_token) if self._own_token else resolve_network(None)
+            network = self._current_network()
             status = fetch_status(self._coordinator, network, name if self._job.coordinator else "")
         except RingfoldError:
             return None
@@ -318,7 +329,7 @@ class _Supervisor:
         # A worker that fails leaves its group before it exits, so its victims may exit first.
         status = self._status()
         lost = {rank for run in (status.ended if status else ()) for rank in run.lost_ranks}
-        suspects = [each for each in self._failed if self._note_of(each) != supervision.DRAINED]
+        suspects = [each for each in self._failed if not self._note_of(each).was_drained]
         culprit = min(suspects or self._failed, key=lambda child: self._failed[child] not in lost)
         self._stop_all(_AFTER_FAILURE_SECONDS)
         return culprit.finish()
