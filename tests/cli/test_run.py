@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tests.support import slow
 from tests.support.cluster import RINGFOLD, wait_until
 from tests.support.commands import is_running, ringfold
 
@@ -79,7 +80,8 @@ def test_a_signal_reaches_the_workers_and_leaves_no_process(script, tmp_path, nu
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda number, _: sys.exit(f"got {number}"))
         print("ready")
-        time.sleep(100)
+        for _ in range(1000):  # Python misses a signal that comes just before one long sleep.
+            time.sleep(0.1)
     """)
     launcher = subprocess.Popen(
         [*RINGFOLD, "run", "-n", "2", path],
@@ -219,7 +221,7 @@ def test_another_launchers_workers_count_towards_min_workers(cluster, script):
         assert launch.result().returncode == 0
 
 
-@pytest.mark.parametrize("when", ["before", "after"])
+@pytest.mark.parametrize("when", [slow("before"), "after"])
 def test_an_elastic_job_that_cannot_go_on_fails(script, when):
     death = 'os.environ["RINGFOLD_RANK"] == "1" and os._exit(9)'
     lines = [death, "group = ringfold.attach()"][:: 1 if when == "before" else -1]
@@ -228,7 +230,7 @@ def test_an_elastic_job_that_cannot_go_on_fails(script, when):
     assert ringfold("run", "-n", 2, "--min-workers", minimum, path).returncode == 9
 
 
-@pytest.mark.parametrize("crash", ["raise RuntimeError", "os._exit(1)", "sys.exit(1)"])
+@pytest.mark.parametrize("crash", ["raise RuntimeError", slow("os._exit(1)"), slow("sys.exit(1)")])
 def test_one_workers_early_exit_does_not_make_a_failed_job_a_success(script, crash):
     path = script(f"""
         group = ringfold.attach()
@@ -270,6 +272,7 @@ def test_a_preempted_worker_is_replaced_with_no_flag(script, tmp_path):
     assert finished.stdout.count("finished with worker-1 worker-0.1\n") == 2
 
 
+@pytest.mark.slow
 def test_its_own_sigterm_lets_the_workers_save_and_replaces_none(script, tmp_path):
     body = PREEMPTED.format(folder=str(tmp_path), victim='name == "worker-0"', pid="os.getppid()")
     finished = ringfold("run", "-n", 2, "--restarts", 5, script(body))

@@ -195,7 +195,8 @@ def test_compressed_gradients(team):
     compare(team, mlp, plain(squares), compress="int8", atol=0.01, rtol=0)
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 def test_a_compiled_model(team, backend):
     compare(team, lambda: torch.compile(mlp(), backend=backend), plain(squares))
 

@@ -160,6 +160,7 @@ def test_messages_end_too(cluster, order):
     assert_all(team.outcomes(), RingfoldError, "an operator")
 
 
+@pytest.mark.slow
 def test_a_run_that_was_stopped_while_it_seemed_lost_does_not_wake(cluster):
     coordinator = cluster.own_coordinator("--dead-after", 1)
     (worker,) = team = cluster.team(1, min_workers=1, timeout=1)
@@ -236,6 +237,7 @@ def test_a_command_that_cannot_be_carried_out_says_why_and_changes_nothing(clust
     assert reasons(cluster, team.job)[1] == f"w1 was removed by an operator (w1 at {address})"
 
 
+@pytest.mark.slow
 def test_the_launcher_replaces_nobody_that_was_drained_or_stopped(cluster, tmp_path):
     (script := tmp_path / "train.py").write_text(
         "import time, ringfold\n"

@@ -16,6 +16,7 @@ from ringfold.fold.kernels import KernelSpec, compile_kernel
 from ringfold.fold.table import fold_for
 from ringfold.fold.tracing import trace
 from ringfold.values.dtypes import family
+from tests.support import slow
 from tests.support.values import COMPLEX, FLOATS, OPS, dtype_named
 
 LINE, CANARY = 64, 0xA5
@@ -101,7 +102,7 @@ def assert_the_paths_agree(spec):
             assert whole.tobytes().startswith(result(direct, spec, starts, count).tobytes())
 
 
-@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize("op", [slow(op) if op in ("prod", "min") else op for op in OPS])
 def test_both_paths_give_the_same_values_at_every_alignment_and_length(op):
     for spec in set().union(*(specs_of(op, dtype) for dtype in OPS[op][1])):
         assert_the_paths_agree(spec)

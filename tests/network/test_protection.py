@@ -102,6 +102,7 @@ def test_a_kill_in_the_middle_of_an_encrypted_hierarchical_call(cluster, wan, vi
 
 
 @needs_hosts
+@pytest.mark.slow
 def test_a_cut_in_the_middle_of_an_encrypted_hierarchical_call(cluster, wan):
     def cut(_):
         wan.tap = lambda source, target, packet: None

@@ -151,7 +151,7 @@ def test_a_joiner_measures_only_its_own_links_and_applies_after_that():
     measurement.attach(measurement.hellos[4])
     measurement.tell(4, Join(b"", ""))
     assert not run._waiting_room.applicants()
-    measurement.run_until(run._applicants)
+    measurement.run_until(run._waiting_room.applicants)
     assert set(measurement.pairs) == {frozenset((4, other)) for other in range(4)}
 
 

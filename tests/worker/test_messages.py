@@ -153,6 +153,7 @@ def test_any_number_of_tags_share_one_link_of_the_transport_that_collectives_use
         for tag in tags:
             group.recv(0, 0, tag=tag) if group.rank else group.send(tag, 1, tag=tag)
         wait_until(lambda: all(each.name != "ringfold-dial" for each in threading.enumerate()))
+        message_sockets_of(group)  # By then the accepting thread has closed the segment's file.
         segments = Path("/proc/self/maps").read_text().count("ringfold-link")
         return len(os.listdir("/proc/self/fd")), threading.active_count(), segments
 
