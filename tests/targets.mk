@@ -1,8 +1,19 @@
-# The tests that are too long for every change. ARGS go to pytest.
+# The tests that `make test` leaves out. ARGS go to pytest.
 
+.PHONY: test-adapters test-manual
 .PHONY: test-slow test-chaos test-compose test-torch-backend test-frameworks test-fuzz
 .PHONY: test-sanitizers test-versions test-oldest test-newest test-newest-torch
 .PHONY: test-wheels test-slurm
+
+# CI runs these two after `make test`.
+
+test-adapters: $(VENV)/.has-frameworks
+	$(BIN)/pytest -n 2 --dist loadgroup -m frameworks $(ARGS)
+
+test-manual: $(VENV)/.has-frameworks
+	$(BIN)/pytest -n 2 -m manual $(ARGS)
+
+# The rest are too long for every change, or need another machine's set-up.
 
 test-slow: $(VENV)/.has-test
 	$(BIN)/pytest -m slow $(ARGS)
@@ -35,8 +46,7 @@ test-torch-backend: $(VENV)/.has-test
 	$(BIN)/python -m tests.torch.upstream_suite $(ARGS)
 
 test-frameworks: $(VENV)/.has-frameworks
-	$(BIN)/pytest -m 'slow or not slow' tests/torch/test_frameworks.py tests/jax/test_leaves.py \
-	  tests/elastic/test_trainer.py tests/elastic/test_lightning.py $(ARGS)
+	$(BIN)/pytest -m slow tests/torch/test_frameworks.py $(ARGS)
 
 # Each fuzzer runs for FUZZ_SECONDS, and keeps its corpus and its findings in build/fuzz.
 FUZZ_SECONDS ?= 300

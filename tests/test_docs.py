@@ -11,7 +11,7 @@ from tests.support.commands import beside_python, run
 PAGES = [*ROOT.glob("*.md"), *sorted(ROOT.glob("docs/*.md"))]
 EXAMPLES = [
     pytest.param(
-        code, id=f"{page.stem}-{number}", marks=[] if page.parent == ROOT else pytest.mark.slow
+        code, id=f"{page.stem}-{number}", marks=[] if page.parent == ROOT else pytest.mark.manual
     )
     for page in PAGES
     for number, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))

@@ -1,4 +1,4 @@
-"""`ringfold.lightning.ElasticStrategy`. `make test-frameworks` runs these."""
+"""`ringfold.lightning.ElasticStrategy`. `make test-adapters` runs these."""
 
 import csv
 import os
@@ -10,7 +10,7 @@ from tests.support.cluster import TORCH, Team
 from tests.support.commands import needs
 from tests.support.jobs import admit, assert_killed, die, folder, me, the_same
 
-pytestmark = [pytest.mark.slow, needs("lightning")]
+pytestmark = [pytest.mark.frameworks, needs("lightning")]
 IMPORTS = (*TORCH, "ringfold.lightning")
 
 STEPS = 4 * 3  # Five batches an epoch, two to a step.

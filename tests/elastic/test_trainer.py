@@ -1,4 +1,4 @@
-"""`ringfold.transformers.Trainer`. `make test-frameworks` runs these."""
+"""`ringfold.transformers.Trainer`. `make test-adapters` runs these."""
 
 import json
 import os
@@ -11,7 +11,7 @@ from tests.support.cluster import TORCH, Team
 from tests.support.commands import needs
 from tests.support.jobs import admit, assert_killed, die, folder, me, the_same
 
-pytestmark = [pytest.mark.slow, needs("transformers")]
+pytestmark = [pytest.mark.frameworks, needs("transformers")]
 IMPORTS = (*TORCH, "ringfold.transformers", "transformers.models.gpt2.modeling_gpt2")
 
 SAMPLES, LENGTH = 25, 8

@@ -91,6 +91,7 @@ def test_an_equinox_models_settings_are_compared_and_kept(team, is_jitted):
     team.run(calls)
 
 
+@pytest.mark.frameworks
 @needs("flax")
 def test_flax_modules_and_train_states(cluster):
     def calls(group):
