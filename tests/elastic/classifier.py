@@ -5,7 +5,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
 import ringfold.torch
-from ringfold.torch.elastic import buckets
+from ringfold.torch.training import buckets
 from tests.support.jobs import assert_all_used, samples_in
 
 SAMPLES, BATCH, EPOCHS = 43, 10, 4

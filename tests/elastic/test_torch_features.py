@@ -39,7 +39,7 @@ def compare(team, make, body, compress=None, **tolerances):
     """`body` takes the loop, the model, its optimizer, and a batch of numbers."""
 
     def train(group):
-        from ringfold.torch.elastic import buckets
+        from ringfold.torch.training import buckets
 
         buckets._BUCKET_BYTES = 64
         torch.set_num_threads(1)

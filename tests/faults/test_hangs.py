@@ -14,7 +14,7 @@ import pytest
 
 import ringfold.jax
 from ringfold import AttachError, Network, RingfoldError, WorkerLostError
-from ringfold.runtime import enrolment
+from ringfold.member import enrolment
 from tests.faults.calls import assert_all
 from tests.support.cluster import wait_until
 from tests.support.internals import native_queue

@@ -11,9 +11,10 @@ import ringfold
 from ringfold import AttachError, RingfoldError
 from ringfold.agreement.outbox import Outbox
 from ringfold.api.group import attachment_of
+from ringfold.calls import queue
 from ringfold.control.client import fetch_status
+from ringfold.messages import point_to_point
 from ringfold.process import memory
-from ringfold.runtime import point_to_point, queue
 from ringfold.values import pool
 from ringfold_protos.address import Address
 from ringfold_protos.limits import MAX_JOBS, MAX_PAST_RUNS

@@ -233,7 +233,7 @@ def test_compiled_ddp_and_an_asynchronous_checkpoint(pair, tmp_path):
 
 def test_another_backend_keeps_its_devices_or_the_pair_is_refused(pair):
     def make(_):
-        from ringfold.torch.compat import HAS_PYTHON_BACKENDS
+        from ringfold.torch.backend.compat import HAS_PYTHON_BACKENDS
 
         if not HAS_PYTHON_BACKENDS:
             with pytest.raises(ValueError, match="cannot put ringfold and gloo in one"):

@@ -136,7 +136,7 @@ def test_the_tensors_in_a_dict_are_filled_in_place(team):
 
 
 def test_entries_that_share_memory_get_their_own_values_or_an_error():
-    from ringfold.torch.filling import fill
+    from ringfold.torch.training.filling import fill
 
     totals = dict.fromkeys(["loss", "count"], torch.zeros(())) | {"lists": [[]] * 2}
     fill(totals, {"loss": torch.tensor(3.0), "count": torch.tensor(9.0), "lists": [[1], [2]]}, "s")

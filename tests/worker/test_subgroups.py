@@ -7,8 +7,8 @@ from unittest import mock
 import pytest
 
 from ringfold import AttachError, WorkerLostError
+from ringfold.calls.engine import Engine
 from ringfold.control import session
-from ringfold.runtime.engine import Engine
 from tests.faults.calls import assert_all
 
 

@@ -43,7 +43,7 @@ nb::object allocate(const std::vector<intptr_t>& shape, nb::handle dtype);
 
 // calls.cc.
 
-// The native half of a prepared call, which ringfold.runtime.prepared.PreparedCall extends.
+// The native half of a prepared call, which ringfold.calls.prepared.PreparedCall extends.
 struct PreparedCall {
   Signature signature;  // Both are those of a call without a name.
   std::string label;

@@ -39,7 +39,7 @@ int run(CallQueue& queue, const PreparedCall& prepared, const nb::bytes& signatu
   return static_cast<int>(run_on_this_thread(queue, call));
 }
 
-// The native half of ringfold.runtime.dispatcher.Dispatcher, which says what the fields mean.
+// The native half of ringfold.member.dispatcher.Dispatcher, which says what the fields mean.
 struct Dispatcher {
   CallQueue& queue;
   nb::object cache;

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from ringfold.api.group import Group
+from ringfold.member.attachment import Attachment
 from ringfold.process import settings
 from ringfold.process.settings import Network, Replica, Rings
-from ringfold.runtime.attachment import Attachment
 
 
 def attach(

@@ -1,10 +1,12 @@
-"""`Group`, the face of a run. It only names the calls, and `runtime.dispatcher` takes them on."""
+"""`Group`, the face of a run. It only names the calls, and `member.dispatcher` takes them on."""
 
 from collections.abc import Iterable, Sequence
 from types import TracebackType
 from typing import Any, Self
 
 from ringfold.api.handles import Handle, Started
+from ringfold.calls.call import Call
+from ringfold.calls.engine import topology_of
 from ringfold.collectives.movements import (
     AllGather,
     AllToAll,
@@ -18,10 +20,8 @@ from ringfold.collectives.objects import AllGatherObject, BroadcastObject
 from ringfold.collectives.reductions import AllReduce, Reduce, ReduceScatter
 from ringfold.collectives.requests import Barrier
 from ringfold.fold.ops import Op
-from ringfold.runtime.attachment import Attachment
-from ringfold.runtime.calls import Call
-from ringfold.runtime.dispatcher import NO_VALUE, RequestFields
-from ringfold.runtime.engine import topology_of
+from ringfold.member.attachment import Attachment
+from ringfold.member.dispatcher import NO_VALUE, RequestFields
 from ringfold_protos.topology import Topology
 
 Pairs = Iterable[Sequence[int]]

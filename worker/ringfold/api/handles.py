@@ -11,9 +11,9 @@ from collections.abc import Callable, Generator
 from dataclasses import dataclass
 from typing import Any
 
-from ringfold.runtime.completion import Completion, wait_for_all
-from ringfold.runtime.dispatcher import Deliver
-from ringfold.runtime.queue import CallQueue
+from ringfold.calls.completion import Completion, wait_for_all
+from ringfold.calls.queue import CallQueue
+from ringfold.member.dispatcher import Deliver
 
 
 @dataclass(frozen=True)

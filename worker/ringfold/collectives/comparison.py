@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ringfold.collectives.requests import Round
-from ringfold.lowering.transfers import Communicator, Piece, Transfer
+from ringfold.lowering.transfers import Piece, Transfer, Wiring
 from ringfold.schedules import ring
 from ringfold.schedules.steps import Layout
 
@@ -18,9 +18,9 @@ if TYPE_CHECKING:
     from ringfold.fold.table import Fold
 
 
-def compare_folds(comm: Communicator, folds: Sequence["Fold"]) -> Generator[Round, None, set[str]]:
+def compare_folds(wiring: Wiring, folds: Sequence["Fold"]) -> Generator[Round, None, set[str]]:
     """Returns the names of the identical folds, which are the same on every member."""
-    layout = Layout(comm.layout.rank, comm.layout.rings[:1])
+    layout = Layout(wiring.layout.rank, wiring.layout.rings[:1])
     # A fold that is off the direct path shows zeros, and is identical to none.
     mine = np.array([np.frombuffer(f.code_digest, np.uint8) * (not f.obstacle) for f in folds])
     everyones = np.zeros((layout.size, *mine.shape), np.uint8)

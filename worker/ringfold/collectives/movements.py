@@ -11,13 +11,13 @@ from ringfold import _native
 from ringfold.collectives.pieces import Rows, by_rows, require_axis, whole
 from ringfold.collectives.requests import Allocate, Collective, RankAndSize, Request, Round
 from ringfold.collectives.signatures import Signature
-from ringfold.lowering.transfers import Communicator, Piece, Transfer, size_of
+from ringfold.lowering.transfers import Piece, Transfer, Wiring, size_of
 from ringfold.schedules import choice, direct
 from ringfold.schedules.steps import Schedule
 from ringfold.values.dtypes import Array, Spec
 from ringfold.values.tree import Tree
 
-_Move = Callable[[Communicator, list[int], list[int]], Schedule]
+_Move = Callable[[Wiring, list[int], list[int]], Schedule]
 """The schedule that sends pieces of the first lengths, and receives pieces of the second."""
 
 
@@ -33,8 +33,8 @@ class Broadcast(Request):
         inputs = [whole(specs)] if place.rank == root else []
         output = whole(specs, first=len(specs))
 
-        def transfers(comm: Communicator) -> list[Transfer]:
-            return [Transfer(broadcast_schedule(comm, size_of(output), root), inputs, [output])]
+        def transfers(wiring: Wiring) -> list[Transfer]:
+            return [Transfer(broadcast_schedule(wiring, size_of(output), root), inputs, [output])]
 
         signature = Signature.of(self.word, tree.describe(), root=root)
         return Collective(
@@ -55,9 +55,9 @@ class Permute(Request):
         length = size_of(whole(specs))
         inputs = [whole(specs), [(_native.ZEROS, 0, length)]]
 
-        def transfers(comm: Communicator) -> list[Transfer]:
+        def transfers(wiring: Wiring) -> list[Transfer]:
             ends = targets.get(place.rank), sources.get(place.rank)
-            schedule = direct.permute(comm.layout, length, *ends)
+            schedule = direct.permute(wiring.layout, length, *ends)
             return [Transfer(schedule, inputs, [whole(specs, first=len(specs))])]
 
         signature = Signature.of(self.word, tree.describe(), pairs=sorted(targets.items()))
@@ -117,8 +117,8 @@ class AllGatherRows(Request):
         results = [spec.row.stacked(total) for spec, total in zip(specs, totals, strict=True)]
         received = by_rows(results, self.rows, first=len(specs))
 
-        def transfers(comm: Communicator) -> list[Transfer]:
-            schedule = _round_the_ring(comm, [], list(map(size_of, received)))
+        def transfers(wiring: Wiring) -> list[Transfer]:
+            schedule = _round_the_ring(wiring, [], list(map(size_of, received)))
             return [Transfer(schedule, [whole(specs)], received)]
 
         signature = Signature.of(self.word, tree.describe(any_rows=True), rows=self.rows)
@@ -138,8 +138,8 @@ class Gather(Request):
     def compile(self, tree: Tree, place: RankAndSize) -> Collective:
         root = place.checked_rank("root", self.root)
 
-        def move(comm: Communicator, sent: list[int], received: list[int]) -> Schedule:
-            return direct.gather(comm.layout, sent[0], received, root)
+        def move(wiring: Wiring, sent: list[int], received: list[int]) -> Schedule:
+            return direct.gather(wiring.layout, sent[0], received, root)
 
         return _gather(self.word, tree, place, move, bool(self.concat), root)
 
@@ -186,7 +186,7 @@ class AllToAll(Request):
             ),
             tree.specs,
             place,
-            lambda comm, sent, received: direct.all_to_all(comm.layout, sent, received),
+            lambda wiring, sent, received: direct.all_to_all(wiring.layout, sent, received),
             parts=[spec.row for spec in tree.specs],
             rows_sent=[[rows] * len(tree.specs) for rows in sizes],
             rows_vary=rows_vary,
@@ -202,9 +202,9 @@ class AllToAll(Request):
         return tuple(plain) if all(type(rows) is int for rows in plain) else list(plain)
 
 
-def broadcast_schedule(comm: Communicator, nbytes: int, root: int) -> Schedule:
-    algorithm = choice.broadcast(comm.layout)
-    return comm.spread(algorithm(comm.layout, nbytes, root), nbytes)
+def broadcast_schedule(wiring: Wiring, nbytes: int, root: int) -> Schedule:
+    algorithm = choice.broadcast(wiring.layout)
+    return wiring.spread(algorithm(wiring.layout, nbytes, root), nbytes)
 
 
 def _gather(
@@ -240,27 +240,29 @@ def _joining(
     first round moves those numbers the same way as the data.
     """
 
-    def transfer(comm: Communicator, sent: list[Piece], received: list[Piece]) -> list[Transfer]:
+    def transfer(wiring: Wiring, sent: list[Piece], received: list[Piece]) -> list[Transfer]:
         received = received if receives else []
-        schedule = move(comm, list(map(size_of, sent)), list(map(size_of, received)))
+        schedule = move(wiring, list(map(size_of, sent)), list(map(size_of, received)))
         return [Transfer(schedule, sent, received)]
 
-    def data(comm: Communicator, rows: Rows) -> list[Transfer]:
+    def data(wiring: Wiring, rows: Rows) -> list[Transfer]:
         sent = [whole(specs)] if rows_sent is None else by_rows(specs, rows_sent)
-        return transfer(comm, sent, by_rows([p.stacked(0) for p in parts], rows, first=len(specs)))
+        return transfer(
+            wiring, sent, by_rows([p.stacked(0) for p in parts], rows, first=len(specs))
+        )
 
-    def rounds(comm: Communicator, allocate: Allocate) -> Iterator[Round]:
+    def rounds(wiring: Wiring, allocate: Allocate) -> Iterator[Round]:
         mine = np.array(rows_sent or [[spec.shape[0] for spec in specs]], np.int64)
         theirs = np.zeros((place.size, len(specs)), np.int64)
         line = len(specs) * mine.itemsize
         sent: list[Piece] = [[(0, j * line, line)] for j in range(len(mine))]
         received: list[Piece] = [[(1, j * line, line)] for j in range(place.size)]
-        yield Round(lambda: transfer(comm, sent, received), [mine, theirs], key="rows")
+        yield Round(lambda: transfer(wiring, sent, received), [mine, theirs], key="rows")
 
         rows = tuple(map(tuple, theirs.tolist()))
         results = [part.stacked(n) for part, n in zip(parts, theirs.sum(0).tolist(), strict=True)]
         arrays = allocate(results if receives else None, rows)
-        yield Round(lambda: data(comm, rows), arrays, key=rows, is_last=True)
+        yield Round(lambda: data(wiring, rows), arrays, key=rows, is_last=True)
 
     results = [part.stacked(place.size) for part in parts] if receives else None
     if rows_vary:
@@ -268,7 +270,7 @@ def _joining(
     return Collective(
         signature,
         results,
-        lambda comm: data(comm, _one_row_each(place, specs)),
+        lambda wiring: data(wiring, _one_row_each(place, specs)),
         plain_bytes=size_of(whole(specs)),
     )
 
@@ -300,7 +302,7 @@ def _one_row_each(place: RankAndSize, specs: Sequence[Spec]) -> Rows:
     return [[1] * len(specs)] * place.size
 
 
-def _round_the_ring(comm: Communicator, sent: list[int], received: list[int]) -> Schedule:
-    algorithm = choice.all_gather(comm.layout, sum(received))
-    channels = choice.channels_per_ring(comm.layout, sum(received))
-    return comm.spread(algorithm(comm.layout, received), max(received), channels)
+def _round_the_ring(wiring: Wiring, sent: list[int], received: list[int]) -> Schedule:
+    algorithm = choice.all_gather(wiring.layout, sum(received))
+    channels = choice.channels_per_ring(wiring.layout, sum(received))
+    return wiring.spread(algorithm(wiring.layout, received), max(received), channels)

@@ -13,7 +13,7 @@ from ringfold.collectives.requests import Allocate, Collective, RankAndSize, Req
 from ringfold.collectives.signatures import Signature
 from ringfold.fold.forms import BLOCK_ELEMENTS
 from ringfold.fold.ops import Op, check_op, partial_dtype
-from ringfold.lowering.transfers import Communicator, Piece, Transfer, size_of
+from ringfold.lowering.transfers import Piece, Transfer, Wiring, size_of
 from ringfold.schedules import choice, hierarchical, rewrites, ring
 from ringfold.schedules.steps import Schedule
 from ringfold.values.dtypes import Dtype, Spec, family
@@ -58,44 +58,44 @@ class AllReduce(Request):
         buckets = _buckets(tree, self.op, compress)
         options = {"algorithm": str(algorithm), "compress": compress and str(compress)}
 
-        def replicated_folds(comm: Communicator) -> list["Fold"]:
-            wanted = (each for each in buckets if self._fastest(comm, each) in choice.REPLICATED)
+        def replicated_folds(wiring: Wiring) -> list["Fold"]:
+            wanted = (each for each in buckets if self._fastest(wiring, each) in choice.REPLICATED)
             return [each.fold for each in wanted if self._needs_identical_code(each)]
 
         return Collective(
             Signature.of(self.word, tree.describe(), op=_op_name(self.op, buckets), **options),
             tree.specs,
-            lambda comm: [self._transfer(comm, tree.specs, each) for each in buckets],
+            lambda wiring: [self._transfer(wiring, tree.specs, each) for each in buckets],
             plain_bytes=0 if compress else sum(each.nbytes for each in buckets),
             replicated_folds=replicated_folds,
         )
 
-    def _fastest(self, comm: Communicator, bucket: _Bucket) -> choice.Algorithm:
+    def _fastest(self, wiring: Wiring, bucket: _Bucket) -> choice.Algorithm:
         if self.algorithm != "auto":
             return choice.NAMED[self.algorithm]
         if self.compress:
-            return choice.compressed_all_reduce(comm.layout, bucket.nbytes)
+            return choice.compressed_all_reduce(wiring.layout, bucket.nbytes)
         return choice.all_reduce(
-            comm.layout,
+            wiring.layout,
             bucket.nbytes,
-            frames_are_cheap=comm.tuning.frames_are_cheap,
-            whole_inputs_bytes=comm.tuning.whole_inputs_bytes,
+            frames_are_cheap=wiring.tuning.frames_are_cheap,
+            whole_inputs_bytes=wiring.tuning.whole_inputs_bytes,
         )
 
     def _needs_identical_code(self, bucket: _Bucket) -> bool:
         """Whether the fold may be replicated, but only where all run the same machine code."""
         return isinstance(self.op, str) and family(bucket.dtype) in ("float", "complex")
 
-    def _may_replicate(self, comm: Communicator, bucket: _Bucket) -> bool:
+    def _may_replicate(self, wiring: Wiring, bucket: _Bucket) -> bool:
         """Integers are exact everywhere. A Reducer may call libm, which differs between hosts."""
         if self._needs_identical_code(bucket):
-            return bucket.fold.name in comm.identical_folds
+            return bucket.fold.name in wiring.identical_folds
         return isinstance(self.op, str)
 
-    def _transfer(self, comm: Communicator, specs: Sequence[Spec], bucket: _Bucket) -> Transfer:
-        layout, itemsize = comm.layout, bucket.dtype.itemsize
-        algorithm = self._fastest(comm, bucket)
-        if not self._may_replicate(comm, bucket):
+    def _transfer(self, wiring: Wiring, specs: Sequence[Spec], bucket: _Bucket) -> Transfer:
+        layout, itemsize = wiring.layout, bucket.dtype.itemsize
+        algorithm = self._fastest(wiring, bucket)
+        if not self._may_replicate(wiring, bucket):
             algorithm = choice.REPLICATED.get(algorithm, algorithm)
         given, result = whole(specs, bucket.indices), whole(specs, bucket.indices, len(specs))
         if self.compress == "int8":
@@ -112,8 +112,8 @@ class AllReduce(Request):
             schedule = rewrites.compressed(schedule)
         if is_hierarchical or algorithm is ring.all_reduce:
             chunks = len(layout.groups(0)) if is_hierarchical else layout.size
-            schedule = comm.spread(schedule, bucket.nbytes // chunks)
-            transfer = _on_rings(comm, schedule, bucket, [given], [result])
+            schedule = wiring.spread(schedule, bucket.nbytes // chunks)
+            transfer = _on_rings(wiring, schedule, bucket, [given], [result])
         else:
             buffers = 2 * layout.size + _RING_BUFFERS
             transfer = Transfer(schedule, [given], [result], bucket.fold, layout.size, buffers)
@@ -140,14 +140,14 @@ class AllReduceDevices(Request):
         finishes = any(each.fold.reducer.finish for each in buckets)
         counting = AllReduce().compile(Tree([0], None), place) if finishes else None
 
-        def rounds(comm: Communicator, allocate: Allocate) -> Iterator[Round]:
+        def rounds(wiring: Wiring, allocate: Allocate) -> Iterator[Round]:
             count = np.zeros(1, np.int64)
             if counting:
                 mine = np.array([self.devices], np.int64)
-                yield Round(lambda: counting.transfers(comm), [mine, count], key="count")
+                yield Round(lambda: counting.transfers(wiring), [mine, count], key="count")
             devices = int(count[0])
             yield Round(
-                lambda: [replace(t, contributors=devices) for t in reduction.transfers(comm)],
+                lambda: [replace(t, contributors=devices) for t in reduction.transfers(wiring)],
                 allocate(specs),
                 key=devices,
                 is_last=True,
@@ -168,16 +168,18 @@ class Reduce(Request):
         root, specs = place.checked_rank("root", self.root), tree.specs
         buckets = _buckets(tree, self.op)
 
-        def transfer(comm: Communicator, bucket: _Bucket) -> Transfer:
+        def transfer(wiring: Wiring, bucket: _Bucket) -> Transfer:
             inputs = [whole(specs, bucket.indices)]
             outputs = [whole(specs, bucket.indices, len(specs))] if place.rank == root else []
-            schedule = ring.reduce(comm.layout, bucket.nbytes // bucket.dtype.itemsize, root)
-            return _on_rings(comm, comm.spread(schedule, bucket.nbytes), bucket, inputs, outputs)
+            schedule = ring.reduce(wiring.layout, bucket.nbytes // bucket.dtype.itemsize, root)
+            return _on_rings(
+                wiring, wiring.spread(schedule, bucket.nbytes), bucket, inputs, outputs
+            )
 
         return Collective(
             Signature.of(self.word, tree.describe(), op=_op_name(self.op, buckets), root=root),
             specs if place.rank == root else None,
-            lambda comm: [transfer(comm, each) for each in buckets],
+            lambda wiring: [transfer(wiring, each) for each in buckets],
             plain_bytes=sum(each.nbytes for each in buckets),
         )
 
@@ -196,19 +198,21 @@ class ReduceScatter(Request):
         rows = self.rows or split_rows((spec.shape[0] for spec in specs), place.size)
         results = [s.row.stacked(count) for s, count in zip(specs, rows[place.rank], strict=True)]
 
-        def transfer(comm: Communicator, bucket: _Bucket) -> Transfer:
+        def transfer(wiring: Wiring, bucket: _Bucket) -> Transfer:
             inputs = by_rows(specs, rows, bucket.indices)
             outputs = [whole(results, bucket.indices, len(specs))]
             lengths = [size_of(piece) // bucket.dtype.itemsize for piece in inputs]
-            algorithm = choice.reduce_scatter(comm.layout, bucket.nbytes)
-            channels = choice.channels_per_ring(comm.layout, bucket.nbytes)
-            schedule = comm.spread(algorithm(comm.layout, lengths), size_of(inputs[0]), channels)
-            return _on_rings(comm, schedule, bucket, inputs, outputs)
+            algorithm = choice.reduce_scatter(wiring.layout, bucket.nbytes)
+            channels = choice.channels_per_ring(wiring.layout, bucket.nbytes)
+            schedule = wiring.spread(
+                algorithm(wiring.layout, lengths), size_of(inputs[0]), channels
+            )
+            return _on_rings(wiring, schedule, bucket, inputs, outputs)
 
         return Collective(
             Signature.of(self.word, tree.describe(), op=_op_name(self.op, buckets), rows=self.rows),
             results,
-            lambda comm: [transfer(comm, each) for each in buckets],
+            lambda wiring: [transfer(wiring, each) for each in buckets],
             plain_bytes=sum(each.nbytes for each in buckets),
         )
 
@@ -240,14 +244,14 @@ def _op_name(op: Op, buckets: Sequence[_Bucket]) -> str:
 
 
 def _on_rings(
-    comm: Communicator,
+    wiring: Wiring,
     schedule: Schedule,
     bucket: _Bucket,
     inputs: Sequence[Piece],
     outputs: Sequence[Piece],
 ) -> Transfer:
     buffers = len(schedule) * _RING_BUFFERS
-    return Transfer(schedule, inputs, outputs, bucket.fold, comm.layout.size, buffers)
+    return Transfer(schedule, inputs, outputs, bucket.fold, wiring.layout.size, buffers)
 
 
 def _padded(leaves: Piece, block_bytes: int, padding: int) -> Piece:

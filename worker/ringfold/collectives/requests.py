@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 from ringfold.collectives.pieces import Rows
 from ringfold.collectives.signatures import Signature
-from ringfold.lowering.transfers import Communicator, Transfer
+from ringfold.lowering.transfers import Transfer, Wiring
 from ringfold.values.dtypes import Spec
 from ringfold.values.tree import Tree
 from ringfold_protos.protocol.messages import Cause
@@ -79,14 +79,14 @@ class Collective:
     signature: Signature
     results: Sequence[Spec] | None = None
     """None where this rank gets no result."""
-    transfers: Callable[[Communicator], list[Transfer]] = lambda comm: []
-    rounds: Callable[[Communicator, Allocate], Iterator[Round]] | None = None
+    transfers: Callable[[Wiring], list[Transfer]] = lambda wiring: []
+    rounds: Callable[[Wiring, Allocate], Iterator[Round]] | None = None
     reads_input: bool = True
     rows_vary: bool = False
     """Whether the length of each result's axis 0 is known only once the call runs."""
     plain_bytes: int = 0
     """The bytes that are sent straight from the caller's arrays. All ranks count the same."""
-    replicated_folds: Callable[[Communicator], list["Fold"]] = lambda comm: []
+    replicated_folds: Callable[[Wiring], list["Fold"]] = lambda wiring: []
     """Those that every worker would run on every element, if all had the same machine code."""
 
 

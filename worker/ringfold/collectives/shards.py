@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from ringfold.collectives.requests import Collective, RankAndSize, Request
-from ringfold.lowering.transfers import Communicator, Extent, Piece, Transfer
+from ringfold.lowering.transfers import Extent, Piece, Transfer, Wiring
 from ringfold.values.tree import Tree, flatten
 
 
@@ -55,9 +55,9 @@ def compile_on_shards(
     def placed(pieces: Sequence[Piece], number: int, leaves: tuple[int, ...]) -> list[Piece]:
         return [[new for old in piece for new in moved(old, number, leaves)] for piece in pieces]
 
-    def transfers(comm: Communicator) -> Iterator[Transfer]:
+    def transfers(wiring: Wiring) -> Iterator[Transfer]:
         for number, leaves in enumerate(layers):
-            for each in compiled(leaves).transfers(comm):
+            for each in compiled(leaves).transfers(wiring):
                 inputs, outputs = (placed(p, number, leaves) for p in (each.inputs, each.outputs))
                 yield replace(each, inputs=inputs, outputs=outputs)
 
@@ -68,9 +68,9 @@ def compile_on_shards(
     collectives = list(map(compiled, layers))
     return replace(
         whole,
-        transfers=lambda comm: list(transfers(comm)),
+        transfers=lambda wiring: list(transfers(wiring)),
         plain_bytes=sum(each.plain_bytes for each in collectives),
-        replicated_folds=lambda comm: list(
-            dict.fromkeys(fold for each in collectives for fold in each.replicated_folds(comm))
+        replicated_folds=lambda wiring: list(
+            dict.fromkeys(fold for each in collectives for fold in each.replicated_folds(wiring))
         ),
     )

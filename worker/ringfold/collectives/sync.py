@@ -17,7 +17,7 @@ from ringfold.collectives.requests import (
     Round,
 )
 from ringfold.collectives.signatures import Signature
-from ringfold.lowering.transfers import Communicator, Transfer
+from ringfold.lowering.transfers import Transfer, Wiring
 from ringfold.schedules import direct, ring
 from ringfold.schedules.steps import Layout
 from ringfold.values.dtypes import Array
@@ -90,15 +90,15 @@ class Sync(Request):
 
 
 def sync_rounds(
-    comm: Communicator, state: State, *, has_state: bool, needs_verdict: bool
+    wiring: Wiring, state: State, *, has_state: bool, needs_verdict: bool
 ) -> Generator[Round | Pause, None, list[Array] | None]:
     """Returns the arrays that this worker received, if it lacked the state.
 
     The state is that of the lowest rank that has one, or else rank 0's. `needs_verdict` says that a
     joiner is waiting, or that the run must wait for one.
     """
-    layout = comm.layout
-    census = yield from tables.gather_rows(comm, np.array([has_state, needs_verdict]))
+    layout = wiring.layout
+    census = yield from tables.gather_rows(wiring, np.array([has_state, needs_verdict]))
     if census[:, 1].any():
         raise AttemptAborted(Cause.JOIN)
     holders = np.flatnonzero(census[:, 0]).tolist() or [0]
@@ -112,7 +112,7 @@ def sync_rounds(
     if layout.rank in candidates:
         digest, manifest, arrays = yield from _export(state, is_needed=layout.rank == first)
     # Nothing makes the holders' states equal, so only those that match the first's may help.
-    digests = yield from tables.gather_rows(comm, np.frombuffer(digest, np.uint8))
+    digests = yield from tables.gather_rows(wiring, np.frombuffer(digest, np.uint8))
     sources = [rank for rank in candidates if (digests[rank] == digests[first]).all()]
     if layout.rank in sources:
         if layout.rank == first:
@@ -127,7 +127,7 @@ def sync_rounds(
     yield _pass_along(layout, sources, receivers, arrays := state.allocate(text.tobytes()))
     if (yield from _digest(text.tobytes(), arrays)) != digests[first].tobytes():
         chain = [first, *receivers]
-        raise AttemptAborted(Cause.LINK, [comm.place_of(chain[chain.index(layout.rank) - 1])])
+        raise AttemptAborted(Cause.LINK, [wiring.place_of(chain[chain.index(layout.rank) - 1])])
     return arrays
 
 

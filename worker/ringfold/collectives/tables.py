@@ -6,7 +6,7 @@ import numpy as np
 
 from ringfold.collectives.reductions import AllReduce
 from ringfold.collectives.requests import Collective, RankAndSize, Round
-from ringfold.lowering.transfers import Communicator, among_siblings
+from ringfold.lowering.transfers import Wiring, among_siblings
 from ringfold.values.dtypes import Array
 from ringfold.values.tree import Tree
 
@@ -17,7 +17,7 @@ def compile_kernels() -> None:
 
 
 def gather_rows(
-    comm: Communicator, row: Array, *, from_siblings: bool = False
+    wiring: Wiring, row: Array, *, from_siblings: bool = False
 ) -> Generator[Round, None, Array]:
     """Returns the counterparts' rows by rank, or with `from_siblings` all by rank and index.
 
@@ -25,13 +25,13 @@ def gather_rows(
     all-reduce takes.
     """
     if from_siblings:
-        alone = comm.replica_size == 1
-        row = row[None] if alone else (yield from _gather(comm, row, among_own=True))
-    return (yield from _gather(comm, row, among_own=False))
+        alone = wiring.replica_size == 1
+        row = row[None] if alone else (yield from _gather(wiring, row, among_own=True))
+    return (yield from _gather(wiring, row, among_own=False))
 
 
-def _gather(comm: Communicator, row: Array, *, among_own: bool) -> Generator[Round, None, Array]:
-    where = comm.within_replica if among_own else comm
+def _gather(wiring: Wiring, row: Array, *, among_own: bool) -> Generator[Round, None, Array]:
+    where = wiring.within_replica if among_own else wiring
     mine, table = np.zeros((2, where.layout.size, *row.shape), row.dtype)
     mine[where.layout.rank] = row
     placed = among_siblings if among_own else list

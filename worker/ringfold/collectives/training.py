@@ -8,7 +8,7 @@ from ringfold.collectives.pieces import whole
 from ringfold.collectives.reductions import AllReduce
 from ringfold.collectives.requests import Collective, RankAndSize, Request
 from ringfold.collectives.signatures import Signature
-from ringfold.lowering.transfers import Communicator, Transfer, among_siblings, size_of
+from ringfold.lowering.transfers import Transfer, Wiring, among_siblings, size_of
 from ringfold.values.tree import Tree
 
 
@@ -26,9 +26,9 @@ class SiblingsReduce(StepReduce):
         reduction = super().compile(tree, place)
         return replace(
             reduction,
-            transfers=lambda comm: among_siblings(reduction.transfers(comm.within_replica)),
+            transfers=lambda wiring: among_siblings(reduction.transfers(wiring.within_replica)),
             plain_bytes=0,
-            replicated_folds=lambda comm: [],
+            replicated_folds=lambda wiring: [],
         )
 
 
@@ -45,8 +45,8 @@ class FromFirst(Request):
         specs, leaves = tree.specs, range(len(tree.specs))
         given, result = whole(specs, leaves), whole(specs, leaves, len(specs))
 
-        def transfers(comm: Communicator) -> list[Transfer]:
-            return [Transfer(broadcast_schedule(comm, size_of(given), 0), [given], [result])]
+        def transfers(wiring: Wiring) -> list[Transfer]:
+            return [Transfer(broadcast_schedule(wiring, size_of(given), 0), [given], [result])]
 
         return Collective(Signature.of(self.word, tree.describe(), root=0), specs, transfers)
 

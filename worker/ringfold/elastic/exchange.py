@@ -11,7 +11,7 @@ from ringfold.api.handles import Started
 from ringfold.collectives.requests import RankAndSize
 from ringfold.collectives.training import FromFirst, SiblingsReduce, StepReduce
 from ringfold.elastic.shares import Members, Split, Weights, correction
-from ringfold.runtime.dispatcher import RequestFields
+from ringfold.member.dispatcher import RequestFields
 from ringfold.values import objects
 from ringfold.values.dtypes import Array, Dtype, family
 from ringfold.values.tree import Tree, flatten

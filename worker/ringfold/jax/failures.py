@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import NoReturn
 
 from ringfold.agreement.membership import Outcome
-from ringfold.runtime.dispatcher import Dispatcher
+from ringfold.member.dispatcher import Dispatcher
 
 
 @dataclass(frozen=True)

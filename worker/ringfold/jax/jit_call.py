@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 
 from ringfold import _native
+from ringfold.calls.call import Call
+from ringfold.calls.prepared import PreparedCall
 from ringfold.collectives.pieces import Rows
 from ringfold.jax import failures
 from ringfold.jax.failures import Failure
 from ringfold.jax.operation import Operation
-from ringfold.runtime.calls import Call
-from ringfold.runtime.prepared import PreparedCall
 from ringfold.values.dtypes import Array, Spec
 from ringfold.values.pool import allocate
 

@@ -22,7 +22,7 @@ from ringfold.jax.compat import ordering
 from ringfold.jax.jit_call import JitCall
 from ringfold.jax.operation import Operation
 from ringfold.jax.sharded_call import ShardedCall
-from ringfold.runtime.dispatcher import Dispatcher
+from ringfold.member.dispatcher import Dispatcher
 from ringfold.values.dtypes import FLOAT0, Array, Spec, family
 from ringfold.values.jax_arrays import is_key, spec_of
 

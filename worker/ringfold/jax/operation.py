@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass, replace
 
+from ringfold.calls.call import Call, out_of_date_call
+from ringfold.calls.prepared import PreparedCall
 from ringfold.collectives.movements import Broadcast, Permute
 from ringfold.collectives.reductions import AllReduce, Reduce
 from ringfold.collectives.requests import RankAndSize, Request
-from ringfold.runtime.calls import Call, out_of_date_call
-from ringfold.runtime.dispatcher import Dispatcher
-from ringfold.runtime.prepared import PreparedCall
+from ringfold.member.dispatcher import Dispatcher
 from ringfold.values.dtypes import Spec
 from ringfold.values.tree import Structure, flatten
 

@@ -13,6 +13,9 @@ from typing import Any
 import numpy as np
 
 from ringfold import _native
+from ringfold.calls.background import run_in_background
+from ringfold.calls.call import Call
+from ringfold.calls.prepared import PreparedCall
 from ringfold.collectives.movements import AllGatherRows
 from ringfold.collectives.pieces import split_rows
 from ringfold.collectives.shards import compile_on_shards
@@ -20,9 +23,6 @@ from ringfold.jax import failures
 from ringfold.jax.failures import Failure
 from ringfold.jax.operation import Operation
 from ringfold.jax.placement import Leaf
-from ringfold.runtime.background import run_in_background
-from ringfold.runtime.calls import Call
-from ringfold.runtime.prepared import PreparedCall
 from ringfold.values.dtypes import Array
 from ringfold.values.pool import allocate
 from ringfold.values.tree import Tree

@@ -5,7 +5,7 @@ from typing import Any
 from lightning.pytorch.loops.loop import _Loop
 from lightning.pytorch.loops.progress import _BaseProgress
 
-from ringfold.torch.elastic.hosted import Position
+from ringfold.torch.training.hosted import Position
 
 _SAVED_STEP = "_last_global_step_saved"
 

@@ -12,8 +12,8 @@ from torch import Tensor
 from ringfold.api.group import Group
 from ringfold.elastic.base import Folder
 from ringfold.lightning.state import TrainerProgress
-from ringfold.torch.elastic.hosted import Hosted, Options, Position, rank_in
-from ringfold.torch.elastic.loader_order import LoaderOrder
+from ringfold.torch.training.hosted import Hosted, Options, Position, rank_in
+from ringfold.torch.training.loader_order import LoaderOrder
 
 _ENDLESS = 2**40
 

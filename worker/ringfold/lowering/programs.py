@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from ringfold import _native
 from ringfold.fold.forms import Form
-from ringfold.lowering.transfers import Communicator, Piece, Transfer
+from ringfold.lowering.transfers import Piece, Transfer, Wiring
 from ringfold.schedules import choice, rewrites
 from ringfold.schedules.steps import Input, Operand, Peer, Schedule, Scratch, Step
 from ringfold.transport.linkset import link_key, rank_of
@@ -16,7 +16,7 @@ _NO_BYTES = _native.Format(1, 0)
 
 
 def lower(
-    comm: Communicator, transfers: Sequence[Transfer], *, closes: bool, zero_copy: bool = False
+    wiring: Wiring, transfers: Sequence[Transfer], *, closes: bool, zero_copy: bool = False
 ) -> _native.Program:
     """The transfers run one after another. With `closes`, the closing barrier follows.
 
@@ -25,37 +25,37 @@ def lower(
     barriers come before anyone holds it. The first shows each worker that all has been received,
     and the second shows everyone that each was still in the call after that.
     """
-    lowering, layout = _Lowering(comm, zero_copy), comm.layout
-    placed = [_in_plan(comm, transfer) for transfer in transfers]
+    lowering, layout = _Lowering(wiring, zero_copy), wiring.layout
+    placed = [_in_plan(wiring, transfer) for transfer in transfers]
     phases = [lowering.phase(transfer, _BYTES) for transfer in placed or [Transfer([])]]
     if barriers := 2 * zero_copy + closes:
-        phases += [lowering.phase(Transfer(_barrier(comm)), _NO_BYTES)] * barriers
+        phases += [lowering.phase(Transfer(_barrier(wiring)), _NO_BYTES)] * barriers
     check = None
     if layout.size > 1:
-        neighbours = (Peer(comm.place_of(layout.neighbour(0, way).rank)) for way in (1, -1))
+        neighbours = (Peer(wiring.place_of(layout.neighbour(0, way).rank)) for way in (1, -1))
         successor, predecessor = map(lowering.link, neighbours)
         is_implied = bool(transfers) and transfers[0].hears_every_rank
         check = _native.SignatureCheck(successor, predecessor, is_implied)
     links = lowering.links
-    siblings = [links[key] for key in links if rank_of(key) // comm.replica_size == layout.rank]
+    siblings = [links[key] for key in links if rank_of(key) // wiring.replica_size == layout.rank]
     return _native.Program(list(links), lowering.spaces, phases, check, closes, siblings)
 
 
-def _in_plan(comm: Communicator, transfer: Transfer) -> Transfer:
+def _in_plan(wiring: Wiring, transfer: Transfer) -> Transfer:
     """Links are named by their peers' places among all the plan's members."""
-    if comm.replica_size == 1:
+    if wiring.replica_size == 1:
         return transfer
-    place_of = functools.partial(comm.place_of, is_sibling=transfer.is_among_siblings)
+    place_of = functools.partial(wiring.place_of, is_sibling=transfer.is_among_siblings)
     return replace(transfer, schedule=rewrites.renumbered(transfer.schedule, place_of))
 
 
-def _barrier(comm: Communicator) -> Schedule:
+def _barrier(wiring: Wiring) -> Schedule:
     """Among counterparts and then among siblings, so that it spans every worker of the run."""
     steps: list[Step] = []
-    for layout, among_siblings in ((comm.layout, False), (comm.within_replica.layout, True)):
-        barrier = choice.barrier(layout.size, frames_are_cheap=comm.tuning.frames_are_cheap)
+    for layout, among_siblings in ((wiring.layout, False), (wiring.within_replica.layout, True)):
+        barrier = choice.barrier(layout.size, frames_are_cheap=wiring.tuning.frames_are_cheap)
         for lane in _in_plan(
-            comm, Transfer(barrier(layout), is_among_siblings=among_siblings)
+            wiring, Transfer(barrier(layout), is_among_siblings=among_siblings)
         ).schedule:
             steps += lane
     return [steps]
@@ -64,10 +64,10 @@ def _barrier(comm: Communicator) -> Schedule:
 class _Lowering:
     """Numbers the links and the spaces of one program, as its phases name them."""
 
-    def __init__(self, comm: Communicator, zero_copy: bool) -> None:
+    def __init__(self, wiring: Wiring, zero_copy: bool) -> None:
         self.links: dict[int, int] = {}
         self.spaces: list[_native.Space] = []
-        self._tuning = comm.tuning
+        self._tuning = wiring.tuning
         self._zero_copy = zero_copy
 
     def link(self, peer: Peer) -> int:

@@ -19,7 +19,7 @@ Piece = Sequence[Extent]
 
 
 @dataclass(frozen=True)
-class Communicator:
+class Wiring:
     """All that a collective needs to know of one epoch.
 
     `layout` has this worker and its counterparts in the other replicas, by their replicas' ranks.
@@ -33,9 +33,7 @@ class Communicator:
     replica_size: int = 1
 
     @classmethod
-    def of(
-        cls, plan: Plan, place: int, rings: Sequence[Sequence[int]], tuning: Tuning
-    ) -> "Communicator":
+    def of(cls, plan: Plan, place: int, rings: Sequence[Sequence[int]], tuning: Tuning) -> "Wiring":
         """`place` and `rings` count all the plan's members."""
         size = plan.replica_size
         rank, index = divmod(place, size)
@@ -54,9 +52,9 @@ class Communicator:
         return rewrites.spread(schedule, self.tuning.connections_for(channels, nbytes))
 
     @property
-    def within_replica(self) -> "Communicator":
+    def within_replica(self) -> "Wiring":
         """As if this worker's replica were the whole run. Its transfers go to `among_siblings`."""
-        return Communicator(Layout(self.index, (tuple(range(self.replica_size)),)), self.tuning)
+        return Wiring(Layout(self.index, (tuple(range(self.replica_size)),)), self.tuning)
 
     def place_of(self, rank: int, *, is_sibling: bool = False) -> int:
         """Where a counterpart stands among the plan's members, or a sibling with that index."""

@@ -3,11 +3,11 @@
 The backend's jobs have a fixed size. For one that survives a lost worker, use `Elastic`.
 """
 
-from ringfold.torch import backend as _backend
-from ringfold.torch.elastic.loop import Elastic
-from ringfold.torch.gradients import average_gradients
-from ringfold.torch.state import sync
+from ringfold.torch.backend.registration import register as _register
+from ringfold.torch.training.gradients import average_gradients
+from ringfold.torch.training.loop import Elastic
+from ringfold.torch.training.sync import sync
 
-_backend.register()
+_register()
 
 __all__ = ["Elastic", "average_gradients", "sync"]

@@ -14,7 +14,7 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 from ringfold.api.group import Group
 from ringfold.elastic.base import Folder
 from ringfold.elastic.shares import Share, Weights
-from ringfold.torch.elastic.hosted import HostedAhead, Options, rank_in
+from ringfold.torch.training.hosted import HostedAhead, Options, rank_in
 from ringfold.transformers.roles import Roles
 from ringfold.transformers.state import TrainerProgress
 

@@ -12,9 +12,9 @@ import jax
 from jax._src import dispatch, effects
 
 from ringfold import _native
+from ringfold.calls.queue import CallQueue
 from ringfold.jax import failures
-from ringfold.runtime import enrolment
-from ringfold.runtime.queue import CallQueue
+from ringfold.member import enrolment
 
 _POLL_SECONDS = 0.002
 _EXIT_SECONDS = 5.0

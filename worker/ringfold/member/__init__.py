@@ -1,0 +1,1 @@
+"""One worker's place in a run: attaching, subgroups, closing, and the door for its calls."""

@@ -1,0 +1,1 @@
+"""`send` and `recv`, which have links of their own and are never sent again."""

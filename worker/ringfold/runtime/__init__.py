@@ -1,1 +1,0 @@
-"""Runs calls: their cache, the queue, the engine that recovers them, and send and recv."""

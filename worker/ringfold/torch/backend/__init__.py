@@ -1,0 +1,1 @@
+"""The backend "ringfold" of `torch.distributed`."""
