@@ -46,10 +46,11 @@ def parts(seed=0, shard=lambda model: model):
     return model, optimizer, torch.optim.lr_scheduler.StepLR(optimizer, 3, 0.8)
 
 
-def update(model, optimizer, scheduler):
+def update(model, optimizer, scheduler, moves_on=True):
     nn.utils.clip_grad_norm_(model.layers.parameters(), 0.5)
     optimizer.step()
-    scheduler.step()
+    if moves_on:
+        scheduler.step()
     model.zero_grad()
 
 
@@ -72,18 +73,16 @@ def train(reach=lambda elastic, point: None, stateful=None, processes=0, **optio
             record["used"].append(samples_in(whole(model.probe.grad)).tolist())
             reach(elastic, "optimizer")
             update(*stateful)
-        assert elastic.step == STEPS
-        owed = elastic._steps.progress.owed
-    return list(map(whole, model.parameters())), record["used"], owed
+        assert elastic.step == stateful[2].last_epoch == STEPS
+    return list(map(whole, model.parameters())), record["used"]
 
 
-def check(weights, batches, owed):
+def check(weights, batches):
     """Returns the steps' sizes, having checked that one process learns the same from them."""
     model, *_ = stateful = parts()
-    for rows in batches:
+    for number, rows in enumerate(batches):
         model(torch.tensor(rows)).backward()
-        update(*stateful)
+        update(*stateful, moves_on=number < STEPS - 1)  # Any further batch is of the last step.
     torch.testing.assert_close(list(map(torch.tensor, weights)), list(model.parameters()))
-    assert len(batches) == STEPS
-    assert_all_used(batches, owed, SAMPLES, EPOCHS, BATCH)
+    assert_all_used(batches, SAMPLES, EPOCHS, BATCH)
     return list(map(len, batches))

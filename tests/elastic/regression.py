@@ -28,22 +28,24 @@ def train(before=lambda elastic: None, after=lambda elastic: None, seed=0, **opt
             state = elastic.state
             one_hot = np.bincount(rows, minlength=SAMPLES) / len(rows)
             mean, one_hot = elastic.mean((gradient(state["weights"], rows), one_hot))
-            used = state["used"].copy()
-            used[elastic.step] = one_hot
+            used = state["used"]
+            # Samples that are still owed at the end come as further batches of the last step.
+            used = np.pad(used, [(0, max(state["count"] + 1 - len(used), 0)), (0, 0)])
+            used[state["count"]] = one_hot
             weights = state["weights"] - 0.1 * mean
             elastic.state = {"weights": weights, "count": state["count"] + 1, "used": used}
             after(elastic)
-        assert steps == list(range(STEPS - len(steps), STEPS))
+        assert sorted(set(steps)) == list(range(STEPS - len(set(steps)), STEPS))
         assert (elastic.step, elastic.epoch) == (STEPS, EPOCHS)
-        return elastic.state, elastic._steps.progress.owed
+        return elastic.state
 
 
-def check(state, owed):
+def check(state):
     """Returns each step's samples, having checked that one process learns the same from them."""
     batches, weights = list(map(samples_in, state["used"])), np.zeros(3)
     for rows in batches:
         weights -= 0.1 * gradient(weights, rows)
     np.testing.assert_allclose(state["weights"], weights, rtol=1e-10)
-    assert state["count"] == STEPS
-    assert_all_used(batches, owed, SAMPLES, EPOCHS, BATCH)
+    assert state["count"] == len(batches)
+    assert_all_used(batches, SAMPLES, EPOCHS, BATCH)
     return batches

@@ -9,10 +9,10 @@ import safetensors.numpy
 
 import ringfold
 from ringfold import CoordinatorLostError
-from ringfold.elastic import checkpoint_files
+from ringfold.state import checkpoint_files
 from tests.elastic.regression import STEPS, check, train
 from tests.support import ROOT
-from tests.support.jobs import assert_killed, die, folder, me, the_same
+from tests.support.jobs import assert_killed, await_checkpoint, die, folder, me, the_same
 
 SAMPLE = ROOT / "tests" / "data" / "checkpoints_v1" / "tree"
 
@@ -23,6 +23,10 @@ def steps_in(path):
 
 def preempt_at(step):
     return lambda elastic: elastic.step == step and os.kill(os.getpid(), signal.SIGTERM)
+
+
+def save_now(elastic):
+    elastic._driver._saver.save()
 
 
 def resume(place=lambda: folder() / "saved", **options):
@@ -42,7 +46,7 @@ def test_a_job_whose_workers_are_all_told_resumes_from_the_founder_that_has_the_
     shutil.rmtree(job.folder / "w0")
 
     first, result = the_same(job.run(lambda: resume(own_folder), 3))
-    assert first == 7 and max(map(len, check(*result))) == 10
+    assert first == 7 and max(map(len, check(result))) == 10
     assert the_same(job.run(lambda: resume(own_folder), 1))[0] is None  # It has finished.
 
 
@@ -58,35 +62,32 @@ def test_a_kill_during_a_write_leaves_the_last_one_whole_and_what_is_owed_is_kep
             if (me(), elastic.step) == ("w1", 2):
                 die()
             if elastic.step in (3, 9):
-                elastic._steps._save()
+                save_now(elastic)
 
         write, checkpoint_files.write = checkpoint_files.write, write_half
         train(before, checkpoints=folder() / "saved")
 
     assert_killed(*job.start(work, 2))
     first, result = the_same(job.run(resume, 2))
-    assert first == 3 and list(map(len, check(*result)[2:6])) == [5, 13, 4, 11]
+    assert first == 3 and list(map(len, check(result)[2:6])) == [5, 13, 4, 11]
     assert not list(job.folder.glob("saved/.partial*"))
 
 
 def test_a_full_disk_stops_no_training_and_spoils_no_checkpoint(job):
     def fill_disk(elastic):
         if elastic.step == 5:
-            elastic._steps._save()
+            save_now(elastic)
             resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
 
     (worker,) = job.start(lambda: train(fill_disk, checkpoints=folder() / "saved"), 1)
-    check(*worker.result())
+    check(worker.result())
     assert any("was not written" in line for line in worker.log())
     assert job.run(resume, 1)[0][0] == 5
 
 
 def test_a_shared_folder_keeps_a_runs_newest_three_and_a_damaged_one_is_passed_over(job):
-    def pace(elastic):
-        elastic._steps._checkpoints._await_writer()
-
     saved = job.folder / "saved"
-    job.run(lambda: train(pace, checkpoints=saved, checkpoint_every=0), 2)
+    job.run(lambda: train(await_checkpoint, checkpoints=saved, checkpoint_every=0), 2)
     assert steps_in(saved) == [STEPS - 2, STEPS - 1, STEPS]
 
     _, flipped, cut = files = sorted(saved.glob("*.safetensors"))
@@ -94,7 +95,7 @@ def test_a_shared_folder_keeps_a_runs_newest_three_and_a_damaged_one_is_passed_o
     flipped.write_bytes(flipped.read_bytes()[:-1] + b"\xff")
     os.truncate(cut, 500)
     first, result = the_same(job.run(resume, 2))
-    assert first == STEPS - 2 and check(*result)
+    assert first == STEPS - 2 and check(result)
 
     for file in saved.glob("*.safetensors"):
         file.write_bytes(b"")
@@ -125,15 +126,36 @@ def test_a_checkpoint_of_version_1_resumes_but_only_on_its_own_terms(job):
     with pytest.raises(ValueError, match=r"where this job has .*float64\[4\]"):
         job.run(other_state, 1)
     first, result = the_same(job.run(resume, 2))
-    assert first == 3 and list(map(len, check(*result)[2:4])) == [5, 13]
+    assert first == 3 and list(map(len, check(result)[2:4])) == [5, 13]
 
 
-@pytest.mark.parametrize("step", [1, 5])
+def test_a_checkpoint_of_version_1_from_a_later_loop_resumes_at_that_item(job):
+    """It stands in the second loop, and owes two samples to the data of the first and the third."""
+
+    def work(has_epochs):
+        state = {"uses": np.zeros((2, 12)), "scale": 1.0}
+        with ringfold.Elastic(state, checkpoints=folder() / "saved") as elastic:
+            phases = list(enumerate([12, 9, 12]))
+            for phase, samples in elastic.epochs(phases) if has_epochs else phases:
+                for rows in elastic.shares(samples, 4, seed=phase):
+                    used = elastic.mean(np.bincount(rows, minlength=12) / len(rows))
+                    elastic.state["uses"][phase % 2] += np.rint(used / used[used > 0].min())
+                elastic.state["scale"] *= 2
+        return elastic.state["uses"].tolist(), elastic.state["scale"], elastic.step, elastic.epoch
+
+    shutil.copytree(SAMPLE.with_name("loops"), job.folder / "saved")
+    with pytest.raises(ValueError, match=r"checkpoint is past this loop.*elastic\.epochs\(n\)"):
+        job.run(lambda: work(False), 1)
+    # Release 0.2 ends with the same.
+    assert job.run(lambda: work(True), 2) == [([[2] * 12, [1] * 9 + [0] * 3], 8, 9, 3)] * 2
+
+
+@pytest.mark.parametrize("step", [1, 3, 5])
 def test_code_before_and_between_loops_counts_once_in_a_resumed_job(job, step):
     def work(preempt=lambda elastic: None):
         with ringfold.Elastic(np.array([0.0, 1.0]), checkpoints=folder() / "saved") as elastic:
             first = elastic.step
-            for _ in range(elastic.epoch, 3):
+            for _ in elastic.epochs(3):
                 elastic.state[1] /= 2
                 for _ in elastic.shares(4, 1):
                     preempt(elastic)
@@ -146,7 +168,7 @@ def test_code_before_and_between_loops_counts_once_in_a_resumed_job(job, step):
 
 def test_a_later_version_is_refused_by_name(tmp_path, monkeypatch):
     with monkeypatch.context() as later:
-        later.setattr(checkpoint_files, "VERSION", 2)
+        later.setattr(checkpoint_files, "VERSION", 3)
         checkpoint_files.write(tmp_path / "file", [], b"", {})
-    with pytest.raises(ValueError, match="has version 2: upgrade Ringfold"):
+    with pytest.raises(ValueError, match="has version 3: upgrade Ringfold"):
         checkpoint_files.read(tmp_path / "file", [], lambda manifest: [])

@@ -50,7 +50,7 @@ def test_mpirun(cluster):
 @needs("torch")
 @pytest.mark.parametrize(
     ("code", "processes", "result"),
-    [(JOB, 1, 5.0), (SHARDED_JOB, 2, -1.5 - 6.5)],
+    [(JOB, 1, 5.0), (SHARDED_JOB, 2, -1.5 - 6.5 - 4.5)],
     ids=["workers", "tensor-parallel replicas"],
 )
 def test_a_torchrun_for_each(cluster, code, processes, result):

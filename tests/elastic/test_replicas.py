@@ -12,7 +12,7 @@ import ringfold
 from ringfold import AttachError, EvictedError, MismatchError, Replica
 from tests.support.cluster import TORCH, Team
 from tests.support.commands import needs
-from tests.support.jobs import admit, assert_killed, die, folder, me, the_same
+from tests.support.jobs import admit, assert_killed, await_checkpoint, die, folder, me, the_same
 
 IMPORTS = TORCH
 
@@ -60,9 +60,20 @@ def test_calls_run_among_counterparts_and_a_replica_goes_and_joins_whole(cluster
         attach_replica(cluster, job, "d", size=3).results()
 
 
+def test_siblings_may_pass_arrays_of_very_different_sizes(cluster):
+    """Only the larger lends its pages to the kernel, which takes further barriers."""
+    job, options = cluster.new_job(), {"network": ringfold.Network("tcp")}
+    first, second = (attach_replica(cluster, job, n, rank=r, **options) for r, n in enumerate("ab"))
+    (both := Team(first + second)).results()
+    for worker, size in zip(both, (1, 2**21) * 2, strict=True):
+        worker.start(lambda group, n: [group.all_reduce(np.ones(n))[0] for _ in range(3)], size)
+    assert both.results() == [[2] * 3] * 4
+
+
 def test_shards_on_private_disks_are_pruned_and_a_replicas_workers_draw_alike(job):
     def work():
-        replica = Replica("only", int(me()[-1]), 2)
+        replica, draws = Replica("only", int(me()[-1]), 2), []
+        np.random.seed(replica.index)
         with (
             ringfold.attach(replica=replica) as group,
             ringfold.Elastic(
@@ -70,8 +81,9 @@ def test_shards_on_private_disks_are_pruned_and_a_replicas_workers_draw_alike(jo
             ) as elastic,
         ):
             for _ in elastic.shares(9, 1):
-                elastic._steps._checkpoints._await_writer()
-            return elastic._steps.stream
+                await_checkpoint(elastic)
+                draws.append(np.random.rand())
+            return draws
 
     the_same(replicas(job, work, 1)[0].results())
     assert len(list(job.folder.glob("r0-1/*.safetensors"))) == 4  # The last is not yet known whole.
@@ -90,8 +102,15 @@ def replicas(job, work, founders, joiners=0):
     ]
 
 
-def fsdp_parts():
+def in_a_replica():
     import torch.distributed as dist
+
+    replica, index = me().split("-")
+    store = folder() / f"{os.environ['RINGFOLD_JOB']}-{replica}"
+    dist.init_process_group("gloo", f"file://{store}", rank=int(index), world_size=2)
+
+
+def fsdp_parts():
     from torch.distributed.fsdp import fully_shard
 
     from tests.elastic.classifier import parts
@@ -100,10 +119,8 @@ def fsdp_parts():
         fully_shard(model.layers[2])
         return fully_shard(model)
 
-    replica, index = me().split("-")
-    store = folder() / f"{os.environ['RINGFOLD_JOB']}-{replica}"
-    dist.init_process_group("gloo", f"file://{store}", rank=int(index), world_size=2)
-    return parts(int(replica[1]), shard)
+    in_a_replica()
+    return parts(int(me()[1]), shard)
 
 
 @needs("torch")
@@ -113,7 +130,7 @@ def test_fsdp_replicas_lose_one_gain_one_are_preempted_and_resume(job):
     def reach(elastic, point):
         if (me(), elastic.step, point) == ("r0-1", 5, "forward"):
             die()
-        if (elastic.step, point) == (7, "optimizer"):
+        if (elastic.step, point) == (7, "forward"):
             admit(elastic, "r2-0", "r2-1")
         if me().endswith("-1") and (elastic.step, point) == (10, "forward"):
             os.kill(os.getpid(), signal.SIGTERM)
@@ -156,4 +173,4 @@ def test_jax_distributed_slices_outlive_the_loss_of_one(job):
     with socket.create_server(("127.0.0.1", 0)) as a, socket.create_server(("127.0.0.1", 0)) as b:
         ports = a.getsockname()[1], b.getsockname()[1]
     _, kept = replicas(job, work, 2)
-    assert kept.results() == [(1.5 + 6.5, 1), (2 * (1.5 + 6.5), 1)]
+    assert kept.results() == [(1.5 + 6.5 + 4.5, 1), (2 * (1.5 + 6.5 + 4.5), 1)]

@@ -34,21 +34,21 @@ def test_a_kill_at_each_point_of_a_step_costs_no_step_and_no_sample(job):
         if (me(), elastic.step, point) in kills:
             time.sleep(0.3)  # The buckets that it has sent can finish.
             die()
-        if (elastic.step, point) == (12, "optimizer"):
+        if (elastic.step, point) == (12, "forward"):
             admit(elastic, "late")
 
     team = job.start(lambda: train(reach), 5)
     late = job.joiner(lambda: train(reach, parts(seed=1)), "late")
     sizes = check(*the_same(Team([team[3], late]).results()))
     assert_killed(*team[:3], team[4])
-    assert sizes[:12] == [10, 8, 12, 8, 4, 11, 6, 13, 11, 3, 10, 10]
+    assert sizes[:12] == [10, 8, 12, 8, 4, 11, 6, 13, 11, 3, 10, 5]
 
 
 def test_a_loaders_processes_follow_the_members_outlive_a_notice_and_then_end(job):
     def reach(elastic, point):
         if (me(), elastic.step, point) == ("w0", 2, "forward"):
             die()
-        if (elastic.step, point) == (6, "optimizer"):
+        if (elastic.step, point) == (6, "forward"):
             admit(elastic, "late")
         if (me(), elastic.step, point) == ("w1", 11, "forward"):
             pids = [each.pid for each in multiprocessing.active_children()]

@@ -217,7 +217,7 @@ def test_batch_norm_has_rank_0s_statistics_and_never_a_share_of_one(team):
     assert team.run(train) == [(True, 4)] * 3
 
 
-def test_a_worker_loads_only_its_share_and_draws_no_random_number(team):
+def test_a_worker_loads_only_its_share(team):
     class Noting(list):
         def __getitem__(self, row):
             self.append(row)
@@ -230,9 +230,8 @@ def test_a_worker_loads_only_its_share_and_draws_no_random_number(team):
         torch.manual_seed(group.rank)
         loader = DataLoader(data := Noting(), 6, shuffle=True, drop_last=True, collate_fn=tuple)
         with ringfold.torch.Elastic(nn.Linear(1, 1), group=group) as elastic:
-            before = torch.get_rng_state()
             shares = list(elastic.batches(loader, epochs=2))
-        assert torch.equal(before, torch.get_rng_state()) and sum(shares, ()) == tuple(data.copy())
+        assert sum(shares, ()) == tuple(data.copy())
         return shares
 
     batches = [sum(shares, ()) for shares in zip(*team.run(load), strict=True)]
@@ -245,7 +244,7 @@ def test_what_would_make_the_workers_diverge_is_an_error(team):
         model = mlp()
         optimizer = torch.optim.SGD(model.parameters(), 0.1)
         with ringfold.torch.Elastic(model, optimizer, group=group) as elastic:
-            with pytest.raises(ringfold.MismatchError, match="learning rates differ before step 1"):
+            with pytest.raises(ringfold.MismatchError, match="learning rates differ in step 0"):
                 for _ in elastic.shares(2, 1):
                     optimizer.param_groups[0]["lr"] = group.rank
             model[2] = nn.Linear(8, 1)

@@ -2,7 +2,6 @@
 
 import os
 import signal
-import time
 from pathlib import Path
 
 import numpy as np
@@ -74,11 +73,18 @@ def die():
 
 
 def admit(elastic, *names):
-    """All members call it in one step. It returns once a joiner will enter before the next."""
+    """Returns once a joiner waits. It enters after the step whose vote comes next."""
     for name in names:
         (folder() / name).touch()
-    while not elastic._steps.exchange.poll("a joiner", [])[1]:
-        time.sleep(0.01)
+    wait_until(lambda: elastic._driver.communicator.joiner_waits)
+
+
+def preempt():
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
+def await_checkpoint(elastic):
+    elastic._driver._saver.checkpoints._await_writer()
 
 
 def samples_in(mean):
@@ -88,6 +94,6 @@ def samples_in(mean):
     return np.repeat(np.arange(len(mean)), counts)
 
 
-def assert_all_used(batches, owed, samples, epochs, batch_size):
+def assert_all_used(batches, samples, epochs, batch_size):
     assert max(map(len, batches)) <= batch_size + -(-batch_size // 4)
-    assert np.bincount(np.concatenate([*batches, owed]).astype(int)).tolist() == [epochs] * samples
+    assert np.bincount(np.concatenate(batches).astype(int)).tolist() == [epochs] * samples

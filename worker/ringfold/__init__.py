@@ -9,6 +9,8 @@ from ringfold.api.attaching import attach
 from ringfold.api.group import Group
 from ringfold.api.handles import Handle, pack
 from ringfold.api.reducer import Reducer
+from ringfold.elastic.sources.indices import Indices
+from ringfold.elastic.steps import Step
 from ringfold.elastic.trees import Elastic
 from ringfold.process.settings import Network, Replica, Rings
 from ringfold_protos.errors import (
@@ -33,6 +35,7 @@ __all__ = [
     "EvictedError",
     "Group",
     "Handle",
+    "Indices",
     "MembershipChangedError",
     "MismatchError",
     "Network",
@@ -40,6 +43,7 @@ __all__ = [
     "Replica",
     "RingfoldError",
     "Rings",
+    "Step",
     "Topology",
     "TopologyError",
     "WorkerLostError",

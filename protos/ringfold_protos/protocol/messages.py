@@ -7,7 +7,7 @@ from enum import IntEnum
 from ringfold_protos import errors
 from ringfold_protos.protocol.plan import Plan
 
-PROTOCOL = 5
+PROTOCOL = 6
 """Covers these messages, the link handshake, frames and schedules. Attaching checks it."""
 
 SIGNATURE_BYTES = 16

@@ -66,7 +66,11 @@ Status CallQueue::attempt(const Call& call, bool pauses) {
   entered_.store(number, std::memory_order_relaxed);
   pump.begin(number, call.signature, pauses);
   const Status status = pump.start(*program, call.buffers);
-  if (status == Status::kDone) finished_.store(number, std::memory_order_relaxed);
+  if (status != Status::kDone) return status;
+  finished_.store(number, std::memory_order_relaxed);
+  if (call.bound->reduced_bytes > largest_reduction_.load(std::memory_order_relaxed)) {
+    largest_reduction_.store(call.bound->reduced_bytes, std::memory_order_relaxed);
+  }
   return status;
 }
 

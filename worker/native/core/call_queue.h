@@ -27,6 +27,7 @@ namespace ringfold {
 struct BoundProgram {
   std::shared_ptr<const Program> program;  // Null until the engine has run the call once.
   uint32_t epoch = 0;
+  uint64_t reduced_bytes = 0;  // Zero unless the call is an all-reduce.
 };
 
 // One use of a prepared call. It owns nothing.
@@ -58,6 +59,8 @@ class CallQueue {
   int64_t entered() const { return entered_.load(std::memory_order_relaxed); }
   int64_t finished() const { return finished_.load(std::memory_order_relaxed); }
   std::string label() const;  // That of call entered().
+  // The bytes of the largest all-reduce that attempt() has finished since this was last called.
+  uint64_t take_largest_reduction() { return largest_reduction_.exchange(0); }
 
   // The progress thread.
 
@@ -89,6 +92,7 @@ class CallQueue {
   int64_t gate_last_call_ = -1;
   std::atomic<int64_t> entered_ = -1;
   std::atomic<int64_t> finished_ = -1;
+  std::atomic<uint64_t> largest_reduction_ = 0;
 };
 
 }  // namespace ringfold

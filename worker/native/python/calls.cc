@@ -128,9 +128,9 @@ void bind_calls(nb::module_& m) {
              self.result_shape = std::move(shape);
              self.result_dtype = std::move(dtype);
            })
-      .def("bind", [](PreparedCall& self, std::shared_ptr<const Program> program, uint32_t epoch) {
-        self.bound = {std::move(program), epoch};
-      });
+      .def("bind",
+           [](PreparedCall& self, std::shared_ptr<const Program> program, uint32_t epoch,
+              uint64_t reduced_bytes) { self.bound = {std::move(program), epoch, reduced_bytes}; });
 
   nb::class_<CallCache>(m, "CallCache")
       .def(nb::init<size_t>())
@@ -174,6 +174,7 @@ void bind_calls(nb::module_& m) {
       .def("set_gate", &CallQueue::set_gate)
       .def("set_counters", &CallQueue::set_counters)
       .def("set_label", &CallQueue::set_label)
+      .def("take_largest_reduction", &CallQueue::take_largest_reduction)
       .def_prop_ro("has_turn", &CallQueue::has_turn)
       .def_prop_ro("entered", &CallQueue::entered)
       .def_prop_ro("finished", &CallQueue::finished)

@@ -84,9 +84,13 @@ class Agreement:
         return self.state is State.RUNNING or self.state is State.HOLDING
 
     @property
+    def joiner_waits(self) -> bool:
+        return self._epoch.joiner_waits
+
+    @property
     def sync_needs_verdict(self) -> bool:
         assert self.plan is not None
-        return self._epoch.joiner_waits or membership.is_short(self.plan, self._settings.shared)
+        return self.joiner_waits or membership.is_short(self.plan, self._settings.shared)
 
     @property
     def last_unwatched_call(self) -> int:

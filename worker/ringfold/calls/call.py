@@ -1,14 +1,11 @@
 """One use of a prepared call: its name, its arrays, and how they become the caller's result."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any
-
-import numpy as np
 
 from ringfold.agreement.membership import ANY_MEMBERSHIP
 from ringfold.calls.prepared import PreparedCall
-from ringfold.collectives import tables
 from ringfold.collectives.pieces import Rows
 from ringfold.collectives.requests import OutOfDate, Pause, RankAndSize, Refused, Request, Round
 from ringfold.collectives.sync import State, sync_rounds
@@ -20,6 +17,8 @@ from ringfold.values.pool import allocate
 from ringfold.values.tree import Tree
 
 _POLL_SECONDS = 0.0005
+
+Rounds = Callable[[Wiring], Generator[Round, None, Any]]
 
 
 class Call:
@@ -162,23 +161,22 @@ class SyncCall(Call):
         return self._state.result(self.outputs)
 
 
-class PollCall(Call):
-    """Its value is every worker's row, by rank and index, and whether a `sync` is called for."""
+class RoundsCall(Call):
+    """Its value is what the rounds of its last attempt returned."""
 
-    def __init__(self, prepared: PreparedCall, name: str, row: Sequence[float]) -> None:
+    def __init__(self, prepared: PreparedCall, name: str, rounds: Rounds) -> None:
         super().__init__(prepared, ANY_MEMBERSHIP, name=name)
-        self._row = row
+        self._rounds = rounds
 
     @property
     def is_one_program(self) -> bool:
         return False
 
     def rounds(self, wiring: Wiring, *, sync_needs_verdict: bool) -> Iterator[Round | Pause]:
-        row = np.array([*self._row, sync_needs_verdict], np.float64)
-        self._table = yield from tables.gather_rows(wiring, row, from_siblings=True)
+        self._value = yield from self._rounds(wiring)
 
-    def value(self) -> tuple[Array, bool]:
-        return self._table[..., :-1], bool(self._table[..., -1].any())
+    def value(self) -> Any:
+        return self._value
 
 
 class RefusedCall(Call):

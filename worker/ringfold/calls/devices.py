@@ -1,7 +1,8 @@
 """`all_reduce_devices`: a worker's devices fold among themselves, and one value travels."""
 
+import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -38,7 +39,7 @@ class DevicesCall(Call):
         assert self.outputs is not None
         results = []
         for index, originals in enumerate(self._by_device):
-            with jax.enable_x64(True):
+            with _on_single_devices():
                 pairs = zip(self.outputs, originals, strict=True)
                 leaves = [kind_of(x).from_host(total, x).astype(x.dtype) for total, x in pairs]
             if self._outs is None:
@@ -75,7 +76,7 @@ def on_devices(xs: Sequence[Any]) -> tuple[Structure, list[list[jax.Array]]]:
         if isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer):
             return leaf
         tree, devices = trees[index], jax.local_devices()
-        with tree.blaming(leaf_index), jax.enable_x64(True):
+        with tree.blaming(leaf_index), _on_single_devices():
             array: Array = tree.kinds[leaf_index].to_host(leaf, tree.specs[leaf_index])
             on_device: jax.Array = jax.device_put(array, devices[index % len(devices)])
             return on_device
@@ -86,8 +87,15 @@ def on_devices(xs: Sequence[Any]) -> tuple[Structure, list[list[jax.Array]]]:
     ]
 
 
+@contextlib.contextmanager
+def _on_single_devices() -> Iterator[None]:
+    """Under the caller's mesh, JAX would refuse an array that lies on only one of its devices."""
+    with jax.enable_x64(True), jax.set_mesh(None):
+        yield
+
+
 def _fold_on_first_device(reducer: TracedReducer, leaves: Sequence[jax.Array]) -> Any:
-    with jax.enable_x64(True):
+    with _on_single_devices():
         return _fold(reducer, [jax.device_put(leaf, leaves[0].sharding) for leaf in leaves])
 
 

@@ -20,6 +20,7 @@ from ringfold.agreement.states import State
 from ringfold.agreement.watch import Alarm, Waits
 from ringfold.calls.call import Call
 from ringfold.calls.executor import Executor
+from ringfold.calls.largest_reduction import LargestReduction
 from ringfold.calls.snapshot import Snapshot
 from ringfold.collectives.requests import AttemptAborted
 from ringfold.control.session import Session
@@ -83,14 +84,14 @@ class Engine:
         listener: Listener,
         coordinator_ip: str,
         attach_seconds: float,
+        on_drain: Callable[[], None],
     ) -> None:
         self.id = hello.id
         self.queue = _native.CallQueue(settings.spin_seconds, threading.main_thread().ident or 0)
         self.snapshot = Snapshot(settings.timeout)
         self.on_post: Callable[[], None] | None = None
-        self.on_drain: Callable[[], None] = supervision.give_notice
-        self.steps = 0
-        """The training steps that this worker has finished. Its loop's thread counts them."""
+        self.largest_reduction = LargestReduction(self.queue)
+        self._on_drain = on_drain
         self._is_drained = False
         self._settings = settings
         self._listener = listener
@@ -145,7 +146,7 @@ class Engine:
                 "job %s: an operator has drained this worker", printable(self._settings.job)
             )
             supervision.tell_launcher(was_drained=True)
-            self.on_drain()
+            self._on_drain()
 
     def _report_probe(self, probed: Probed) -> None:
         links = self.snapshot.links
@@ -243,6 +244,7 @@ class Engine:
             links,
             self._lost,
             self._why_lost,
+            agreement.joiner_waits,
         )
 
     # Events.
@@ -268,6 +270,7 @@ class Engine:
                 self._enter_epoch(event, agreement.plan)
 
     def _enter_epoch(self, verdict: Verdict, plan: Plan) -> None:
+        self.largest_reduction.enter_epoch(plan)
         self._credentials = Credentials(
             plan.run_id,
             verdict.secret,

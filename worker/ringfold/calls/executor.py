@@ -84,7 +84,7 @@ class Executor:
             _ONLY_PROGRAM,
             lambda: lower(wiring, collective.transfers(wiring), closes=True, zero_copy=zero_copy),
         )
-        prepared.bind(program, self.plan.epoch)
+        prepared.bind(program, self.plan.epoch, collective.reduced_bytes)
         return program
 
     def _program(

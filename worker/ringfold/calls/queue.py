@@ -111,6 +111,9 @@ class CallQueue:
     def is_idle(self) -> bool:
         return not self._pending
 
+    def await_pending(self) -> None:
+        wait_for_all(list(self._pending), None)
+
     def drain(self, deadline: float) -> None:
         """Refuses new calls, and gives those that were made a bounded time."""
         with self._lock:
@@ -152,6 +155,9 @@ class CallQueue:
             return Outcome(self.native.finished, call.prepared.plan)
         start_ns = time.time_ns()
         outcome = self._engine.perform(call, status)
+        if outcome.failure is None:
+            reduced_bytes = call.prepared.collective.reduced_bytes
+            self._engine.largest_reduction.note(reduced_bytes, outcome.plan)
         if self._trace is not None:
             self._trace.record("collectives", call, outcome, start_ns)
         return outcome

@@ -20,6 +20,7 @@ class Snapshot:
     lost: tuple[int, ...] = ()
     """The members that the latest verdict went without. One that ends a run changes no plan."""
     why_lost: str = ""
+    joiner_waits: bool = False
 
     @property
     def dismissal(self) -> Failure | None:

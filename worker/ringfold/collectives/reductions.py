@@ -46,6 +46,10 @@ class AllReduce(Request):
     compress: str | None = None
 
     def compile(self, tree: Tree, place: RankAndSize) -> Collective:
+        return self.of_leaves(tree, range(len(tree.specs)))
+
+    def of_leaves(self, tree: Tree, leaves: range) -> Collective:
+        """Its transfers leave the tree's other leaves to other transfers of the same call."""
         algorithm, compress = self.algorithm, self.compress
         if algorithm not in ("auto", *choice.NAMED):
             raise ValueError(
@@ -55,7 +59,8 @@ class AllReduce(Request):
             raise ValueError(f"compress must be None, 'bf16' or 'int8', not {compress!r}")
         if compress and self.op not in ("sum", "mean"):
             raise ValueError(f"compress is for sums and means, not for op={self.op!r}")
-        buckets = _buckets(tree, self.op, compress)
+        buckets = _buckets(tree, self.op, compress, leaves)
+        nbytes = sum(each.nbytes for each in buckets)
         options = {"algorithm": str(algorithm), "compress": compress and str(compress)}
 
         def replicated_folds(wiring: Wiring) -> list["Fold"]:
@@ -66,7 +71,8 @@ class AllReduce(Request):
             Signature.of(self.word, tree.describe(), op=_op_name(self.op, buckets), **options),
             tree.specs,
             lambda wiring: [self._transfer(wiring, tree.specs, each) for each in buckets],
-            plain_bytes=0 if compress else sum(each.nbytes for each in buckets),
+            plain_bytes=0 if compress else nbytes,
+            reduced_bytes=nbytes,
             replicated_folds=replicated_folds,
         )
 
@@ -217,12 +223,15 @@ class ReduceScatter(Request):
         )
 
 
-def _buckets(tree: Tree, op: Any, compress: str | None = None) -> list[_Bucket]:
+def _buckets(
+    tree: Tree, op: Any, compress: str | None = None, leaves: range | None = None
+) -> list[_Bucket]:
     from ringfold.fold.table import fold_for  # Only a worker that folds has to import JAX.
 
     check_op(op)
     leaves_of: dict[Dtype, list[int]] = defaultdict(list)
-    for index, spec in enumerate(tree.specs):
+    for index in range(len(tree.specs)) if leaves is None else leaves:
+        spec = tree.specs[index]
         if spec.carries.startswith("key"):
             raise TypeError(f"{tree.paths[index]}: a random key cannot be reduced: broadcast it")
         leaves_of[spec.dtype].append(index)

@@ -86,6 +86,8 @@ class Collective:
     """Whether the length of each result's axis 0 is known only once the call runs."""
     plain_bytes: int = 0
     """The bytes that are sent straight from the caller's arrays. All ranks count the same."""
+    reduced_bytes: int = 0
+    """Those of an all-reduce, however they travel."""
     replicated_folds: Callable[[Wiring], list["Fold"]] = lambda wiring: []
     """Those that every worker would run on every element, if all had the same machine code."""
 

@@ -20,7 +20,7 @@ from ringfold.collectives.signatures import Signature
 from ringfold.lowering.transfers import Transfer, Wiring
 from ringfold.schedules import direct, ring
 from ringfold.schedules.steps import Layout
-from ringfold.values.dtypes import Array
+from ringfold.values.dtypes import Array, bytes_of
 from ringfold.values.pool import allocate
 from ringfold.values.tree import Tree, unflatten
 from ringfold_protos.protocol.messages import Cause
@@ -46,7 +46,7 @@ class State(Protocol):
         """After the commit. `received` is None on a worker that kept its own state."""
 
 
-class TreeState:
+class SyncedTree:
     def __init__(self, value: Any, leaves: list[Any], tree: Tree) -> None:
         self._value, self._leaves, self._tree = value, leaves, tree
         self._weak_types = b""
@@ -165,7 +165,7 @@ def _digest(manifest: bytes, arrays: Sequence[Array]) -> Generator[Pause, None, 
     """It finds accidents, not forgeries, and the whole run waits while it is computed."""
     digest = xxhash.xxh3_128(manifest)
     for array in arrays:
-        data = array.reshape(-1).view(np.uint8).data
+        data = bytes_of(array).data
         for start in range(0, len(data), _HASHED_AT_ONCE_BYTES):
             digest.update(data[start : start + _HASHED_AT_ONCE_BYTES])
             yield Pause()

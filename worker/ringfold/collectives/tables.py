@@ -1,5 +1,6 @@
 """Small tables in which every worker fills in a row, and then reads them all."""
 
+import functools
 from collections.abc import Generator
 
 import numpy as np
@@ -7,7 +8,7 @@ import numpy as np
 from ringfold.collectives.reductions import AllReduce
 from ringfold.collectives.requests import Collective, RankAndSize, Round
 from ringfold.lowering.transfers import Wiring, among_siblings
-from ringfold.values.dtypes import Array
+from ringfold.values.dtypes import Array, Spec
 from ringfold.values.tree import Tree
 
 
@@ -24,25 +25,36 @@ def gather_rows(
     Each worker's table is zero outside its own row, so an OR joins them, in as few hops as a small
     all-reduce takes.
     """
-    if from_siblings:
-        alone = wiring.replica_size == 1
-        row = row[None] if alone else (yield from _gather(wiring, row, among_own=True))
-    return (yield from _gather(wiring, row, among_own=False))
+    layout = wiring.layout
+    places = (layout.size, wiring.replica_size) if from_siblings else (layout.size,)
+    table = np.zeros((*places, *row.shape), row.dtype)
+    table[(layout.rank, wiring.index)[: len(places)]] = row
+    return (yield from _joined(wiring, table, from_siblings=from_siblings))
 
 
-def _gather(wiring: Wiring, row: Array, *, among_own: bool) -> Generator[Round, None, Array]:
-    where = wiring.within_replica if among_own else wiring
-    mine, table = np.zeros((2, where.layout.size, *row.shape), row.dtype)
-    mine[where.layout.rank] = row
-    placed = among_siblings if among_own else list
-    yield Round(
-        lambda: placed(_union(mine.nbytes).transfers(where)),
-        [mine, table],
-        key=("table", mine.nbytes, among_own),
-    )
-    gathered: Array = table
-    return gathered
+def gather_bytes(wiring: Wiring, data: bytes) -> Generator[Round, None, list[list[bytes]]]:
+    """Returns every worker's, by rank and index. Their lengths may differ."""
+    lengths = yield from gather_rows(wiring, np.array(len(data)), from_siblings=True)
+    starts = lengths.cumsum().reshape(lengths.shape) - lengths
+    table = np.zeros(lengths.sum(), np.uint8)
+    table[starts[wiring.layout.rank, wiring.index] :][: len(data)] = np.frombuffer(data, np.uint8)
+    table = yield from _joined(wiring, table, from_siblings=True)
+    return [
+        [table[start:][:length].tobytes() for start, length in zip(*replica, strict=True)]
+        for replica in zip(starts, lengths, strict=True)
+    ]
 
 
+def _joined(wiring: Wiring, table: Array, *, from_siblings: bool) -> Generator[Round, None, Array]:
+    union = _union(table.nbytes).transfers
+    stages = [lambda: union(wiring), lambda: among_siblings(union(wiring.within_replica))]
+    for number, stage in enumerate(stages[: 1 + (from_siblings and wiring.replica_size > 1)]):
+        given, table = table, np.zeros_like(table)
+        yield Round(stage, [given, table], key=("table", table.nbytes, number))
+    return table
+
+
+@functools.lru_cache(maxsize=64)
 def _union(nbytes: int) -> Collective:
-    return AllReduce("or").compile(Tree([np.zeros(nbytes, np.uint8)], None), RankAndSize(0, 1))
+    tree = Tree([Spec((nbytes,), np.dtype(np.uint8))], None)
+    return AllReduce("or").compile(tree, RankAndSize(0, 1))

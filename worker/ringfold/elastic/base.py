@@ -1,23 +1,35 @@
-"""What the two `Elastic`s have in common."""
+"""What the two `Elastic`s have in common. It only names things, and `Driver` does them."""
 
 import contextlib
 import numbers
 import os
-from collections.abc import Callable, Generator, Iterator
+import sys
+from collections.abc import Callable, Iterable, Iterator
 from types import TracebackType
-from typing import Any, Self
+from typing import Any, Self, TypeVar, overload
 
-from ringfold.api.group import Group, attachment_of
+from ringfold.api.communicator import GroupCommunicator
+from ringfold.api.group import Group
 from ringfold.elastic.attaching import own_group
-from ringfold.elastic.checkpoints import Checkpoints
-from ringfold.elastic.exchange import checked_weight
-from ringfold.elastic.handover import Stateful
-from ringfold.elastic.orders import Order, Permutations, checked_count
-from ringfold.elastic.preemption import Notice
-from ringfold.elastic.shares import Share, Split
-from ringfold.elastic.steps import Steps
+from ringfold.elastic.driver import Driver
+from ringfold.elastic.machine import Event, Phase
+from ringfold.elastic.mapping import SharedMap
+from ringfold.elastic.policies.sums import Sums
+from ringfold.elastic.preemption import PreemptionNotice
+from ringfold.elastic.shares import gathered_weights, weighted_mean
+from ringfold.elastic.short_form import SharedStep, shared_batches
+from ringfold.elastic.sources.base import Source, checked_count
+from ringfold.elastic.sources.choice import source_of
+from ringfold.elastic.sources.indices import Indices, Permutations
+from ringfold.elastic.sources.streams import Stream
+from ringfold.elastic.steps import Steps, checked_weight
+from ringfold.elastic.trainee import Trainee
 from ringfold.process.settings import Replica
+from ringfold.state.checkpoints import Checkpoints
+from ringfold.state.position import Options
 from ringfold.values.dtypes import Array
+
+T = TypeVar("T")
 
 Folder = str | os.PathLike[str]
 
@@ -25,8 +37,7 @@ Folder = str | os.PathLike[str]
 class BaseElastic:
     def __init__(
         self,
-        stateful: Stateful,
-        split: Split,
+        trainee: Trainee,
         find_replica: Callable[[], Replica | None],
         group: Group | None,
         checkpoints: Folder | None,
@@ -34,26 +45,23 @@ class BaseElastic:
         compress: str | None,
     ) -> None:
         check_options(group, checkpoints, checkpoint_every, compress)
-        self._share: Share | None = None
-        self._is_open = True
+        self._compress = compress
+        self._sums = Sums()
         with contextlib.ExitStack() as held:
-            replica = find_replica() if group is None else attachment_of(group).settings.replica
+            replica = find_replica() if group is None else GroupCommunicator(group).replica
             # The first to be entered is the last to close, so the worker leaves before it waits
             # for a checkpoint, and takes SIGTERM as a notice until that is written.
             late = held.enter_context(contextlib.ExitStack())
             folder = None
             if checkpoints is not None:
                 shard = (replica.index, replica.size) if replica else (0, 1)
-                folder = Checkpoints(checkpoints, stateful.lines, *shard)
+                folder = Checkpoints(checkpoints, trainee.registry.lines, *shard)
                 held.callback(folder.close)
             self._group = group or own_group(replica, held)
-            notice = late.enter_context(contextlib.closing(Notice()))
-            engine = attachment_of(self._group).engine
-            late.callback(setattr, engine, "on_drain", engine.on_drain)
-            engine.on_drain = notice.give
-            self._steps = Steps(
-                self._group, stateful, split, notice, folder, checkpoint_every, compress
-            )
+            communicator = GroupCommunicator(self._group, compress)
+            notice = late.enter_context(contextlib.closing(PreemptionNotice()))
+            late.enter_context(communicator.serving_loop(notice.give))
+            self._driver = Driver(communicator, trainee, notice, folder, checkpoint_every)
             self._held = held.pop_all()
 
     @property
@@ -63,41 +71,118 @@ class BaseElastic:
     @property
     def step(self) -> int:
         """How many steps have finished. A joiner learns that when its loop begins."""
-        return self._steps.run_progress.step
+        return self._driver.machine.position.step
 
     @property
     def epoch(self) -> int:
-        """That of the batch in hand. Outside a loop, how many this script's loops have finished."""
-        return self._steps.progress.epoch if self._share is None else self._share.epoch
+        """That of the step in hand. After a loop, how many this script's loops have finished."""
+        return self._driver.epoch
+
+    def steps(
+        self,
+        source: Any,
+        *,
+        micro_batch: int | None = None,
+        accumulate: int = 1,
+        epochs: int | None = 1,
+        max_steps: int | None = None,
+    ) -> Steps:
+        """Yields a `Step` for every `accumulate` batches. Iterate over that for its micro-batches.
+
+        Args:
+            source: A `DataLoader`, an `Indices`, a sequence or an iterable of batches, or a
+                function of a batch's number. A batch counts the samples of all workers.
+            micro_batch: The most samples that a worker computes at once. With it, the result does
+                not depend on the number of workers. By default, it is a founder's even share.
+            epochs: With None, the loop goes on to `max_steps`, or for ever.
+            max_steps: The loop ends when `step` reaches it.
+        """
+        options = Options(
+            None if epochs is None else checked_count("epochs", epochs, 0),
+            None if max_steps is None else checked_count("max_steps", max_steps, 0),
+            checked_count("accumulate", accumulate, 1),
+            None if micro_batch is None else checked_count("micro_batch", micro_batch, 1),
+        )
+        found = self._source_of(source, is_read_once=False)
+        if micro_batch is not None and not found.is_cut:
+            raise ValueError(
+                f"the batches of a {type(source).__name__} are given out whole, so micro_batch "
+                "cannot cut them. Make them that small, and set accumulate"
+            )
+        return Steps(self._driver, found, options, self._sums)
+
+    @overload
+    def epochs(self, count_or_items: int) -> Iterator[int]: ...
+    @overload
+    def epochs(self, count_or_items: Iterable[T]) -> Iterator[T]: ...
+    def epochs(self, count_or_items: Any) -> Iterator[Any]:
+        """Yields the numbers, or the items, that the run has not finished.
+
+        One is finished when its body has ended. A joiner or a resumed job begins with the item
+        that the run is in, so no script ever runs through a finished loop.
+        """
+        if isinstance(count_or_items, Iterable):
+            return self._driver.epochs(count_or_items)
+        return self._driver.epochs(range(checked_count("the number of epochs", count_or_items, 0)))
+
+    def map(self, fn: Callable[[Any], T], source: Any) -> list[T]:
+        """Calls `fn` on each batch of `source`, which the workers share. It takes no step.
+
+        Every worker gets all the results, in the source's order. Each batch counts once, whoever
+        dies. A result is made of arrays, numbers, strings, and lists and dicts of them.
+        """
+        driver, found = self._driver, self._source_of(source, is_read_once=True)
+        if found.is_endless:
+            raise TypeError("map needs a source that ends: pass a list of the batches' numbers")
+        if isinstance(found, Stream):
+            found.sets_epoch = False
+        trainee = driver.trainee
+        driver.boundary.forget_votes()  # A notice or a joiner may come meanwhile.
+        with (
+            driver.rescuing(),
+            driver.machine.mapping(),
+            trainee.gradients.suspended(),
+            trainee.keeping_generators(),
+        ):
+            return SharedMap(driver, fn, found).run()
 
     def shares(
         self, samples: int, batch_size: int, *, epochs: int = 1, shuffle: bool = True, seed: int = 0
     ) -> Iterator[Array]:
         """Yields this worker's indices for each batch. `batch_size` counts all workers' samples."""
-        order = Permutations(samples, batch_size, shuffle, seed)
-        return self._indices(order, checked_count("epochs", epochs, 0))
+        return self._shared(
+            Permutations(Indices(samples, batch_size, shuffle=shuffle, seed=seed)), epochs
+        )
 
     def mean(self, x: Any, *, weight: float | None = None) -> Any:
         """Takes each worker's mean over its share, and returns the mean over the batch's samples.
 
-        `weight` replaces the share's count of samples, as for a mean over tokens. Outside a loop,
-        the workers count alike by default. One that has yet to join gets its own `x` back.
+        `weight` replaces the share's count of samples, as for a mean over tokens. Where there is
+        no share, the workers count alike by default. One that has yet to join gets `x` back.
         """
-        self._check_open()
-        steps, share = self._steps, self._share
-        own = 1.0 if weight is None else checked_weight(weight)
-        if not steps.is_in_step_with_run:
-            steps.exchange.compile_mean(x)
+        driver, communicator = self._driver, self._driver.communicator
+        if _is_tracing():
+            from ringfold.jax import weighted_mean as traced  # It imports JAX.
+
+            return traced.weighted_mean(x, weight, self._group, self._own_weight, self._compress)
+        driver.machine.check(Event.MEAN)
+        weight = None if weight is None else checked_weight(weight)
+        if driver.entry.is_alone:
+            communicator.compile_mean(x)
             return x
-        with steps.rescuing():
-            if share is not None and weight is None:
-                weights = share.weights
-            else:
-                weights = steps.exchange.weigh(0.0 if share and share.is_empty else own)
-            mean = steps.exchange.mean(x, weights)
-        if share is not None:
-            share.contributors = share.contributors or steps.exchange.members
-        return mean
+        with driver.rescuing():
+            if (step := self._shared_step) is not None:
+                return step.mean(x, weight)
+            weights = None if weight is None else gathered_weights(communicator, weight)
+            return weighted_mean(communicator, driver.trainee.division, x, weights)[0]
+
+    def weigh(self, n: float) -> None:
+        """Before `backward` or `add`: this loss is a mean over `n` things, such as tokens."""
+        weight, loop = checked_weight(n), self._driver.loop
+        if loop is None or loop.step is None:
+            raise RuntimeError("weigh belongs inside the loop over steps(), batches() or shares()")
+        with self._driver.rescuing():
+            loop.step.weigh(weight)
 
     def __enter__(self) -> Self:
         return self
@@ -105,41 +190,29 @@ class BaseElastic:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
     ) -> None:
-        if self._is_open:
-            self._is_open = False
+        if self._driver.machine.phase is not Phase.CLOSED:
             try:
-                self._steps.close(error)
+                self._driver.close(error)
             finally:
                 self._held.__exit__(kind, error, _)
 
-    def _indices(self, order: Order, epochs: int) -> Iterator[Array]:
-        with contextlib.closing(self._loop(order, epochs)) as shares:
-            yield from (share.indices for share in shares)
+    @property
+    def _shared_step(self) -> SharedStep | None:
+        step = self._driver.loop and self._driver.loop.step
+        return step if isinstance(step, SharedStep) and step.share is not None else None
 
-    def _loop(self, order: Order, epochs: int) -> Generator[Share, None, None]:
-        self._check_open()
-        if not self._steps.begin_loop(order, epochs):
-            return
-        try:
-            while self._begin_step():
-                yield from self._step()
-                self._share = None
-                self._check_open()
-                self._steps.finish_step()
-        finally:
-            self._share = None
-            self._steps.end_loop()
+    def _source_of(self, data: Any, *, is_read_once: bool) -> Source:
+        return source_of(data, self._driver.trainee.generators, is_read_once=is_read_once)
 
-    def _begin_step(self) -> bool:
-        return self._steps.next_step()
+    def _shared(self, source: Source, epochs: int) -> Iterator[Any]:
+        return shared_batches(self._driver, source, Options(checked_count("epochs", epochs, 0)))
 
-    def _step(self) -> Iterator[Share]:
-        self._share = self._steps.take()
-        yield self._share
-
-    def _check_open(self) -> None:
-        if not self._is_open:
-            raise RuntimeError("this Elastic is closed: use it inside its `with` block")
+    def _own_weight(self) -> float:
+        """A compiled `mean` asks for it, on XLA's thread. Equal shares have exactly 1."""
+        self._driver.machine.check(Event.MEAN)
+        if (step := self._shared_step) is None or step.share is None:
+            return 1.0
+        return step.share.weights.factor(len(step.share.weights.by_member))
 
 
 def check_options(group: Any, checkpoints: Any, checkpoint_every: Any, compress: Any) -> None:
@@ -153,3 +226,11 @@ def check_options(group: Any, checkpoints: Any, checkpoint_every: Any, compress:
         )
     if compress not in (None, "bf16", "int8"):
         raise ValueError(f"compress must be None, 'bf16' or 'int8', not {compress!r:.60}")
+
+
+def _is_tracing() -> bool:
+    if "jax" not in sys.modules:
+        return False
+    from ringfold.values.jax_arrays import is_tracing
+
+    return is_tracing()

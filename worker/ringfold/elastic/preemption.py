@@ -21,7 +21,7 @@ class Preemption(SystemExit):
         return "it was given notice by SIGTERM"
 
 
-class Notice:
+class PreemptionNotice:
     """Python runs signal handlers only for the main thread, so another gets only a `drain`."""
 
     def __init__(self) -> None:

@@ -1,12 +1,42 @@
 """`ringfold.Elastic`, for JAX, NumPy and any pytree."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 from ringfold.api.group import Group
 from ringfold.elastic.attaching import jax_replica
 from ringfold.elastic.base import BaseElastic, Folder
-from ringfold.elastic.shares import Split
-from ringfold.elastic.tree_state import TreeStateful
+from ringfold.elastic.seeds import numpy_seed
+from ringfold.elastic.trainee import Trainee
+from ringfold.state.nnx import Variables
+from ringfold.state.trees import TreeState
+
+
+class TreeTrainee(Trainee):
+    def __init__(self, value: Any) -> None:
+        self.state = state = TreeState(value)
+        self.registry, self.specs, self.default_seed = state.registry, state.specs, numpy_seed()
+        self.buffers = Variables(lambda: state.value, "BatchStat")
+        self._counts = Variables(lambda: state.value, "RngCount")
+
+    def seed(self, seed: int) -> None:
+        """An NNX stream folds its count into its key, so another count gives other numbers."""
+        super().seed(seed)
+        self._counts.fill(seed)
+
+    @contextlib.contextmanager
+    def keeping_generators(self) -> Iterator[None]:
+        counts = self._counts.copies()
+        with super().keeping_generators():
+            yield
+        self._counts.write(counts)
+
+    def mark(self) -> None:
+        self.state.mark()
+
+    def rewind(self, *, may_be_updated: bool) -> bool:
+        return self.state.rewind(may_be_updated=may_be_updated)
 
 
 class Elastic(BaseElastic):
@@ -17,7 +47,7 @@ class Elastic(BaseElastic):
         group: By default it attaches, with `min_workers=1`, or runs alone if it has no coordinator.
         checkpoints: A folder. A new run resumes from the newest checkpoint that any founder has.
         checkpoint_every: In seconds.
-        compress: "bf16" or "int8", for `mean`.
+        compress: "bf16" or "int8", for what is averaged.
     """
 
     def __init__(
@@ -29,15 +59,15 @@ class Elastic(BaseElastic):
         checkpoint_every: float = 600,
         compress: str | None = None,
     ) -> None:
-        self._tree = TreeStateful(state)
+        self._trainee = TreeTrainee(state)
         options = group, checkpoints, checkpoint_every, compress
-        super().__init__(self._tree, Split(), jax_replica, *options)
+        super().__init__(self._trainee, jax_replica, *options)
 
     @property
     def state(self) -> Any:
         """Assign each step's new state to it."""
-        return self._tree.value
+        return self._trainee.state.value
 
     @state.setter
     def state(self, value: Any) -> None:
-        self._tree.value = value
+        self._trainee.state.value = value

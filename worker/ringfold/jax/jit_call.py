@@ -40,6 +40,8 @@ class JitCall(_native.JitCall):
         return self._run(inputs, outputs, None) or outputs
 
     def run_eagerly(self, inputs: list[Array]) -> list[Array]:
+        if self._operation.is_rehearsal:
+            return [array.copy() for array in inputs]
         outputs = self._allocate()
         self._operation.dispatcher.run_call(self._call(inputs, outputs))
         return outputs
@@ -49,6 +51,10 @@ class JitCall(_native.JitCall):
         try:
             if status == _native.NOT_STARTED and not dispatcher.is_member:
                 dispatcher.queue.native.release_turn()  # A joiner's mistake must not evict it.
+            if self._operation.is_rehearsal:
+                for output, given in zip(outputs, inputs, strict=True):
+                    np.copyto(output, given.reshape(output.shape))
+                return None
             call = self._call(inputs, outputs)
             outcome = dispatcher.queue.run(call, status)[1]
         except BaseException as error:
@@ -59,7 +65,7 @@ class JitCall(_native.JitCall):
 
     def _call(self, inputs: list[Array], outputs: list[Array]) -> Call:
         operation = self._operation
-        membership = operation.dispatcher.acknowledged_plan.membership
+        membership = operation.dispatcher.membership_for(type(operation.request))
         call = _PlacedCall(self._prepared, membership, inputs, operation.name, outputs)
         return operation.unless_out_of_date(call)
 

@@ -34,6 +34,10 @@ class Operation:
         """Whether each element of a result depends only on that element of the inputs."""
         return isinstance(self.request, AllReduce | Broadcast | Permute | Reduce)
 
+    @property
+    def is_rehearsal(self) -> bool:
+        return self.dispatcher.rehearses(self.request)
+
     def prepared_for(self, inputs: list[Spec]) -> PreparedCall:
         """Raises, naming the leaf, if the call cannot be made."""
         return self.dispatcher.prepare_traced(self.request, inputs, self.structure, self.place)

@@ -70,6 +70,8 @@ class ShardedCall(_native.JitCall):
         return self._join(int(inputs[0]), inputs[1:] + outputs).result() or outputs
 
     def _join(self, position: int, arrays: list[Array]) -> Future[Failure | None]:
+        if self._operation.is_rehearsal:
+            return _rehearsed(arrays)
         device = self._devices[position]
         with self._lock:
             self._gatherings = [each for each in self._gatherings if each.is_open]
@@ -104,6 +106,15 @@ class ShardedCall(_native.JitCall):
             completion.when_done(end)
 
 
+def _rehearsed(arrays: list[Array]) -> Future[Failure | None]:
+    """A device's outputs follow its inputs, and become copies of them."""
+    for given, output in zip(arrays, arrays[len(arrays) // 2 :], strict=False):
+        np.copyto(output, given)
+    ended: Future[Failure | None] = Future()
+    ended.set_result(None)
+    return ended
+
+
 class _Gathering:
     """The devices' arrivals for one run of the call."""
 
@@ -130,7 +141,7 @@ class _GatheredCall(Call):
     def __init__(
         self, prepared: PreparedCall, operation: Operation, arrivals: _Gathering, leaves: list[Leaf]
     ) -> None:
-        membership = operation.dispatcher.acknowledged_plan.membership
+        membership = operation.dispatcher.membership_for(type(operation.request))
         super().__init__(prepared, membership, name=operation.name, outputs=[])
         self.is_deferred = True
         self._arrivals = arrivals

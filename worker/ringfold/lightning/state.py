@@ -5,12 +5,15 @@ from typing import Any
 from lightning.pytorch.loops.loop import _Loop
 from lightning.pytorch.loops.progress import _BaseProgress
 
-from ringfold.torch.training.hosted import Position
+from ringfold.state.registry import Placement
+from ringfold.torch.training.hosted import Place
 
 _SAVED_STEP = "_last_global_step_saved"
 
 
 class TrainerProgress:
+    placement = Placement.OWN
+
     def __init__(self, trainer: Any) -> None:
         self.is_under_way = False
         """Whether the first batch has been fetched. Until then all founders' counters agree."""
@@ -47,7 +50,7 @@ class TrainerProgress:
             trainer.precision_plugin.load_state_dict(state["precision"])
         self._counters = state["counters"]
 
-    def move_to(self, position: Position, *, has_epoch_begun: bool) -> None:
+    def move_to(self, position: Place, *, has_epoch_begun: bool) -> None:
         """Sets Lightning's loops to the run's place, if this worker's state came from elsewhere.
 
         Lightning's own way of resuming expects a state from the end of a batch, and would repeat

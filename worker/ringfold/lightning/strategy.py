@@ -12,8 +12,8 @@ from torch import Tensor
 from ringfold.api.group import Group
 from ringfold.elastic.base import Folder
 from ringfold.lightning.state import TrainerProgress
-from ringfold.torch.training.hosted import Hosted, Options, Position, rank_in
-from ringfold.torch.training.loader_order import LoaderOrder
+from ringfold.torch.training.hosted import Hosted, Options, Place, rank_in
+from ringfold.torch.training.loaders import check_can_be_shared
 
 _ENDLESS = 2**40
 
@@ -93,7 +93,7 @@ class ElasticStrategy(ParallelStrategy):
     def process_dataloader(self, dataloader: Any) -> Any:
         if not self._trainer.training:
             return dataloader
-        LoaderOrder(dataloader)  # Refuses one that cannot be shared out.
+        check_can_be_shared(dataloader)
         return _SharedLoader(dataloader, self._fetch)
 
     def on_train_start(self) -> None:
@@ -122,9 +122,7 @@ class ElasticStrategy(ParallelStrategy):
         self._held.enter_context(elastic)
         epochs = _ENDLESS if trainer.max_epochs == -1 else trainer.max_epochs
         self._batches = elastic.batches(loader.given, epochs=epochs)
-        self._progress.move_to(
-            elastic.position(trainer.num_training_batches), has_epoch_begun=False
-        )
+        self._progress.move_to(elastic.place(trainer.num_training_batches), has_epoch_begun=False)
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         self._is_in_training_step = True
@@ -209,13 +207,13 @@ class ElasticStrategy(ParallelStrategy):
         self._running = None  # After a preemption, callbacks must find nothing to send to.
         batch = next(self._batches)
         if not self._progress.is_under_way:
-            position = self._elastic.position(self._trainer.num_training_batches)
+            position = self._elastic.place(self._trainer.num_training_batches)
             self._progress.move_to(position, has_epoch_begun=True)
             self._progress.is_under_way = True
         self._running = self._elastic
         return batch
 
-    def _position(self) -> Position:
+    def _position(self) -> Place:
         trainer = self._trainer
         return trainer.current_epoch, trainer.fit_loop.epoch_loop.batch_progress.current.ready
 

@@ -20,7 +20,7 @@ def lower(
 ) -> _native.Program:
     """The transfers run one after another. With `closes`, the closing barrier follows.
 
-    With `zero_copy`, on which all ranks must agree, Linux reads the arrays only when a peer
+    With `zero_copy`, on which all counterparts must agree, Linux reads the arrays only when a peer
     receives them. A worker that gave up on the call may by then have changed them, so two more
     barriers come before anyone holds it. The first shows each worker that all has been received,
     and the second shows everyone that each was still in the call after that.
@@ -28,8 +28,11 @@ def lower(
     lowering, layout = _Lowering(wiring, zero_copy), wiring.layout
     placed = [_in_plan(wiring, transfer) for transfer in transfers]
     phases = [lowering.phase(transfer, _BYTES) for transfer in placed or [Transfer([])]]
-    if barriers := 2 * zero_copy + closes:
-        phases += [lowering.phase(Transfer(_barrier(wiring)), _NO_BYTES)] * barriers
+    if zero_copy:
+        # Siblings take no part, since their shards may be too small for zero_copy.
+        phases += [lowering.phase(Transfer(_barrier(wiring, spans_run=False)), _NO_BYTES)] * 2
+    if closes:
+        phases.append(lowering.phase(Transfer(_barrier(wiring, spans_run=True)), _NO_BYTES))
     check = None
     if layout.size > 1:
         neighbours = (Peer(wiring.place_of(layout.neighbour(0, way).rank)) for way in (1, -1))
@@ -49,10 +52,11 @@ def _in_plan(wiring: Wiring, transfer: Transfer) -> Transfer:
     return replace(transfer, schedule=rewrites.renumbered(transfer.schedule, place_of))
 
 
-def _barrier(wiring: Wiring) -> Schedule:
-    """Among counterparts and then among siblings, so that it spans every worker of the run."""
+def _barrier(wiring: Wiring, *, spans_run: bool) -> Schedule:
+    """Among counterparts, and then among siblings if it is to span every worker of the run."""
     steps: list[Step] = []
-    for layout, among_siblings in ((wiring.layout, False), (wiring.within_replica.layout, True)):
+    stages = [(wiring.layout, False), (wiring.within_replica.layout, True)]
+    for layout, among_siblings in stages[: 1 + spans_run]:
         barrier = choice.barrier(layout.size, frames_are_cheap=wiring.tuning.frames_are_cheap)
         for lane in _in_plan(
             wiring, Transfer(barrier(layout), is_among_siblings=among_siblings)

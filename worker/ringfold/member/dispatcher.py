@@ -6,7 +6,7 @@ Users' threads run this. Its only state is the cache, and what they know of the 
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, cast
+from typing import Any
 
 from numpy import ndarray
 
@@ -14,8 +14,9 @@ from ringfold import _native
 from ringfold.agreement.membership import ANY_MEMBERSHIP, KnownMembers, Outcome
 from ringfold.calls.call import (
     Call,
-    PollCall,
     RefusedCall,
+    Rounds,
+    RoundsCall,
     SyncCall,
     out_of_date_call,
     without_data,
@@ -23,10 +24,10 @@ from ringfold.calls.call import (
 from ringfold.calls.completion import Completion, Finished
 from ringfold.calls.prepared import MOST_CACHED, PreparedCall
 from ringfold.calls.queue import CallQueue
-from ringfold.collectives.reductions import AllReduceDevices
+from ringfold.collectives.reductions import AllReduce, AllReduceDevices
 from ringfold.collectives.requests import Attach, Message, RankAndSize, Request, SplitVote
-from ringfold.collectives.sync import State, Sync, TreeState
-from ringfold.collectives.training import Poll
+from ringfold.collectives.sync import State, Sync, SyncedTree
+from ringfold.member.tenancy import Tenancy
 from ringfold.messages.addressing import AnySource, Route, checked_route
 from ringfold.messages.deferred_sends import DeferredSends
 from ringfold.messages.point_to_point import PointToPoint
@@ -55,13 +56,19 @@ class Dispatcher(_native.Dispatcher):
     """
 
     def __init__(
-        self, queue: CallQueue, own_id: int, messages: PointToPoint, deferred_sends: DeferredSends
+        self,
+        queue: CallQueue,
+        own_id: int,
+        messages: PointToPoint,
+        deferred_sends: DeferredSends,
+        tenancy: Tenancy,
     ) -> None:
         super().__init__(queue.native, _native.CallCache(MOST_CACHED))
         self.queue = queue
         self.has_state = False
         """Whether a `sync` has returned."""
         self.id = own_id
+        self.tenancy = tenancy
         self._messages = messages
         self._deferred_sends = deferred_sends
         self._members = KnownMembers()
@@ -90,6 +97,16 @@ class Dispatcher(_native.Dispatcher):
     def place_in(self, plan: Plan) -> RankAndSize:
         return RankAndSize(plan.rank_and_index(self.id)[0], plan.size)
 
+    def membership_for(self, kind: type[Request]) -> int:
+        """The one that such a call carries. Raises on a joiner that has yet to `sync`."""
+        acknowledged = self.acknowledged_plan.membership
+        outlasts_losses = self.tenancy.minds_min_workers and not kind.by_rank
+        return ANY_MEMBERSHIP if kind.takes_any_members or outlasts_losses else acknowledged
+
+    def rehearses(self, request: Request) -> bool:
+        """Whether a compiled program's call returns its input, as in a group of one."""
+        return not self.is_member and self.tenancy.is_held and isinstance(request, AllReduce)
+
     # Collectives.
 
     def _prepare_and_run(self, fields: RequestFields, x: Any, out: Any, name: str | None) -> Any:
@@ -98,7 +115,7 @@ class Dispatcher(_native.Dispatcher):
 
     def _take_over(self, prepared: PreparedCall, status: int, x: Array, result: Array) -> Any:
         """The rest of `run`, for a call that has stopped early or has run under a new plan."""
-        call = Call(prepared, self.acknowledged_plan.membership, [x], outputs=[result])
+        call = Call(prepared, self.membership_for(type(prepared.request)), [x], outputs=[result])
         return self.run_call(call, status)[0]
 
     def prepare(
@@ -108,11 +125,9 @@ class Dispatcher(_native.Dispatcher):
         # This spells out `refusing`, since a context manager would add a microsecond to each call.
         if self.fence is not None:
             self.fence()
-        kind, membership = fields[0], self.acknowledged_plan.membership
+        kind, membership = fields[0], self.membership_for(fields[0])
         if kind.by_rank and membership != self.plan.membership:
             return out_of_date_call(membership, kind.word)
-        if kind.takes_any_members:
-            membership = ANY_MEMBERSHIP
         try:
             leaves, structure = (
                 ([], None) if x is NO_VALUE else flatten(x, copies_values=kind.copies_values)
@@ -129,10 +144,16 @@ class Dispatcher(_native.Dispatcher):
         from ringfold.calls.devices import DevicesCall, on_devices  # It imports JAX.
 
         with self.refusing(AllReduceDevices.word):
-            membership = self.acknowledged_plan.membership
+            membership = self.membership_for(AllReduceDevices)
             structure, by_device = on_devices(xs)
             prepared = self._prepared((AllReduceDevices, op, len(xs)), by_device[0], structure)
             return DevicesCall(prepared, membership, by_device, out, name, may_defer=may_defer)
+
+    def prepare_rounds(self, fields: RequestFields, name: str, rounds: Rounds) -> Call:
+        """For a call whose size depends on the members. It runs among whoever is left."""
+        if self.fence is not None:
+            self.fence()
+        return RoundsCall(self._prepared(fields, [], None), name, rounds)
 
     def prepare_traced(
         self, request: Request, specs: list[Spec], structure: Structure, place: RankAndSize
@@ -163,6 +184,13 @@ class Dispatcher(_native.Dispatcher):
 
     def start_call(self, call: Call) -> tuple[Completion, Deliver]:
         return self.queue.submit(call), functools.partial(self.deliver, call.label)
+
+    def await_calls(self) -> int:
+        """Waits for this thread's jitted calls and for all queued ones. Returns the last number."""
+        if self.fence is not None:
+            self.fence()
+        self.queue.await_pending()
+        return self.queue.native.entered
 
     def run_opening_call(self) -> Outcome:
         outcome = self.queue.run(Call(without_data(Attach()), ANY_MEMBERSHIP))[1]
@@ -205,7 +233,7 @@ class Dispatcher(_native.Dispatcher):
             if target is not None:
                 target.check(tree.specs)
             call = SyncCall(
-                prepared, name, TreeState(value, leaves, tree), has_state=self.has_state
+                prepared, name, SyncedTree(value, leaves, tree), has_state=self.has_state
             )
         value = self._run_sync(call)
         if target is None:
@@ -219,15 +247,6 @@ class Dispatcher(_native.Dispatcher):
         """For a front end's own kind of state. `lines` say what all states have in common."""
         prepared = self._prepared((Sync, tuple(lines)), [], None)
         return self._run_sync(SyncCall(prepared, None, state, has_state=has_state, admits=admits))
-
-    def poll(self, name: str, row: Sequence[float]) -> tuple[Array, bool]:
-        """See `PollCall`. Like a `sync`, it acknowledges the members that it ran among."""
-        if self.fence is not None:
-            self.fence()
-        call = PollCall(self._prepared((Poll,), [], None), name, row)
-        value, outcome = self.queue.run(call)
-        self.deliver(call.label, outcome, acknowledges=True)
-        return cast(tuple[Array, bool], value)
 
     def _run_sync(self, call: SyncCall) -> Any:
         value, outcome = self.queue.run(call)

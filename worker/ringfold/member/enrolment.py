@@ -20,6 +20,7 @@ from ringfold.calls.queue import CallQueue
 from ringfold.calls.traces import Trace
 from ringfold.member.dispatcher import Dispatcher
 from ringfold.member.monitor import Monitor
+from ringfold.member.tenancy import Tenancy
 from ringfold.messages.deferred_sends import DeferredSends
 from ringfold.messages.point_to_point import PointToPoint
 from ringfold.process.settings import Settings
@@ -57,6 +58,7 @@ class Enrolment:
     ) -> None:
         self.settings = settings
         self.endpoint = endpoint
+        self._tenancy = tenancy = Tenancy()
         self._is_subgroup = parent is not None
         self._siblings = parent[0]._children if parent else _open
         self._children: set[Enrolment] = set()
@@ -76,12 +78,16 @@ class Enrolment:
                 held.callback(self._trace.close)
             listener.acceptor.add_member(hello.id)
             held.callback(listener.dismiss, hello.id)
-            engine = Engine(settings, hello, listener, endpoint.coordinator_ip, attach_seconds)
+            engine = Engine(
+                settings, hello, listener, endpoint.coordinator_ip, attach_seconds, tenancy.drain
+            )
             with contextlib.ExitStack() as unless_watched:
                 unless_watched.callback(engine.leave, "an interrupted attach")
                 messages = PointToPoint(lambda: engine.snapshot, settings, listener, self._trace)
                 listener.on_message_link(hello.id, messages.links.accept)
-                held.callback(Monitor(engine, messages, listener, self._close_if_dropped).stop)
+                held.callback(
+                    Monitor(engine, messages, listener, tenancy, self._close_if_dropped).stop
+                )
                 unless_watched.pop_all()
             self.engine, self._messages, self._held = engine, messages, held.pop_all()
         self._deferred_sends = DeferredSends(messages)
@@ -89,7 +95,9 @@ class Enrolment:
 
     def open_for_calls(self) -> Dispatcher:
         self._queue = CallQueue(self.engine, self._trace)
-        dispatcher = Dispatcher(self._queue, self.engine.id, self._messages, self._deferred_sends)
+        dispatcher = Dispatcher(
+            self._queue, self.engine.id, self._messages, self._deferred_sends, self._tenancy
+        )
         self._dispatcher = weakref.ref(dispatcher)
         return dispatcher
 

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from ringfold import _native
 from ringfold.agreement.watch import Alarm, Sample, Watch
 from ringfold.calls.engine import WAITS, Abort, Engine
+from ringfold.member.tenancy import Tenancy
 from ringfold.messages.point_to_point import PointToPoint
 from ringfold.transport.listener import Listener
 from ringfold.values import pool
@@ -28,11 +29,13 @@ class Monitor:
         engine: Engine,
         messages: PointToPoint,
         listener: Listener,
+        tenancy: Tenancy,
         on_tick: Callable[[], None],
     ) -> None:
         self._engine = engine
         self._messages = messages
         self._listener = listener
+        self._tenancy = tenancy
         self._on_tick = on_tick
         self._watch = Watch(WAITS)
         self._clock = RunningClock()
@@ -78,7 +81,7 @@ class Monitor:
             pump.bytes_received,
             pump.slept_seconds,
             self._messages.awaited_peers(),
-            engine.steps,
+            self._tenancy.steps,
         )
         timing = snapshot.credentials.timing if snapshot.credentials else Timing()
         for due in self._watch.look(sample, snapshot.timeout, timing, self._clock.now()):

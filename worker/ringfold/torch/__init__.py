@@ -4,8 +4,8 @@ The backend's jobs have a fixed size. For one that survives a lost worker, use `
 """
 
 from ringfold.torch.backend.registration import register as _register
+from ringfold.torch.training.elastic import Elastic
 from ringfold.torch.training.gradients import average_gradients
-from ringfold.torch.training.loop import Elastic
 from ringfold.torch.training.sync import sync
 
 _register()

@@ -5,6 +5,8 @@ from typing import Any
 
 from transformers.trainer_callback import ExportableState
 
+from ringfold.state.registry import Placement
+
 # These come from this worker's rank or from its arguments, which a resumed job may have changed.
 _OWN_FIELDS = {
     *("is_local_process_zero", "is_world_process_zero", "stateful_callbacks"),
@@ -19,6 +21,8 @@ _COUNTERS = (
 
 
 class TrainerProgress:
+    placement = Placement.OWN
+
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
 

@@ -14,7 +14,7 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 from ringfold.api.group import Group
 from ringfold.elastic.base import Folder
 from ringfold.elastic.shares import Share, Weights
-from ringfold.torch.training.hosted import HostedAhead, Options, rank_in
+from ringfold.torch.training.hosted import Hosted, Options, rank_in
 from ringfold.transformers.roles import Roles
 from ringfold.transformers.state import TrainerProgress
 
@@ -39,7 +39,7 @@ class Trainer(transformers.Trainer):
         **kwargs: Any,
     ) -> None:
         self._options = Options(group, checkpoints, checkpoint_every, compress)
-        self._elastic: HostedAhead | None = None
+        self._elastic: Hosted | None = None
         self._epoch = 0
         self._resumed_from: str | None = None
         self._batches: Iterator[Any] = iter(())
@@ -86,21 +86,21 @@ class Trainer(transformers.Trainer):
         self._position = given["epochs_trained"], given["steps_trained_in_current_epoch"]
         optimizer = getattr(self.optimizer, "optimizer", self.optimizer)
         stateful = [optimizer, self.lr_scheduler, self.accelerator.scaler, TrainerProgress(self)]
-        self._elastic = elastic = HostedAhead(
+        self._elastic = elastic = Hosted(
             self.model,
             [each for each in stateful if each is not None],
             self._group,
             self._options,
             lambda: self._position,
             self._roles.take_rank,
+            self.args.gradient_accumulation_steps,
         )
         self._held.enter_context(elastic)
-        elastic.accumulation = self.args.gradient_accumulation_steps
         loader = given["train_dataloader"]
         plain = getattr(loader, "base_dataloader", loader)  # Accelerate has wrapped it.
         batches = elastic.batches(plain, epochs=self.state.num_train_epochs)
         self._batches = itertools.chain(list(itertools.islice(batches, 1)), batches)
-        return elastic.position(given["steps_in_epoch"])
+        return elastic.place(given["steps_in_epoch"])
 
     def get_resumed_dataloader(self, loader: Any, *args: Any, **kwargs: Any) -> Any:
         return loader  # It already stands at the run's batch.

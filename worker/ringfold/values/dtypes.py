@@ -102,5 +102,18 @@ def narrowed(array: Array, dtype: Any) -> Array:
     return np.zeros(array.shape[:-1], dtype) if dtype == FLOAT0 else array.astype(dtype)
 
 
+def bytes_of(array: Array) -> Array:
+    return array.reshape(-1).view(np.uint8)
+
+
+def scaled(array: Array, factor: float) -> Array:
+    """What has no weight must not count even if it is NaN, as a mean over no tokens is."""
+    result = np.zeros_like(array)
+    if factor:
+        wide = np.float32 if array.itemsize < 4 else array.dtype
+        np.multiply(array, factor, out=result, dtype=wide, casting="unsafe")
+    return result
+
+
 def _is_ml_dtype(dtype: Dtype) -> bool:
     return dtype.type.__module__.startswith("ml_dtypes")

@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax._src import core
 from jax._src.lax.lax import _convert_element_type  # Nothing public makes a weak type.
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
@@ -69,6 +70,11 @@ def spec_of(aval: Any) -> Spec:
     return Spec(
         (*aval.shape, *words), np.dtype(np.uint32), str(aval.dtype), element_axes=len(words)
     )
+
+
+def is_tracing() -> bool:
+    """Whether this thread is inside `jax.jit`, `jax.grad` or another transformation."""
+    return not core.trace_state_clean()
 
 
 def has_devices(leaf: Any) -> bool:

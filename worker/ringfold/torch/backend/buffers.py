@@ -6,18 +6,15 @@ import numpy as np
 from torch import Tensor
 
 from ringfold.values.dtypes import Array
+from ringfold.values.portable import host_array
 from ringfold.values.torch_tensors import TorchTensor
 
 _KIND = TorchTensor()
 
 
-def host(tensor: Tensor) -> Array:
-    return _KIND.to_host(tensor, _KIND.spec(tensor))
-
-
 def flat(parts: Sequence[Tensor]) -> Array:
     """The elements of all the parts, end to end. One contiguous part on the CPU is not copied."""
-    arrays = [host(part).reshape(-1) for part in parts]
+    arrays = [host_array(part).reshape(-1) for part in parts]
     return arrays[0] if len(arrays) == 1 else np.concatenate(arrays, casting="no")
 
 

@@ -23,12 +23,13 @@ from ringfold.collectives.movements import (
 from ringfold.collectives.reductions import AllReduce, Reduce, ReduceScatter
 from ringfold.collectives.requests import Barrier
 from ringfold.member.dispatcher import NO_VALUE, RequestFields
-from ringfold.torch.backend.buffers import Outputs, check_counts, flat, host
+from ringfold.torch.backend.buffers import Outputs, check_counts, flat
 from ringfold.torch.backend.compat import hide_from_compiler
 from ringfold.torch.backend.monitored_barrier import monitored_barrier
 from ringfold.torch.backend.profiling import profiled
 from ringfold.torch.backend.reductions import Reduction
 from ringfold.torch.backend.work import Work
+from ringfold.values.portable import host_array
 
 NAME = "ringfold"
 
@@ -117,7 +118,7 @@ class Collectives:
     def _reduce(self, kind: Any, options: RequestFields, tensors: Tensors, opts: Any) -> Work:
         with self._dispatcher.refusing(kind.word):
             reduction = Reduction.of(opts, tensors, self._size)
-            x = [host(reduction.operand(tensor)).squeeze() for tensor in tensors]
+            x = [host_array(reduction.operand(tensor)).squeeze() for tensor in tensors]
             outputs = _each_into_itself(tensors)
         fields = (kind, reduction.op, *options)
         return self._move(fields, x, outputs, [each.shape for each in x], opts, reduction)
@@ -136,7 +137,10 @@ class Collectives:
 
     def broadcast(self, tensors: Tensors, opts: Any) -> Work:
         with self._dispatcher.refusing(Broadcast.word):
-            x, outputs = [host(tensor).squeeze() for tensor in tensors], _each_into_itself(tensors)
+            x, outputs = (
+                [host_array(tensor).squeeze() for tensor in tensors],
+                _each_into_itself(tensors),
+            )
         return self._move((Broadcast, opts.rootRank), x, outputs, [each.shape for each in x], opts)
 
     def allgather(self, outputs: list[Tensors], inputs: Tensors, opts: Any = None) -> Work:
@@ -288,7 +292,9 @@ class Collectives:
             out = [view.reshape(shape) for view, shape in zip(into.in_place, shapes, strict=True)]
 
         def finish(results: list[Any] | None) -> None:
-            arrays = (host(each) if isinstance(each, Tensor) else each for each in results or ())
+            arrays = (
+                host_array(each) if isinstance(each, Tensor) else each for each in results or ()
+            )
             into.fill(list(map(reduction.finished, arrays)))
 
         call = self._dispatcher.prepare(fields, x, out, reduction.name)

@@ -1,7 +1,7 @@
 """Parameters whose gradients travel in one call, and what the workers tell each other of them."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -16,10 +16,12 @@ from ringfold.values.dtypes import Array
 _BUCKET_BYTES = 16 << 20
 
 # A slot's flags, which are joined over the workers. The higher bits count a sparse one's axes.
-_IS_NEW = 1
-_IS_DENSE = 2
-_IS_STALE = 4
-_AXES_SHIFT = 3
+_IS_DENSE = 1
+_IS_STALE = 2
+_AXES_SHIFT = 2
+
+Census = tuple[Array, dict[str, Array]]
+"""The slots' flags, and the rows of each sparse table that were used."""
 
 
 @dataclass(eq=False)
@@ -27,16 +29,27 @@ class Slot:
     name: str
     parameter: Any
     is_table: bool
+    keeps_memory: bool = False
+    """Whether the script made its `.grad`, so that something else may view that memory."""
     arrivals: int = 0
-    """How many gradients it has had in this backward pass. A reentrant one may bring several."""
+    """How many gradients it has had from this micro-batch. Each backward pass may bring several."""
     most_arrivals: int | None = None
-    """In any pass so far. So no bucket waits for a parameter that is never used."""
+    """From any micro-batch so far. So no bucket waits for a parameter that is never used."""
     is_new: bool = False
     """Whether its gradient has grown since it was last averaged."""
     is_stale: bool = False
     """Whether it has grown since it was sent."""
-    is_autograds: bool = False
-    """Whether autograd made its `.grad`, so that nothing else views that memory."""
+    carried: Tensor | None = None
+    """What `.grad` held when the sums began. All workers have it, and no factor may touch it."""
+    has_carried: bool = False
+    is_spent: bool = False
+    """Whether an optimizer has used its gradient since that was averaged."""
+    key: str = field(init=False)
+
+    def __post_init__(self) -> None:
+        # A shard's key says which it is, so that it can only meet its counterpart.
+        is_shard = is_dtensor(self.parameter)
+        self.key = f"{self.name}: {layout_of(self.parameter)}" if is_shard else self.name
 
     @property
     def is_complete(self) -> bool:
@@ -47,33 +60,46 @@ class Slot:
         gradient = self.parameter.grad
         is_dense = gradient is not None and gradient.layout == torch.strided
         axes = 0 if gradient is None or is_dense else gradient.sparse_dim()
-        states = self.is_new * _IS_NEW | is_dense * _IS_DENSE | self.is_stale * _IS_STALE
-        return states | axes << _AXES_SHIFT
+        return is_dense * _IS_DENSE | self.is_stale * _IS_STALE | axes << _AXES_SHIFT
 
-    def take(self, mean: Tensor, flags: int, rows: Array | None, correction: float) -> None:
+    def set_aside(self) -> None:
+        """Leaves in `.grad` only zeros or nothing, so that the sums there can be scaled alone."""
+        gradient = self.parameter.grad
+        self.keeps_memory = gradient is not None
+        if gradient is not None and (gradient.layout != torch.strided or local(gradient).any()):
+            self.carried, self.parameter.grad = gradient, None
+            self.keeps_memory, self.has_carried = False, True
+
+    def take(self, mean: Tensor, flags: int, rows: Array | None, scale: float) -> None:
         """Makes `mean` the gradient, unless no worker had one."""
-        parameter, own = self.parameter, self.parameter.grad
-        if correction != 1 and flags & _IS_NEW:
-            mean *= correction
+        parameter = self.parameter
+        if scale != 1 and flags & ~_IS_STALE:
+            mean *= scale
         if not flags & _IS_DENSE:
             if axes := flags >> _AXES_SHIFT:
                 used = None if rows is None else torch.from_numpy(rows)
                 parameter.grad = to_sparse(mean, axes, used, parameter.layout)
-        elif (own is None or self.is_autograds) and _is_laid_out_as(parameter, mean):
+        elif (parameter.grad is None or not self.keeps_memory) and _is_laid_out_as(parameter, mean):
             parameter.grad = mean
         else:
             parameter.grad = dense_gradient(parameter)
             local(parameter.grad).copy_(mean)
+        self.is_spent &= not flags
+        self.put_back()
+
+    def put_back(self) -> None:
+        carried, gradient = self.carried, self.parameter.grad
+        if carried is not None and gradient is not None:
+            is_dense = carried.layout == torch.strided
+            carried = carried.add_(gradient) if is_dense else gradient + carried
+        if carried is not None:
+            self.parameter.grad = carried
+        self.carried, self.is_new = None, False
 
 
 class Bucket:
     def __init__(self, slots: list[Slot]) -> None:
         self.slots = slots
-        # A shard's key says which it is, so that it can only meet its counterpart.
-        self._keys = [
-            f"{slot.name}: {layout_of(slot.parameter)}" if is_dtensor(slot.parameter) else slot.name
-            for slot in slots
-        ]
         self._complete = 0
 
     def open(self) -> None:
@@ -87,25 +113,26 @@ class Bucket:
     def gradients(self) -> dict[str, Tensor]:
         for slot in self.slots:
             slot.is_stale = False
-        pairs = zip(self._keys, self.slots, strict=True)
-        return {key: local(dense_gradient(slot.parameter)) for key, slot in pairs}
-
-    def census(self) -> tuple[Array, dict[str, Array]]:
-        """The slots' flags, and the rows of each sparse table that were used."""
-        tables = [slot for slot in self.slots if slot.is_table]
-        rows = {slot.name: rows_used(slot.parameter).bool().numpy() for slot in tables}
-        return np.array([slot.flags for slot in self.slots], np.uint8), rows
-
-    def take(self, means: dict[str, Tensor], census: Any, correction: float) -> None:
-        flags, rows = census
-        for key, slot, its_flags in zip(self._keys, self.slots, flags.tolist(), strict=True):
-            slot.take(means[key], its_flags, rows.get(slot.name), correction)
-            slot.is_new = slot.is_autograds = False
+        return {slot.key: local(dense_gradient(slot.parameter)) for slot in self.slots}
 
 
-def is_stale(census: Any) -> bool:
-    """Whether some worker sent the bucket too soon."""
+def census_of(slots: Sequence[Slot]) -> Census:
+    rows = {slot.name: rows_used(slot.parameter).bool().numpy() for slot in slots if slot.is_table}
+    return np.array([slot.flags for slot in slots], np.uint8), rows
+
+
+def is_stale(census: Census) -> bool:
+    """Whether some worker sent a bucket too soon."""
     return bool((census[0] & _IS_STALE).any())
+
+
+def take_means(
+    slots: Sequence[Slot], means: Mapping[str, Tensor], census: Census, scale: float
+) -> None:
+    flags, rows = census
+    with torch.no_grad():
+        for slot, its_flags in zip(slots, flags.tolist(), strict=True):
+            slot.take(means[slot.key], its_flags, rows.get(slot.name), scale)
 
 
 def into_buckets(slots: Iterable[Slot]) -> list[Bucket]:

@@ -1,63 +1,39 @@
-"""Reads and loads whatever holds state: modules, optimizers, schedulers, tensors and dicts."""
+"""Whatever holds state, as items of a registry: modules, optimizers, schedulers, tensors, dicts."""
 
+import copy
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from ringfold.state.packing import Named
+from ringfold.state.registry import Item, Placement, Registry
+from ringfold.torch.training.codec import TensorCodec
 from ringfold.torch.training.filling import fill
-from ringfold.torch.training.manifests import Unpacker
-from ringfold.torch.training.tensors import is_dtensor, layout_of, sharding_of
+from ringfold.torch.training.tensors import layout_of
 
 
-def describe(holders: Sequence[Any]) -> list[str]:
-    """What the workers' holders must have in common."""
-    return [line for index, each in enumerate(holders) for line in _describe(index, each)]
+def registry_of(holders: Sequence[Any], *, is_for_checkpoints: bool) -> Registry:
+    """In checkpoints, the first holder's tensors have the names of its state dict."""
+    lines = [line for index, each in enumerate(holders) for line in _describe(index, each)]
+    items = [
+        _item(f"stateful[{index}]", each, is_for_checkpoints and not index)
+        for index, each in enumerate(holders)
+    ]
 
+    def own_tensors() -> Iterator[Tensor]:
+        return (tensor for each in holders for _, tensor in tensors_in(each))
 
-def are_ready() -> bool:
-    return not torch.cuda.is_initialized() or torch.cuda.current_stream().query()
-
-
-def states_of(holders: Sequence[Any]) -> list[Any]:
-    return [each if isinstance(each, Tensor | dict) else each.state_dict() for each in holders]
-
-
-def unpack(holders: Sequence[Any], received: Unpacker) -> Any:
-    own = (tensor for each in holders for _, tensor in tensors_in(each))
-    return received.state({sharding_of(t): t for t in own if is_dtensor(t)})
-
-
-def load(holders: Sequence[Any], states: Sequence[Any]) -> None:
-    for index, (target, state) in enumerate(zip(holders, states, strict=True)):
-        _load(target, state, f"stateful[{index}]")
-
-
-def _describe(index: int, stateful: Any) -> Iterator[str]:
-    root = f"stateful[{index}]"
-    if isinstance(stateful, torch.optim.Optimizer):
-        sizes = [len(group["params"]) for group in stateful.param_groups]
-        yield f"{root} = {type(stateful).__name__} of {sizes} parameters"
-        return
-    if not isinstance(stateful, torch.nn.Module | Tensor):
-        if not isinstance(stateful, dict) and not hasattr(stateful, "load_state_dict"):
-            raise TypeError(
-                f"{root}: a {type(stateful).__name__} cannot be changed in place. Put it in a dict"
-            )
-        yield f"{root} = {type(stateful).__name__}"
-    # Any other tensor in a dict may grow, or appear, while the job runs.
-    is_fixed = not isinstance(stateful, dict) or hasattr(stateful, "_metadata")
-    for path, tensor in tensors_in(stateful, root):
-        if is_fixed or isinstance(tensor, torch.nn.Parameter):
-            yield f"{path} = {layout_of(tensor)}"
+    return Registry(items, lines, TensorCodec(own_tensors, by_index=is_for_checkpoints), _is_ready)
 
 
 def tensors_in(value: Any, path: str = "") -> Iterator[tuple[str, Tensor]]:
     """Of a module or an optimizer, only the parameters."""
     if isinstance(value, Tensor):
         yield path, value
-    elif isinstance(value, torch.nn.Module):
+    elif isinstance(value, nn.Module):
         yield from ((f"{path}.{name}", tensor) for name, tensor in value.named_parameters())
     elif isinstance(value, torch.optim.Optimizer):
         yield from tensors_in(value.param_groups, path)
@@ -66,33 +42,111 @@ def tensors_in(value: Any, path: str = "") -> Iterator[tuple[str, Tensor]]:
             yield from tensors_in(item, f"{path}[{key!r}]")
 
 
-def _load(target: Any, state: Any, path: str) -> None:
+def _item(name: str, holder: Any, names_tensors: bool) -> Item:
+    def save() -> Any:
+        state: Any = holder if isinstance(holder, Tensor | dict) else holder.state_dict()
+        if names_tensors:
+            state = copy.copy(state)
+            state.update({k: Named(k, v) for k, v in state.items() if isinstance(v, Tensor)})
+        return state
+
+    return Item(name, _placement_of(holder), save, functools.partial(_load, holder, name))
+
+
+def _placement_of(holder: Any) -> Placement:
+    """An adapter's own holder says for itself."""
+    if isinstance(placement := getattr(holder, "placement", None), Placement):
+        return placement
+    if isinstance(holder, nn.Module | torch.optim.Optimizer):
+        return Placement.SAME
+    is_array = isinstance(holder, Tensor) and holder.ndim > 0
+    is_trained = any(tensor.requires_grad and tensor.is_leaf for _, tensor in tensors_in(holder))
+    return Placement.SAME if is_array or is_trained else Placement.RANK_0
+
+
+def _is_ready() -> bool:
+    return not torch.cuda.is_initialized() or torch.cuda.current_stream().query()
+
+
+def _describe(index: int, stateful: Any) -> Iterator[str]:
+    root = f"stateful[{index}]"
+    if isinstance(stateful, torch.optim.Optimizer):
+        sizes = [len(group["params"]) for group in stateful.param_groups]
+        yield f"{root} = {type(stateful).__name__} of {sizes} parameters"
+        return
+    if not isinstance(stateful, nn.Module | Tensor):
+        if not isinstance(stateful, dict) and not hasattr(stateful, "load_state_dict"):
+            raise TypeError(
+                f"{root}: a {type(stateful).__name__} cannot be changed in place. Put it in a dict"
+            )
+        yield f"{root} = {type(stateful).__name__}"
+    # Any other tensor in a dict may grow, or appear, while the job runs.
+    is_fixed = not isinstance(stateful, dict) or hasattr(stateful, "_metadata")
+    for path, tensor in tensors_in(stateful, root):
+        if is_fixed or isinstance(tensor, nn.Parameter):
+            yield f"{path} = {layout_of(tensor)}"
+
+
+def _load(target: Any, path: str, state: Any) -> None:
     if isinstance(target, Tensor | dict):
         fill(target, state, path)
-        return
-    if isinstance(target, torch.nn.Module):
-        _make_room_for_buffers(target, state)
-    target.load_state_dict(state)
-    if isinstance(target, torch.optim.Optimizer):
-        _lay_out_as_parameters(target)
+    elif isinstance(target, nn.Module):
+        _load_module(target, state, path)
+    elif isinstance(target, torch.optim.Optimizer):
+        _load_optimizer(target, state)
+    else:
+        target.load_state_dict(state)
 
 
-def _make_room_for_buffers(module: torch.nn.Module, state: dict[str, Any]) -> None:
-    own = module.state_dict()
+def _load_module(module: nn.Module, state: dict[str, Any], path: str) -> None:
+    """Its tensors take on the source's dtypes, and it gains any buffer that it has yet to make."""
+    own = module.state_dict(keep_vars=True)
     device = next((parameter.device for parameter in module.parameters()), None)
     for key, value in state.items():
-        if isinstance(value, Tensor) and (key not in own or own[key].shape != value.shape):
-            path, _, name = key.rpartition(".")
-            module.get_submodule(path).register_buffer(name, value.to(device))
+        if not isinstance(value, Tensor):
+            continue
+        if key not in own or own[key].shape != value.shape:
+            owner, _, name = key.rpartition(".")
+            module.get_submodule(owner).register_buffer(name, value.to(device, copy=True))
+        elif own[key].dtype != value.dtype:
+            own[key].data = own[key].data.to(value.dtype)
+    left = module.load_state_dict(state, strict=False)
+    if left is None:  # A subclass has its own way of loading.
+        return
+    if left.missing_keys:
+        raise ValueError(f"{path}.{left.missing_keys[0]} is missing from the state that has come")
+    # A quantised layer saves keys that it does not load, but they are its live tensors.
+    for key in filter(own.__contains__, left.unexpected_keys):
+        fill(own[key], state[key], f"{path}.{key}")
 
 
-def _lay_out_as_parameters(optimizer: torch.optim.Optimizer) -> None:
-    """Fused optimizers pair a parameter with its moments by memory order."""
-    for parameter, state in optimizer.state.items():
-        for key, value in state.items():
-            is_alike = isinstance(value, Tensor) and value.shape == getattr(
-                parameter, "shape", None
-            )
-            is_dense = is_alike and value.layout == parameter.layout == torch.strided
-            if is_dense and value.stride() != parameter.stride():
-                state[key] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
+def _load_optimizer(optimizer: torch.optim.Optimizer, state: dict[str, Any]) -> None:
+    """torch casts each moment to its parameter's dtype, which loses what a wider one held."""
+    numbers = [number for group in state.get("param_groups", ()) for number in group["params"]]
+    exact = {
+        number: dict(each)
+        for number, each in state.get("state", {}).items()
+        if isinstance(each, dict)
+    }
+    optimizer.load_state_dict(state)
+    parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
+    for number, parameter in zip(numbers, parameters, strict=False):
+        loaded = optimizer.state.get(parameter, {})
+        for key, value in loaded.items():
+            loaded[key] = _exactly(value, exact.get(number, {}).get(key), parameter)
+
+
+def _exactly(loaded: Any, saved: Any, parameter: Tensor) -> Any:
+    if isinstance(loaded, list) and isinstance(saved, list):
+        return [_exactly(*pair, parameter) for pair in zip(loaded, saved, strict=True)]
+    if not isinstance(loaded, Tensor) or not isinstance(saved, Tensor):
+        return loaded
+    if loaded.dtype != saved.dtype:
+        loaded = saved.to(loaded.device)
+    # Fused optimizers pair a parameter with its moments by memory order.
+    is_dense = (
+        loaded.shape == parameter.shape and loaded.layout == parameter.layout == torch.strided
+    )
+    if is_dense and loaded.stride() != parameter.stride():
+        return torch.empty_like(parameter, dtype=loaded.dtype).copy_(loaded)
+    return loaded

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import Variable
-from torch.autograd.graph import get_gradient_edge
 from torch.utils.hooks import RemovableHandle
 
 Scale = Callable[[Tensor], Tensor]
@@ -21,31 +20,31 @@ class ParameterHooks:
     def __init__(
         self, parameter: Tensor, scale: Scale, added: Callable[[], None] | None = None
     ) -> None:
-        self.parameter = parameter
-        self._kind = parameter.dtype, parameter.device
+        self._scale = scale
+        self._accumulator: Any = None
         # A frozen parameter takes no hooks, but keeps them for when it thaws.
         was_trained = parameter.requires_grad
-        with torch.enable_grad():
-            parameter.requires_grad_()
-            # The parameter holds this node only weakly, and the hook would go with it.
-            self._accumulator = get_gradient_edge(parameter).node
-        self._handles: list[RemovableHandle] = [
-            self._accumulator.register_prehook(
-                lambda given: None if given[0] is None else (scale(given[0]),)
-            )
-        ]
+        parameter.requires_grad_()
+        self._handles: list[RemovableHandle] = [parameter.register_hook(self._hook_accumulator)]
         if added is not None:
             self._handles.append(parameter.register_post_accumulate_grad_hook(lambda _: added()))
         parameter.requires_grad_(was_trained)
 
-    @property
-    def are_lost(self) -> bool:
-        """Moving a parameter to another device or dtype gives it a new node."""
-        return self._kind != (self.parameter.dtype, self.parameter.device)
+    def _hook_accumulator(self, _: Tensor) -> None:
+        """A cast or a move gives the parameter a new node, whose own hooks run just after this."""
+        node: Any = torch._C._current_autograd_node()
+        if node is not self._accumulator:
+            # The parameter holds this node only weakly, and the hook would go with it.
+            self._accumulator = node
+            self._handles.append(node.register_prehook(self._scaled))
+
+    def _scaled(self, given: tuple[Tensor | None]) -> tuple[Tensor] | None:
+        return None if given[0] is None else (self._scale(given[0]),)
 
     def remove(self) -> None:
         for handle in self._handles:
             handle.remove()
+        self._accumulator = None
 
 
 def after_backward(callback: Callable[[], None]) -> None:

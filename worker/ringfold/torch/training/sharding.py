@@ -8,8 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from ringfold.elastic.assignment import Division
 from ringfold.elastic.attaching import new_replica_number, replica_named
-from ringfold.elastic.shares import Split
 from ringfold.process.settings import Replica
 from ringfold.torch.training.hooks import ParameterHooks, Scale
 from ringfold.torch.training.tensors import is_dtensor
@@ -40,7 +40,7 @@ def replica_of(model: nn.Module) -> Replica | None:
     return replica_named(int(number), *_place_in(mesh))
 
 
-def split_of(modules: Sequence[nn.Module]) -> Split:
+def division_of(modules: Sequence[nn.Module]) -> Division:
     """FSDP's workers divide their replica's share. Tensor-parallel ones all take the same."""
     has_batch_norm = any(isinstance(each, nn.modules.batchnorm._BatchNorm) for each in modules)
     least = _LEAST_FOR_BATCH_NORM if has_batch_norm else 1
@@ -49,7 +49,7 @@ def split_of(modules: Sequence[nn.Module]) -> Split:
     )
     meshes = [group.mesh_info.mesh for group in groups]
     mesh = max(meshes, key=lambda each: each.size(), default=None)
-    return Split(least=least) if mesh is None else Split(*_place_in(mesh), least)
+    return Division(least=least) if mesh is None else Division(*_place_in(mesh), least)
 
 
 class UnshardedHooks:

@@ -2,9 +2,10 @@
 
 from typing import Any
 
-from ringfold.api.group import Group, attachment_of
-from ringfold.torch.training import holders, manifests
-from ringfold.values.dtypes import Array
+from ringfold.api.communicator import GroupCommunicator
+from ringfold.api.group import Group
+from ringfold.state.handover import Handover
+from ringfold.torch.training.holders import registry_of
 
 
 def sync(group: Group, *stateful: Any) -> None:
@@ -14,29 +15,11 @@ def sync(group: Group, *stateful: Any) -> None:
     tensor, or a dict such as `{"step": 0}` or a state dict. Only the parameters must already
     match: optimizer state and buffers that a joiner has yet to create arrive too.
     """
-    dispatcher = attachment_of(group).dispatcher
-    with dispatcher.refusing("sync"):
-        lines = holders.describe(stateful)
-        if not dispatcher.has_state:
-            manifests.pack(holders.states_of(stateful))  # Refuses what could not be sent later.
-    dispatcher.sync(lines, _State(stateful), has_state=dispatcher.has_state)
-
-
-class _State:
-    def __init__(self, stateful: tuple[Any, ...]) -> None:
-        self._stateful = stateful
-        self._unpacker: manifests.Unpacker | None = None
-
-    def is_ready(self) -> bool:
-        return holders.are_ready()
-
-    def export(self) -> tuple[bytes, list[Array]]:
-        return manifests.pack(holders.states_of(self._stateful))[:2]
-
-    def allocate(self, manifest: bytes) -> list[Array]:
-        self._unpacker = manifests.Unpacker(manifest)
-        return self._unpacker.arrays
-
-    def result(self, received: list[Array] | None) -> None:
-        if received is not None and self._unpacker is not None:
-            holders.load(self._stateful, holders.unpack(self._stateful, self._unpacker))
+    communicator = GroupCommunicator(group)
+    with communicator.refusing("sync"):
+        registry = registry_of(stateful, is_for_checkpoints=False)
+        if not communicator.has_state:
+            registry.pack()  # Refuses what could not be sent later.
+    handover = Handover(registry)
+    handover.run(communicator, has_state=communicator.has_state, admits=True)
+    handover.load()

@@ -1,0 +1,167 @@
+"""The training loop under the simulation, and a planted fault in each of its rules."""
+
+import collections
+import re
+
+import pytest
+
+from ringfold.elastic import boundary, entry, machine, pace, short_form
+from ringfold.elastic.machine import TRANSITIONS, Action, Event, Phase, Point
+from ringfold.elastic.policies import averaging
+from ringfold.elastic.sources import streams
+from ringfold.state import comparison
+from tests.support.training import World
+
+
+@pytest.fixture(autouse=True)
+def short_horizons(monkeypatch):
+    """A simulated job is over in ten steps, too soon for shares to change or a reader to lag."""
+    monkeypatch.setattr(pace, "_MEASURED_STEPS", 3)
+    monkeypatch.setattr(streams, "_LEAST_STEPS_READ", 0)
+
+
+@pytest.mark.parametrize("lives", [600, pytest.param(100_000, marks=pytest.mark.slow)])
+@pytest.mark.timeout(7200)
+def test_a_disturbed_job_ends_as_an_undisturbed_one_does(lives, monkeypatch):
+    def recording(*arguments):
+        actions[action := machine.between_steps(*arguments)] += 1
+        return action
+
+    actions = collections.Counter()
+    monkeypatch.setattr(boundary, "between_steps", recording)
+    for seed in range(lives):
+        try:
+            World(seed).run()
+        except Exception as error:
+            raise AssertionError(f"seed {seed}: {error!r}") from error
+    assert actions.keys() == set(Action)
+
+
+def test_every_phase_but_the_last_can_be_reached_and_left():
+    assert {phase for phase, _ in TRANSITIONS} == set(Phase) - {Phase.MAPPING, Phase.CLOSED}
+    assert set(TRANSITIONS.values()) == set(Phase) - {Phase.CLOSED}
+    assert {event for _, event in TRANSITIONS} == set(Event)
+
+
+def deciding(**changes):
+    """`between_steps`, for votes or arguments that have been tampered with."""
+
+    def between_steps(replicas, point, step, min_workers):
+        given = {"point": point, "step": step, "min_workers": min_workers}
+        forged = {name: value for name, value in changes.items() if name not in given}
+        votes = [[vote._replace(**forged) for vote in replica] for replica in replicas]
+        others = {name: changes[name](value) for name, value in given.items() if name in changes}
+        return machine.between_steps(votes, **given | others)
+
+    return boundary, "between_steps", between_steps
+
+
+def replacing(action, by, when=lambda replicas, point: True):
+    def between_steps(replicas, point, *rest):
+        decided = machine.between_steps(replicas, point, *rest)
+        return by if decided is action and when(replicas, point) else decided
+
+    return boundary, "between_steps", between_steps
+
+
+def anyone_leaves(replicas, point):
+    return point is not Point.END and any(vote.has_notice for each in replicas for vote in each)
+
+
+def check_without_milestones(votes, step, *, is_milestone, real=machine._check_is_due):
+    return real(votes, step, is_milestone=False)
+
+
+def deal_only_once(self, turns, real=averaging.AveragedStep._deal):
+    return real(self, turns if turns is self._turns else turns[1:])
+
+
+def deal_to_all(self, turns, real=averaging.AveragedStep._deal):
+    real(self, turns)
+    return averaging.deal(turns, {m: self._costs[m] for m in self._communicator.members})
+
+
+def seed_by_rank(self, work, step, real=averaging.AveragedStep._pieces):
+    return [
+        each._replace(seed=each.seed >> self._communicator.rank) for each in real(self, work, step)
+    ]
+
+
+def one_seed_for_all(self, batch, *, is_owed, real=short_form.SharedStep._piece):
+    share, piece = real(self, batch, is_owed=is_owed)
+    return share, piece._replace(seed=self._loop.seed())
+
+
+def drop_what_is_owed(self, count):
+    self.cursor = short_form.replace(self.cursor, owed=())
+    return []
+
+
+def last_call_decides(self, largest, real=short_form.SharedStep._owing):
+    return real(self, None)
+
+
+LOST, WRONG, MISSED = "steps were lost|item ran again", "a wrong state", "not used once"
+PLANTED = {
+    "no check at powers of two": (deciding(step=lambda step: 3), "noticed late"),
+    "no check within the budget": (deciding(may_check=False), "noticed late"),
+    "no check after a join": (deciding(must_check=False), "noticed late"),
+    "no check before a checkpoint": (
+        (machine, "_check_is_due", check_without_milestones),
+        "into a checkpoint|noticed late",
+    ),
+    "any difference is adopted": ((comparison, "_difference", lambda *_: ""), "drift"),
+    "plain values stay apart": (deciding(plain_digest=0), "plain value"),
+    "joiners are ignored": (deciding(joiner_waits=False), "joiner was ignored"),
+    "joiners come after leavers": (
+        replacing(Action.ADMIT, Action.PART, anyone_leaves),
+        "left behind",
+    ),
+    "joiners repeat the script's calls": (deciding(may_admit=True), "workers disagree"),
+    "no save before the last one leaves": (
+        replacing(Action.SAVE, Action.PART, anyone_leaves),
+        LOST,
+    ),
+    "no save at the end": (
+        replacing(Action.SAVE, Action.GO, lambda _, point: point is Point.END),
+        WRONG,
+    ),
+    "no periodic saves": (deciding(save_is_due=False), LOST),
+    "notices are ignored": (deciding(has_notice=False), "notice was ignored"),
+    "too few go on": (replacing(Action.WAIT, Action.GO), "too few"),
+    "a lost micro-batch stays lost": ((averaging.AveragedStep, "_deal", deal_only_once), MISSED),
+    "work for those behind": ((averaging.AveragedStep, "_deal", deal_to_all), "was behind"),
+    "seeds depend on the rank": ((averaging.AveragedStep, "_pieces", seed_by_rank), WRONG),
+    "shares have one seed": ((short_form.SharedStep, "_piece", one_seed_for_all), "one seed"),
+    "nothing is owed at the end": (
+        (short_form.SharedStep, "_owed_batches", drop_what_is_owed),
+        MISSED,
+    ),
+    "the last call decides": ((short_form.SharedStep, "_owing", last_call_decides), MISSED),
+    "code before the loop counts twice": ((entry.Entry, "_is_intact", lambda _: True), "state"),
+}
+# Where a plant shows only in rare lives, its search is narrowed to these.
+DRIFT = {"drifts": True}
+FOCUS = {
+    "no check within the budget": DRIFT | {"seconds_of_a_check": 0, "faults_left": 0},
+    "no check before a checkpoint": DRIFT | {"faults_left": 0},
+    "no check after a join": DRIFT,
+    "no check at powers of two": DRIFT,
+    "joiners come after leavers": {"most_founders": 1, "min_workers": 1, "faults_left": 30},
+    "nothing is owed at the end": {"form": "shares", "faults_left": 8},
+    "the last call decides": {"form": "shares", "faults_left": 8},
+    "work for those behind": {"form": "stream", "most_founders": 1, "min_workers": 1},
+}
+
+
+@pytest.mark.parametrize("name", PLANTED)
+def test_a_planted_fault_is_caught(name, monkeypatch):
+    plant, finding = PLANTED[name]
+    monkeypatch.setattr(*plant)
+    for seed in range(3000):
+        try:
+            World(seed, **FOCUS.get(name, {})).run()
+        except Exception as error:
+            if re.search(finding, str(error)):
+                return
+    pytest.fail("it was not caught")

@@ -1,0 +1,244 @@
+"""A run as a `Communicator` promises it: each call has one outcome, among whoever is left."""
+
+import contextlib
+from dataclasses import dataclass
+from typing import Any
+
+import greenlet
+import jax
+import numpy as np
+
+from ringfold import MismatchError, Replica
+from ringfold.api.communicator import Exchanged
+from ringfold.elastic.preemption import Preemption
+from ringfold.state.checkpoints import Key
+
+
+class Killed(BaseException):
+    pass
+
+
+@dataclass
+class Call:
+    signature: tuple
+    payload: Any
+
+
+class Notice:
+    has_come = exits_at_once = False
+
+    @contextlib.contextmanager
+    def exiting_at_once(self):
+        self.exits_at_once = True
+        try:
+            if self.has_come:
+                raise Preemption
+            yield
+        finally:
+            self.exits_at_once = False
+
+
+class Disk:
+    """One shard's checkpoints, in a folder that all workers share."""
+
+    is_busy = False
+
+    def __init__(self, files):
+        self.files = files
+        self.written = Key(0, 0, 0)
+
+    def keys(self):
+        return list(self.files)
+
+    def path(self, key):
+        return key
+
+    def read(self, key, allocate):
+        manifest, stored = self.files[key]
+        for target, source in zip(arrays := allocate(manifest), stored, strict=True):
+            target[...] = source
+        return arrays
+
+    def write(self, key, export):
+        if key not in self.files:
+            packed = export()
+            self.files[key] = packed.manifest, [array.copy() for array in packed.arrays]
+            self.written = key
+
+    start_writing = write
+
+    def note_whole(self, key):
+        assert key in self.files, "a checkpoint was taken for whole"
+
+
+class Worker:
+    """It is its own `Communicator`."""
+
+    def __init__(self, run, number, index):
+        self.run, self.id, self.index = run, number, index
+        self.run_id, self.min_workers = run.id, run.min_workers
+        self.replica = Replica("replica", index, run.replica_size) if run.replica_size > 1 else None
+        self.members = ()
+        self.is_member = self.joiner_waits = self.is_gone = False
+        self.notice = Notice()
+        self.call = self.answer = self.greenlet = None
+        self.steps_with_news = set()
+        self._script_calls, self._largest = 0, (0, None)
+
+    @property
+    def rank(self):
+        return self.members.index(self.id)
+
+    def gather(self, name, record):
+        return self._call(("gather", name, type(record)), record)
+
+    def gather_bytes(self, name, data, meanwhile=None):
+        self._work(meanwhile)
+        return self._call(("gather", name, bytes), data)
+
+    def exchange(self, name, *, mean=None, factor=1.0, copied=None, root=0, record=None, **more):
+        leaves, structure = jax.tree.flatten(mean)
+        leaves = [leaf * factor if factor else np.zeros_like(leaf) for leaf in leaves]
+        self._work(more.get("meanwhile"))
+        signature = "exchange", name, structure, root, type(record)
+        means, copied, records = self._call(signature, (leaves, copied, record))
+        self._note_reduction(means)
+
+        def scaled(scale):
+            return structure.unflatten(leaf * scale for leaf in means)
+
+        return Exchanged(scaled, None, copied, records)
+
+    def mean_among_siblings(self, name, x):
+        leaves, structure = jax.tree.flatten(x)
+        return structure.unflatten(self._call(("siblings", name, structure), leaves))
+
+    def sync(self, lines, state, *, has_state, admits):
+        state.result(self._call(("sync", admits), (state, has_state)))
+
+    def all_reduce(self, x):
+        """The script's own call, whose members the loop is not shown."""
+        self._script_calls += 1
+        members = self.members
+        total = self._call(("sum",), x)
+        self._note_reduction([total])
+        self.members = members
+        return total
+
+    def script_calls(self):
+        return self._script_calls
+
+    def take_largest_reduction(self):
+        members, self._largest = self._largest[1], (0, None)
+        return members
+
+    def compile_mean(self, x):
+        pass
+
+    def count_step(self):
+        pass
+
+    def leave(self, error):
+        self.run.remove(self)
+
+    def _note_reduction(self, leaves):
+        if (size := sum(map(np.size, leaves))) >= max(self._largest[0], 1):
+            self._largest = size, self.members
+
+    def _work(self, meanwhile):
+        for _ in range(self.run.dice.randint(1, 4) if meanwhile else 0):
+            if not meanwhile():
+                break
+
+    def _call(self, signature, payload):
+        if self.is_gone:
+            raise Killed
+        self.call = Call(signature, payload)
+        self.members, value = greenlet.getcurrent().parent.switch()
+        return value
+
+
+class Run:
+    def __init__(self, number, dice, min_workers, replica_size):
+        self.id, self.dice = f"{number:012x}", dice
+        self.min_workers, self.replica_size = min_workers, replica_size
+        self.replicas, self.joiners = [], []
+
+    @property
+    def workers(self):
+        return [worker for replica in self.replicas + self.joiners for worker in replica]
+
+    @property
+    def waiting_joiners(self):
+        return [each for each in self.joiners if all(worker.call for worker in each)]
+
+    def remove(self, worker):
+        """Its siblings go with it, once they make another call."""
+        for replicas in (self.replicas, self.joiners):
+            for replica in [each for each in replicas if worker in each]:
+                replicas.remove(replica)
+                for sibling in replica:
+                    sibling.is_gone = True
+
+    def finish_call(self):
+        """Returns False unless every member has made its call, and it can end."""
+        members = [worker for replica in self.replicas for worker in replica]
+        if not members or not all(worker.call for worker in members):
+            return False
+        signatures = {worker.call.signature for worker in members}
+        if len(signatures) > 1:
+            self._answer(lambda worker: MismatchError(f"the workers disagree: {signatures}"))
+            return True
+        kind, *details = signatures.pop()
+        if kind == "sync" and details[0]:
+            if len(self.replicas) + len(self.waiting_joiners) < self.min_workers:
+                return False
+            for replica in self.waiting_joiners:
+                self.joiners.remove(replica)
+                self.replicas.append(replica)
+            for worker in self.workers:
+                worker.joiner_waits, worker.steps_with_news = False, set()
+        self._answer(getattr(self, f"_{kind}"))
+        return True
+
+    def _answer(self, outcome):
+        members = [worker for replica in self.replicas for worker in replica]
+        for worker, value in zip(members, list(map(outcome, members)), strict=True):
+            ids = tuple(replica[worker.index].id for replica in self.replicas)
+            worker.answer = value if isinstance(value, Exception) else (ids, value)
+            worker.call, worker.is_member = None, True
+
+    def _payloads(self, worker):
+        return [replica[worker.index].call.payload for replica in self.replicas]
+
+    def _gather(self, worker, part=lambda payload: payload):
+        return {
+            each[worker.index].id: [part(w.call.payload) for w in each] for each in self.replicas
+        }
+
+    def _exchange(self, worker):
+        leaves, copied, _ = zip(*self._payloads(worker), strict=True)
+        root = min(worker.call.signature[3], len(copied) - 1)
+        return _means(leaves), copied[root], self._gather(worker, lambda payload: payload[2])
+
+    def _siblings(self, worker):
+        (replica,) = (each for each in self.replicas if worker in each)
+        return _means([sibling.call.payload for sibling in replica])
+
+    def _sum(self, worker):
+        return sum(self._payloads(worker))
+
+    def _sync(self, worker):
+        states = self._payloads(worker)
+        source = next((state for state, has_state in states if has_state), states[0][0])
+        own, has_state = worker.call.payload
+        if has_state or own is source:
+            return None
+        manifest, arrays = source.export()
+        for target, array in zip(received := own.allocate(manifest), arrays, strict=True):
+            target[...] = array
+        return received
+
+
+def _means(leaves_by_worker):
+    return [sum(each) / len(each) for each in zip(*leaves_by_worker, strict=True)]

@@ -1,0 +1,126 @@
+"""What must hold in every life of a job. The scripts and the world report here."""
+
+import collections
+
+import numpy as np
+
+from ringfold import AttachError, MismatchError, WorkerLostError
+from ringfold.elastic.preemption import Preemption
+from tests.support.training.model import Killed
+from tests.support.training.script import EPOCHS
+
+
+class Witness:
+    """`expected` has the states of an undisturbed job, unless this is that job."""
+
+    def __init__(self, world, expected):
+        self.states, self.is_over = {}, False
+        self.drifted_at = None
+        """How many steps the first wrong state has had."""
+        self._world, self._script, self._expected = world, world.script, expected
+        steps = EPOCHS * world.script.steps_an_epoch
+        self.best_step, self._drift_step = world.dice.randrange(steps), world.dice.randrange(steps)
+        self._is_calm = not world.faults_left
+        self._saved_step = 0
+        """No run may begin before it."""
+
+    def begin_run(self, run):
+        self._run, self._is_restart = run, self.is_over
+        self.has_killed = self.has_given_notice = False
+        self._begun_step = self._finished_step = 0
+        self._steps_after_notice = collections.defaultdict(set)
+        self._known_joiners, self._drawers, self._ends = set(), {}, []
+
+    def end_run(self):
+        world = self._world
+        if self.drifted_at:
+            assert not self._ends, "a drift went unnoticed"
+            saved = (key.step for files in world.folder or () for key in files)
+            assert max(saved, default=0) < self.drifted_at, "a drift went into a checkpoint"
+        self.is_over = bool(self._ends or self.drifted_at)
+        if world.folder and not self.has_killed:
+            self._saved_step = max(self._saved_step, self._finished_step)
+        elif world.folder and not world.checkpoint_every:
+            self._saved_step = max(self._saved_step, self._begun_step)
+
+    def sees_step(self, job):
+        worker, step = job.worker, job.elastic.step
+        self._begun_step = max(self._begun_step, step)
+        assert step >= self._saved_step and not self._is_restart, "finished steps were lost"
+        assert len(worker.members) >= worker.min_workers, "too few workers trained"
+        assert not self.drifted_at or step < self._noticed_by, "a drift was noticed late"
+        if worker.notice.has_come:
+            self._steps_after_notice[worker].add(step)
+            assert len(self._steps_after_notice[worker]) < 2, "a notice was ignored"
+        if worker.joiner_waits and not self._script.has_call_before_loop:
+            worker.steps_with_news.add(step)
+            assert len(worker.steps_with_news) < 2, "a joiner was ignored"
+            self._known_joiners.update(each for r in self._run.waiting_joiners for each in r)
+        if self._is_calm and step > self.best_step:
+            assert job.toy.plain["best"], "rank 0's plain value was not passed on"
+
+    def sees_micro_batch(self, job, has_read):
+        is_alone = self.has_killed or self.has_given_notice
+        assert not has_read or is_alone, "the others waited for a worker that was behind"
+
+    def sees_share(self, job):
+        drawer = job.worker.id - job.worker.index, job.toy.division.part
+        first = self._drawers.setdefault(job.toy.generators.draw, drawer)
+        assert first == drawer, "two shares had one seed"
+
+    def sees_end_of_item(self, job, item):
+        assert not self._is_restart, "a finished item ran again"
+        assert job.elastic.step == (item + 1) * self._script.steps_an_epoch, "a wrong state"
+        self._compare(item, job, item + 1)
+
+    def sees_end(self, job):
+        assert job.elastic.step == EPOCHS * self._script.steps_an_epoch, "a wrong state"
+        self._compare("end", job, EPOCHS)
+        self._ends.append((job.toy.model["weight"].item(), job.worker.index))
+        weights = {weight for weight, index in self._ends if index == job.worker.index}
+        assert len(weights) == 1, "the workers' states differ"
+
+    def sees_exit(self, job, error):
+        if job.elastic is not None:
+            self._finished_step = max(self._finished_step, job.elastic.step)
+        if isinstance(error, AttachError):
+            may_miss = (
+                self._ends or self.has_killed or job.worker.min_workers > 1 or self.drifted_at
+            )
+            assert may_miss or job.worker not in self._known_joiners, "a joiner was left behind"
+        elif not self._may_raise(job, error):
+            raise error
+
+    def drift(self, job):
+        """A joiner's first update goes wrong, or else that of rank 1 in a certain step."""
+        step = job.elastic.step
+        is_due = job.is_joiner or (job.worker.rank == 1 and step == self._drift_step)
+        if not self._world.drifts or not is_due or self.drifted_at:
+            return 0.0
+        self.drifted_at = self._noticed_by = step + 1
+        if self._world.seconds_of_a_check and not job.is_joiner:
+            self._noticed_by = 1 << step.bit_length()
+        return 1.0
+
+    def _may_raise(self, job, error):
+        if isinstance(error, Killed | Preemption | WorkerLostError | None):
+            return True
+        if isinstance(error, MismatchError) and "states differ" in str(error):
+            return self.drifted_at
+        may_be_short = self.has_killed or self.has_given_notice
+        if isinstance(error, MismatchError):
+            return job.is_joiner and self._script.has_call_before_loop and may_be_short
+        return "last members were lost" in str(error) and may_be_short
+
+    def _compare(self, moment, job, epochs):
+        assert not self.drifted_at, "a drift was noticed late"
+        uses, weight = (job.toy.model[name].copy() for name in ("uses", "weight"))
+        if self._expected is None:
+            self.states[moment] = uses, weight
+            assert self._script.form == "function" or (uses == epochs).all()
+            return
+        right_uses, right_weight = self._expected[moment]
+        assert np.allclose(uses, right_uses), "a sample was not used once an epoch"
+        # The short form's batches change when samples are owed.
+        is_right = self._script.is_short_form or abs(weight - right_weight) < 1e-9
+        assert is_right, "a wrong state"

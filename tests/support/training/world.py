@@ -1,0 +1,138 @@
+"""One seeded life of a job: its runs and their faults."""
+
+import functools
+import itertools
+import random
+
+import greenlet
+
+from ringfold import AttachError, WorkerLostError
+from ringfold.elastic.assignment import Division
+from ringfold.elastic.preemption import Preemption
+from tests.support.training.model import Disk, Killed, Run, Worker
+from tests.support.training.script import Job, Script
+from tests.support.training.witness import Witness
+
+MOST_EVENTS = 20_000
+
+
+@functools.cache
+def undisturbed(script):
+    world = World(0, script)
+    world.run()
+    return world.witness.states
+
+
+class World:
+    """Given a `script`, it runs that on one worker with no fault. `settings` load the dice."""
+
+    def __init__(self, seed, script=None, form=None, **settings):
+        self.dice = dice = random.Random(seed)
+        self.script = script or Script.drawn(dice, form)
+        self.drifts = not script and dice.random() < 0.1
+        """Whether one worker's update goes wrong. The only other fault is then a join."""
+        self.faults_left = 0 if script else dice.choice([0, 2, 4, 8])
+        self.replica_size = 1 if script else dice.choice([1, 1, 2])
+        self.min_workers = 1 if script else dice.choice([1, 1, 2])
+        self.folder = [{} for _ in range(self.replica_size)] if dice.random() < 0.7 else None
+        self.checkpoint_every = dice.choice([0, 1e12])
+        self.seconds_of_a_check = dice.choice([0, 1e6])
+        self.most_founders = 1 if script else 4
+        vars(self).update(settings)
+        self.witness = Witness(self, None if script else undisturbed(self.script))
+        # FSDP's workers divide their work, but a script's own sum would leave out the siblings'.
+        self._is_divided = dice.random() < 0.6 and self.script.form != "own reduction"
+        self._runs = itertools.count(1)
+
+    def run(self):
+        """A job that has finished is started once more, and must then find nothing to do."""
+        while not self.witness.is_over:
+            self._run_once()
+        if self.folder and not self.witness.drifted_at:
+            self.faults_left = 0
+            self._run_once()
+
+    # A run.
+
+    def _run_once(self):
+        dice = self.dice
+        self._run = run = Run(next(self._runs), dice, self.min_workers, self.replica_size)
+        self._ids, self._jobs = itertools.count(1), {}
+        self.witness.begin_run(run)
+        for _ in range(dice.randint(self.min_workers, self.most_founders)):
+            run.replicas.append(self._start_replica(is_member=True))
+        faults = [self._join] if self.drifts else [self._kill, self._give_notice, self._join]
+        odds = dice.choice([0.01, 0.03, 0.1])
+        for _ in range(MOST_EVENTS):
+            if self.faults_left and run.replicas and dice.random() < odds:
+                self.faults_left -= 1
+                dice.choice(faults)()
+            if not self._jobs:
+                self.witness.end_run()
+                return
+            if run.replicas and run.waiting_joiners:
+                dice.choice(dice.choice(run.replicas)).joiner_waits = True
+            self._advance()
+        raise AssertionError("the job never ends")
+
+    def _start_replica(self, is_member):
+        workers = [Worker(self._run, next(self._ids), i) for i in range(self.replica_size)]
+        for worker in workers:
+            parts = self.replica_size if self._is_divided else 1
+            disk = self.folder and Disk(self.folder[worker.index])
+            division = Division(worker.index % parts, parts)
+            worker.is_member = is_member
+            self._jobs[worker] = job = Job(self.script, worker, division, disk, self)
+            worker.greenlet = greenlet.greenlet(job.run)
+        return workers
+
+    def _advance(self):
+        run = self._run
+        if ready := [w for w in self._jobs if w.call is None or w.is_gone]:
+            worker = self.dice.choice(ready)
+            self._resume(worker, Killed() if worker.call else worker.answer)
+        elif not run.replicas:
+            self._resume(run.joiners[0][0], AttachError("the run has ended"))
+        elif not run.finish_call():
+            is_waiting = all(w.call.signature == ("sync", True) for w in run.workers)
+            assert is_waiting and len(run.replicas) < self.min_workers, "the job never ends"
+            self._end_run() if self.dice.random() < 0.3 else self._join()
+
+    def _resume(self, worker, answer):
+        worker.answer = worker.call = error = None
+        try:
+            if isinstance(answer, BaseException):
+                worker.greenlet.throw(answer)
+            else:
+                worker.greenlet.switch(*[answer] * (answer is not None))
+            if not worker.greenlet.dead:
+                return
+        except (Exception, Killed, Preemption) as raised:
+            error = raised
+        self._run.remove(worker)
+        self.witness.sees_exit(self._jobs.pop(worker), error)
+
+    # Faults.
+
+    def _victims(self, odds_of_all):
+        everyone = self._run.workers
+        return everyone if self.dice.random() < odds_of_all else [self.dice.choice(everyone)]
+
+    def _kill(self):
+        self.witness.has_killed = True
+        for worker in self._victims(0.1):
+            self._resume(worker, Killed())
+
+    def _give_notice(self):
+        self.witness.has_given_notice = True
+        for worker in self._victims(0.3):
+            worker.notice.has_come = True
+            if worker.notice.exits_at_once and worker.call:
+                self._resume(worker, Preemption())
+
+    def _join(self):
+        self._run.joiners.append(self._start_replica(is_member=False))
+
+    def _end_run(self):
+        for worker in list(self._jobs):
+            self._resume(worker, WorkerLostError("too few workers"))

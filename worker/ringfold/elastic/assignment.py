@@ -1,0 +1,50 @@
+"""Cuts a step into micro-batches, and gives them out. Every worker derives the same."""
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+from ringfold.elastic.pace import counts_by_cost
+from ringfold.elastic.sources.base import Piece
+
+T = TypeVar("T")
+
+Turn = Sequence[Piece]
+"""What a replica computes at once: a piece for each of its parts, or fewer at a step's end."""
+
+
+@dataclass(frozen=True)
+class Division:
+    """How a replica divides its work among its workers. By default each takes all of it."""
+
+    part: int = 0
+    parts: int = 1
+    least: int = 1
+    """The fewest samples that a worker can train on."""
+
+    def turns(self, pieces: Sequence[Piece]) -> list[Turn]:
+        return [pieces[start : start + self.parts] for start in range(0, len(pieces), self.parts)]
+
+    def own(self, turn: Turn) -> tuple[Piece, bool]:
+        """This worker's piece, and whether it counts. FSDP's workers must all compute something."""
+        return (turn[self.part], True) if self.part < len(turn) else (turn[0], False)
+
+    def even_sizes(self, samples: int, takers: int) -> list[int]:
+        """Fewer than `takers`, if each would otherwise be too small."""
+        count = min(max(samples // self.least, 1), takers)
+        return [samples // count + (place < samples % count) for place in range(count)]
+
+
+def bounds(sizes: Sequence[int]) -> Iterator[tuple[int, int]]:
+    return itertools.pairwise(itertools.accumulate(sizes, initial=0))
+
+
+def consecutive_sizes(samples: int, size: int) -> list[int]:
+    return [min(size, samples - start) for start in range(0, samples, size)]
+
+
+def deal(turns: Sequence[T], costs: Mapping[int, float]) -> dict[int, Sequence[T]]:
+    """Each member that has a cost gets a run of the turns, which may be empty."""
+    runs = bounds(counts_by_cost(tuple(costs.values()), len(turns)))
+    return {member: turns[start:stop] for member, (start, stop) in zip(costs, runs, strict=True)}

@@ -1,0 +1,78 @@
+"""When the workers' states are compared, beyond the moments that `between_steps` insists on."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+
+from ringfold.api.communicator import Communicator
+from ringfold.elastic.trainee import Trainee
+from ringfold.state import comparison
+from ringfold.state.registry import Placement
+
+# There are two budgets, which together stay under 1% of the time.
+_SHARE_OF_TIME = 0.004
+
+
+class _Budget:
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self._clock = clock
+        self._refilled_at = clock()
+
+    @property
+    def has_time(self) -> bool:
+        return self._clock() >= self._refilled_at
+
+    @contextlib.contextmanager
+    def spending(self) -> Iterator[None]:
+        start = self._clock()
+        yield
+        self._refilled_at = max(self._refilled_at, start) + (self._clock() - start) / _SHARE_OF_TIME
+
+
+class Checks:
+    """A check compares the whole state. The plain values alone are cheaper, and ride on a vote."""
+
+    def __init__(
+        self, communicator: Communicator, trainee: Trainee, clock: Callable[[], float]
+    ) -> None:
+        self.whole, self.plain = _Budget(clock), _Budget(clock)
+        self.compares_plain = False
+        """Whether the next vote carries their digest. The workers agree on this."""
+        self._communicator, self._trainee = communicator, trainee
+        self._has_changed = False
+        self._steps = 0
+        """Since the last check."""
+        self._is_new = True
+
+    @property
+    def is_checked(self) -> bool:
+        return not self._has_changed or len(self._communicator.members) == 1
+
+    @property
+    def must_check(self) -> bool:
+        """A newcomer's first step shows whether its script keeps anything outside the state."""
+        return self._is_new and self._steps > 0
+
+    def note_change(self, steps: int) -> None:
+        self._has_changed = True
+        self._steps += steps
+
+    def plain_digest(self) -> int:
+        if not self.compares_plain or len(self._communicator.members) == 1:
+            return 0
+        with self.plain.spending():
+            return comparison.digest(self._trainee.registry, [Placement.RANK_0])
+
+    def align(self) -> None:
+        with self.plain.spending():
+            comparison.follow_rank_0(self._communicator, self._trainee.registry)
+
+    def check(self, *, adopts_anything: bool = False) -> None:
+        communicator, buffers = self._communicator, self._trainee.buffers
+        with self.whole.spending():
+            if len(communicator.members) > 1:
+                # A forward pass may have come after the last averaging.
+                buffers.take(communicator.exchange("buffers", copied=buffers.to_send()).copied)
+                steps = None if adopts_anything else self._steps
+                comparison.check(communicator, self._trainee.registry, steps)
+        self._is_new &= self._steps == 0
+        self._has_changed, self._steps = False, 0

@@ -1,0 +1,196 @@
+"""One loop over a source: finds each step's batches, and takes the machine from step to step."""
+
+import logging
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, replace
+from typing import Protocol
+
+from ringfold.api.communicator import Communicator
+from ringfold.elastic.boundary import Boundary
+from ringfold.elastic.machine import Event, Machine, Point
+from ringfold.elastic.seeds import derive
+from ringfold.elastic.sources.base import Piece, Source, Work
+from ringfold.elastic.trainee import Trainee
+from ringfold.state.position import Cursor, Options, Terms
+from ringfold.values import objects
+
+logger = logging.getLogger("ringfold")
+
+
+class StepInHand(Protocol):
+    def forecast(self) -> Iterator[Piece]:
+        """The pieces that this worker will load next, unless something changes."""
+
+    def cursor_if_left(self) -> Cursor | None:
+        """Where the loop stands if it is left now, or None if the step would not count."""
+
+    def weigh(self, weight: float) -> None: ...
+
+
+class Loop:
+    def __init__(
+        self,
+        communicator: Communicator,
+        trainee: Trainee,
+        machine: Machine,
+        boundary: Boundary,
+        source: Source,
+        options: Options,
+    ) -> None:
+        self.communicator, self.trainee, self.machine = communicator, trainee, machine
+        self.boundary, self.source, self.options = boundary, source, options
+        self.point_after = Point.END
+        self.epoch: int | None = None
+        """That of the step in hand."""
+        self.step: StepInHand | None = None
+        self._first_work: Work | None = None
+        self._has_stepped = False
+
+    @property
+    def end_epoch(self) -> float:
+        epochs = self.options.epochs
+        return math.inf if epochs is None else self.machine.position.first_epoch + epochs
+
+    def begin(self, terms: Terms) -> None:
+        position = self.machine.position
+        terms = replace(terms, seed=position.seed if terms.seed is None else terms.seed)
+        # A function's batches are numbered over the whole run, so that no loop repeats them.
+        batch = position.step * self.options.accumulate if self.source.is_endless else 0
+        self.machine.position = position.in_next_loop(terms, Cursor(position.first_epoch, batch))
+        self._open()
+        if position.step == 0:
+            self.source.check_is_repeatable(position.first_epoch)
+
+    def resume(self) -> None:
+        self._open()
+        if not self._finds_same_order(self.source.take):
+            logger.warning(
+                "the sampler's order differs from that of the checkpoint, so this epoch will "
+                "repeat some samples and skip others"
+            )
+
+    def join(self) -> None:
+        self._open()
+        if not self._finds_same_order(self.source.follow):
+            raise ValueError(
+                f"the sampler's order differs from that of the run. {self.source.remedy}"
+            )
+
+    def next_step(self, not_before: tuple[int, int] = (0, 0)) -> Work | None:
+        """Returns None after the last, or raises `Preemption`.
+
+        `not_before` is an epoch and a batch, for a framework that has cut an epoch short.
+        """
+        machine, cursor = self.machine, self.machine.position.cursor
+        self.epoch = self.step = None
+        if not_before > (cursor.epoch, cursor.batch):
+            self._move_to(Cursor(*not_before, cursor.owed))
+            self._first_work = None
+        work = self._find_work()
+        if machine.position.step >= self._max_steps:
+            work = None
+        self.boundary.data_digest = work.digest if work else 0
+        self.boundary.cross(Point.MORE if work else self.point_after)
+        if work is None:
+            self.trainee.seed(self.seed("after the loop"))
+            return None
+        self.trainee.check_step()
+        machine.move(Event.BEGIN_STEP)
+        self.boundary.note_step()
+        self.epoch, self._has_stepped = work.at.epoch, True
+        self.trainee.generators.seed(self.seed("before the step"))
+        return work
+
+    def commit(self, cursor: Cursor, *, counts: bool = True) -> None:
+        self.machine.commit(cursor, counts=counts)
+        if counts:
+            self.communicator.count_step()
+
+    def leave(self) -> bool:
+        """Returns whether that has cut short a step that counts. It makes no call."""
+        self.trainee.gradients.abandon()
+        cursor = self.step.cursor_if_left() if self.step and self.machine.is_in_a_step else None
+        if cursor is not None:
+            self.machine.move(Event.AVERAGE)
+            self.commit(cursor)
+        if owed := self.machine.position.cursor.owed:
+            logger.warning("the loop has been left with %d samples still owed", len(owed))
+        return cursor is not None
+
+    def seed(self, *place: int | str, step: int | None = None) -> int:
+        position = self.machine.position
+        assert position.terms is not None
+        step = position.step if step is None else step
+        return derive(position.seed, position.terms.seed, step, *place)
+
+    def later_works(self, cursor: Cursor) -> Iterator[tuple[int, Work]]:
+        """The steps that follow the one in hand, each with its number. Streams cannot tell."""
+        step = self.machine.position.step + 1
+        while (
+            not self.source.holds_batches
+            and cursor.epoch < self.end_epoch
+            and step < self._max_steps
+        ):
+            work = self.source.take(cursor, self.options.accumulate)
+            yield step, work
+            step, cursor = step + 1, work.after
+
+    @property
+    def _max_steps(self) -> float:
+        return math.inf if self.options.max_steps is None else self.options.max_steps
+
+    def _open(self) -> None:
+        position = replace(self.machine.position, options=self.options)
+        assert position.terms is not None and position.terms.seed is not None
+        self.machine.position = position
+        if position.terms.source == "indices" and position.cursor.epoch < self.end_epoch:
+            self.machine.position = position.with_debts_due()
+        self.source.open(
+            position.terms.seed, lambda: self.step.forecast() if self.step else iter(())
+        )
+        self.boundary.source = self.source
+
+    def _finds_same_order(self, take: Callable[[Cursor, int], Work]) -> bool:
+        cursor = self.machine.position.cursor
+        if cursor.epoch >= self.end_epoch:
+            return True
+        self._first_work = work = take(cursor, self.options.accumulate)
+        return len({cursor.digest, work.at.digest} - {0}) < 2
+
+    def _find_work(self) -> Work | None:
+        """The workers that are behind in a stream are told what the step holds."""
+        communicator, votes = self.communicator, self.boundary.votes
+        behind = {m for m, replica in votes.items() if any(vote.is_behind for vote in replica)}
+        if not self._has_stepped or not behind:
+            return self._take()
+        work, outline = None, b""
+        if communicator.id not in behind:
+            work = self._take()
+            outline = objects.encode(asdict(self.machine.position.cursor), "the cursor")
+        outlines = communicator.gather_bytes("the stream's cursor", outline).values()
+        if communicator.id not in behind:
+            return work
+        if not (outline := max(replica[0] for replica in outlines)):
+            return self._take()
+        self._move_to(cursor := Cursor(**objects.decode(outline)))
+        return self.source.follow(cursor, self.options.accumulate) if cursor.sizes else None
+
+    def _take(self) -> Work | None:
+        cursor, work, self._first_work = self.machine.position.cursor, self._first_work, None
+        while cursor.epoch < self.end_epoch:
+            work = work or self.source.take(cursor, self.options.accumulate)
+            if work.batches:
+                self._move_to(work.at)
+                return work
+            if cursor.batch == 0:
+                raise ValueError(
+                    f"the stream gave no batch in epoch {cursor.epoch}. It is empty, or it cannot "
+                    "be repeated"
+                )
+            cursor, work = work.after, None
+        self._move_to(cursor)
+        return None
+
+    def _move_to(self, cursor: Cursor) -> None:
+        self.machine.position = replace(self.machine.position, cursor=cursor)

@@ -1,0 +1,221 @@
+"""The training loop's state machine, and its one decision. Nothing here does any I/O.
+
+A step is a fixed list of samples. The workers compute it in parts, average the parts in one call
+that has the same outcome on all of them, and update their states alike. `commit` then moves the
+position on, so the state and the position belong together only between two steps.
+
+Each worker's `Vote` rides with the step's gradients. Between two steps every worker passes the same
+votes to `between_steps`, does what that says, and votes again until it says to go on. Only there
+do joiners enter, preempted workers leave, and checkpoints begin.
+"""
+
+import contextlib
+import enum
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from ringfold.state.position import Cursor, Position
+
+
+class Phase(enum.Enum):
+    OUTSIDE = enum.auto()
+    """The script is in no loop over steps."""
+    BETWEEN_STEPS = enum.auto()
+    OPEN = enum.auto()
+    """A step's body has begun, and nothing has been averaged."""
+    COMPUTING = enum.auto()
+    """The script is iterating over the step's micro-batches."""
+    UPDATING = enum.auto()
+    """The step has been averaged, so the script may have changed the state."""
+    COMPUTING_AGAIN = enum.auto()
+    """A further pass over the same micro-batches, as for a GAN's second network."""
+    MAPPING = enum.auto()
+    CLOSED = enum.auto()
+
+
+class Event(enum.Enum):
+    """Each value is what the script has done, for the error if it may not do that now."""
+
+    BEGIN_ITEM = "epochs() cannot go on"
+    BEGIN_LOOP = "another loop cannot begin"
+    BEGIN_STEP = "the next step cannot begin"
+    BEGIN_PASS = "a step cannot be iterated over"
+    AVERAGE = "the step cannot be averaged"
+    COMMIT = "the step cannot end"
+    END_LOOP = "the loop cannot end"
+    MEAN = "mean() cannot be called"
+    MAP = "map() cannot be called"
+
+
+_IN_A_STEP = Phase.OPEN, Phase.COMPUTING, Phase.UPDATING, Phase.COMPUTING_AGAIN
+_IN_SCRIPT = Phase.OUTSIDE, Phase.OPEN, Phase.UPDATING
+
+TRANSITIONS: dict[tuple[Phase, Event], Phase] = {
+    (Phase.OUTSIDE, Event.BEGIN_ITEM): Phase.OUTSIDE,
+    (Phase.OUTSIDE, Event.BEGIN_LOOP): Phase.BETWEEN_STEPS,
+    (Phase.BETWEEN_STEPS, Event.BEGIN_STEP): Phase.OPEN,
+    (Phase.OPEN, Event.BEGIN_PASS): Phase.COMPUTING,
+    (Phase.UPDATING, Event.BEGIN_PASS): Phase.COMPUTING_AGAIN,
+    **{(phase, Event.AVERAGE): Phase.UPDATING for phase in _IN_A_STEP},
+    (Phase.OPEN, Event.COMMIT): Phase.BETWEEN_STEPS,
+    (Phase.UPDATING, Event.COMMIT): Phase.BETWEEN_STEPS,
+    **{(phase, Event.END_LOOP): Phase.OUTSIDE for phase in (Phase.BETWEEN_STEPS, *_IN_A_STEP)},
+    **{(phase, Event.MEAN): phase for phase in _IN_SCRIPT},
+    **{(phase, Event.MAP): Phase.MAPPING for phase in _IN_SCRIPT},
+}
+
+_UNFINISHED = (
+    "before the step's micro-batches have all been computed. Each worker has its own number of "
+    "them, so finish the loop over the step first, and use step.add() inside it"
+)
+_WHY_NOT = {
+    Phase.OUTSIDE: "since its loop has ended",
+    Phase.COMPUTING: _UNFINISHED,
+    Phase.COMPUTING_AGAIN: _UNFINISHED,
+    Phase.MAPPING: "inside map(), whose function runs on one worker alone",
+    Phase.CLOSED: "since this Elastic is closed: use it inside its `with` block",
+}
+
+
+class Machine:
+    """One worker's phase, and the run's position. The loop's thread owns it."""
+
+    def __init__(self, position: Position) -> None:
+        self.phase = Phase.OUTSIDE
+        self.position = position
+
+    @property
+    def is_in_a_step(self) -> bool:
+        return self.phase in _IN_A_STEP
+
+    @property
+    def may_have_updated(self) -> bool:
+        return self.phase in (Phase.UPDATING, Phase.COMPUTING_AGAIN)
+
+    def check(self, event: Event) -> None:
+        if (self.phase, event) not in TRANSITIONS:
+            why = _WHY_NOT.get(self.phase, "while a loop of this Elastic is still running")
+            raise RuntimeError(f"{event.value} {why}")
+
+    def move(self, event: Event) -> None:
+        self.check(event)
+        self.phase = TRANSITIONS[self.phase, event]
+
+    def commit(self, cursor: Cursor, *, counts: bool = True) -> None:
+        """The step's samples are in the state, and `cursor` stands after them."""
+        self.move(Event.COMMIT)
+        self.position = replace(self.position, step=self.position.step + counts, cursor=cursor)
+
+    @contextlib.contextmanager
+    def mapping(self) -> Iterator[None]:
+        earlier = self.phase
+        self.move(Event.MAP)
+        try:
+            yield
+        finally:
+            self.phase = earlier
+
+
+class Vote(NamedTuple):
+    """What one worker knows that the others do not."""
+
+    has_notice: bool = False
+    joiner_waits: bool = False
+    may_admit: bool = True
+    """False if a joiner would have to repeat a call of the script's own to get here."""
+    is_behind: bool = False
+    """Whether it has yet to read a stream as far as the others have."""
+
+    has_unsaved: bool = False
+    save_is_due: bool = False
+    is_writing: bool = False
+    written_step: int = 0
+    written_item: int = 0
+
+    is_checked: bool = True
+    """Whether the states have been compared since they last changed."""
+    must_check: bool = False
+    may_check: bool = False
+    may_compare_plain: bool = False
+    plain_digest: int = 0
+    """Of the plain values, or 0 if they are not compared this time."""
+    data_digest: int = 0
+    settings_digest: int = 0
+
+    weight: float = 0.0
+    """That of this worker's gradients."""
+    added_weight: float = 0.0
+    cost: float = 1.0
+    """This and the rest are the fields of its `Pace`."""
+    best_seconds: float = 0.0
+    usual_seconds: float = 0.0
+    worst_seconds: float = 0.0
+
+
+class Point(enum.Enum):
+    """What follows a boundary."""
+
+    MORE = enum.auto()
+    """A step, or an item of `epochs`."""
+    REST_OF_ITEM = enum.auto()
+    """The code after a loop, in an item of `epochs`."""
+    END = enum.auto()
+
+
+class Action(enum.Enum):
+    CHECK = enum.auto()
+    ALIGN = enum.auto()
+    """Every worker takes rank 0's plain values."""
+    ADMIT = enum.auto()
+    SAVE = enum.auto()
+    SAVE_IN_BACKGROUND = enum.auto()
+    PART = enum.auto()
+    """The workers that have had notice leave."""
+    WAIT = enum.auto()
+    """Too few are left, until joiners come."""
+    GO = enum.auto()
+
+
+def between_steps(
+    replicas: Sequence[Sequence[Vote]], point: Point, step: int, min_workers: int
+) -> Action:
+    """`replicas` has the votes by rank and index."""
+    votes = [vote for replica in replicas for vote in replica]
+    staying = sum(not any(vote.has_notice for vote in replica) for replica in replicas)
+    is_short = staying < min_workers
+    saves = (is_short or point is Point.END) and any(vote.has_unsaved for vote in votes)
+    saves_in_background = point is Point.MORE and _save_is_due(votes)
+    is_milestone = saves or saves_in_background or point is not Point.MORE
+    if _check_is_due(votes, step, is_milestone=is_milestone):
+        return Action.CHECK
+    if any(len({vote.plain_digest for vote in each}) > 1 for each in zip(*replicas, strict=True)):
+        return Action.ALIGN
+    # Joiners enter before anyone leaves, since they may have to take over.
+    if len(replicas) >= min_workers and _admits(votes, is_short=is_short):
+        return Action.ADMIT
+    if saves:
+        return Action.SAVE
+    if saves_in_background:
+        return Action.SAVE_IN_BACKGROUND
+    if point is Point.END:
+        return Action.GO
+    if staying < len(replicas):
+        return Action.PART
+    return Action.WAIT if is_short else Action.GO
+
+
+def _save_is_due(votes: Sequence[Vote]) -> bool:
+    return any(vote.save_is_due for vote in votes) and not any(vote.is_writing for vote in votes)
+
+
+def _check_is_due(votes: Sequence[Vote], step: int, *, is_milestone: bool) -> bool:
+    if all(vote.is_checked for vote in votes):
+        return False
+    is_asked_for = any(vote.must_check for vote in votes) or all(vote.may_check for vote in votes)
+    return is_milestone or is_asked_for or step.bit_count() == 1
+
+
+def _admits(votes: Sequence[Vote], *, is_short: bool) -> bool:
+    may_admit = is_short or all(vote.may_admit for vote in votes)
+    return may_admit and any(vote.joiner_waits for vote in votes)

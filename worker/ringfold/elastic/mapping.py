@@ -1,0 +1,131 @@
+"""`Elastic.map`: the workers share out a source's batches, and all get every result.
+
+It goes through the source in stretches. After each, the workers gather their results, and share out
+again any batches that a lost worker had.
+"""
+
+import base64
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from ringfold.elastic.assignment import Turn, deal
+from ringfold.elastic.driver import Driver
+from ringfold.elastic.seeds import derive
+from ringfold.elastic.sources.base import Piece, Source, Work
+from ringfold.state.position import Cursor
+from ringfold.values import objects
+from ringfold.values.dtypes import bytes_of
+from ringfold.values.portable import Description, host_array, rebuilt
+from ringfold_protos.errors import MismatchError
+
+# A stretch has so many batches for each worker. Every worker holds all those of a stream.
+_BATCHES_A_WORKER = 32
+_STREAMED_BATCHES_A_WORKER = 4
+
+
+class SharedMap:
+    def __init__(self, driver: Driver, function: Callable[[Any], Any], source: Source) -> None:
+        self._driver, self._function, self._source = driver, function, source
+        self._communicator, self._division = driver.communicator, driver.trainee.division
+        self._is_alone = driver.entry.is_alone
+        each = _STREAMED_BATCHES_A_WORKER if source.holds_batches else _BATCHES_A_WORKER
+        self._count = each * len(self._costs()) * self._division.parts
+        self._own_turns: Sequence[Turn] = ()
+        """Those that this worker has yet to begin in this stretch."""
+        self._next = Cursor()
+
+    def run(self) -> list[Any]:
+        source, position, results = self._source, self._driver.machine.position, []
+        source.open(
+            position.seed if source.terms.seed is None else source.terms.seed, self._forecast
+        )
+        try:
+            for work in self._works(Cursor()):
+                self._next = work.after
+                results += self._run_stretch(work)
+        finally:
+            source.close()
+        return results
+
+    def _works(self, cursor: Cursor) -> Iterator[Work]:
+        while cursor.epoch == 0:
+            yield (work := self._source.take(cursor, self._count))
+            cursor = work.after
+
+    def _run_stretch(self, work: Work) -> list[Any]:
+        found: dict[int, Any] = {}
+        missing = self._pieces(work)
+        while True:
+            own = self._compute(
+                deal(self._division.turns(missing), self._costs())[self._communicator.id]
+            )
+            for results in self._gather(own, work):
+                found |= results
+            if not (missing := [piece for piece in missing if piece.batch.number not in found]):
+                return [found[batch.number] for batch in work.batches]
+
+    def _compute(self, turns: Sequence[Turn]) -> dict[int, Any]:
+        trainee, results = self._driver.trainee, {}
+        for number, turn in enumerate(turns, 1):
+            self._own_turns = turns[number:]
+            piece, counts = self._division.own(turn)
+            batch = self._source.load(piece)
+            trainee.seed(piece.seed)
+            result = self._function(batch)
+            if counts:
+                results[piece.batch.number] = result
+        return results
+
+    def _gather(self, results: dict[int, Any], work: Work) -> Iterator[dict[int, Any]]:
+        """Each worker decodes its own too, so that all return the same kinds of value."""
+        terms = self._source.terms
+        seen = [terms.samples, terms.batch_size, terms.seed, len(work.batches), work.digest]
+        own = objects.encode({"seen": seen, "results": results}, "map's", _encode_array)
+        gathered = {0: [own]} if self._is_alone else self._communicator.gather_bytes("map", own)
+        for data in itertools.chain.from_iterable(gathered.values()):
+            theirs = objects.decode(data, _decode_array)
+            if theirs["seen"] != seen:
+                raise MismatchError(
+                    "the workers' sources for map() differ. Every worker must pass the whole of "
+                    "the data, in one order"
+                )
+            yield theirs["results"]
+
+    def _pieces(self, work: Work) -> list[Piece]:
+        position = self._driver.machine.position
+        seeds = (derive(position.seed, position.step, "map", each.number) for each in work.batches)
+        return [Piece(b, 0, b.size, seed) for b, seed in zip(work.batches, seeds, strict=True)]
+
+    def _costs(self) -> dict[int, float]:
+        if self._is_alone:
+            return {self._communicator.id: 1.0}
+        return {member: replica[0].cost for member, replica in self._driver.boundary.votes.items()}
+
+    def _forecast(self) -> Iterator[Piece]:
+        division, costs, own = self._division, self._costs(), self._communicator.id
+        later = (
+            turn
+            for work in self._works(self._next)
+            for turn in deal(division.turns(self._pieces(work)), costs)[own]
+        )
+        return (division.own(turn)[0] for turn in itertools.chain(self._own_turns, later))
+
+
+def _encode_array(leaf: Any, path: str) -> Any:
+    try:
+        description = Description.of(leaf)
+    except TypeError:
+        raise TypeError(
+            f"a {type(leaf).__name__} cannot be sent: return arrays, numbers, strings, and lists "
+            "and dicts of them"
+        ) from None
+    return [description, base64.b64encode(bytes_of(host_array(leaf)).data).decode()]
+
+
+def _decode_array(encoded: Any) -> Any:
+    description = Description(*encoded[0])
+    data, spec = bytearray(base64.b64decode(encoded[1])), description.spec
+    return rebuilt(np.frombuffer(data, spec.dtype).reshape(spec.shape), description)

@@ -1,0 +1,1 @@
+"""How the workers' micro-batches become one update."""

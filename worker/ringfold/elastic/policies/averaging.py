@@ -1,0 +1,269 @@
+"""The policy that averages every step.
+
+Each worker adds up its own micro-batches, and the workers then average their sums. If one is lost
+before that has ended, the others share out its micro-batches, add them to their own sums, and
+average again. So a step always holds the same samples, and each of them once.
+
+A weighted mean travels as a plain one. Each micro-batch is scaled by its weight over a unit that
+all workers know beforehand. The votes bring the true total, and one more factor makes up for that.
+"""
+
+import contextlib
+import itertools
+import math
+import statistics
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ringfold.elastic.assignment import Turn, bounds, consecutive_sizes, deal
+from ringfold.elastic.loop import Loop
+from ringfold.elastic.machine import Event
+from ringfold.elastic.pace import Pace, agreed_costs
+from ringfold.elastic.policies.closing import Closed, close_round
+from ringfold.elastic.policies.sums import Sums
+from ringfold.elastic.sources.base import Piece, Work
+from ringfold.state.position import Cursor
+from ringfold.values.pool import pool
+
+_NO_MEAN: Any = object()
+
+
+@dataclass
+class _MicroBatch:
+    seed: int
+    weight: float
+    counts: bool
+    unit: float
+    ends_round: bool
+    has_begun_backward: bool = False
+    has_added: bool = False
+
+    def begin_pass(self) -> float:
+        self.has_begun_backward = True
+        return self.weight / self.unit
+
+    def is_last(self) -> bool:
+        return self.ends_round
+
+    def end_pass(self) -> None:
+        """The step's iteration does the averaging."""
+
+
+class AveragedStep:
+    """One step of `steps`. The script may go over its micro-batches more than once."""
+
+    def __init__(self, loop: Loop, work: Work, sums: Sums) -> None:
+        self.loop, self._work, self._sums = loop, work, sums
+        self._communicator, self._trainee = loop.communicator, loop.trainee
+        self._step = loop.machine.position.step
+        pieces = self._pieces(work, self._step)
+        self._turns = self._trainee.division.turns(pieces)
+        self._largest = max(piece.size for piece in pieces)
+        # With the first unit, equal shares need no factor afterwards. With the second, full
+        # micro-batches need none before, which would cost a pass over the gradients for each.
+        takers = len(self._communicator.members) * self._trainee.division.parts
+        self._added_unit = sum(piece.size for piece in pieces) / takers
+        self._unit = self._added_unit if self._trainee.gradients.may_overflow else self._largest
+        self._own_turns: Sequence[Turn] = ()
+        """Those that this worker has yet to begin in this round."""
+        self._costs: dict[int, float] = {}
+        self._micro_batch: _MicroBatch | None = None
+        self._weight = self._added_weight = 0.0
+        self._passes = 0
+        self._mean = _NO_MEAN
+
+    @property
+    def seed(self) -> int:
+        if self._micro_batch is not None:
+            return self._micro_batch.seed
+        return self.loop.seed("averaged", self._passes, step=self._step)
+
+    def micro_batches(self) -> Iterator[Any]:
+        communicator, machine = self._communicator, self.loop.machine
+        if machine.position.step != self._step:
+            raise RuntimeError("a step cannot be iterated over after the next has begun")
+        machine.move(Event.BEGIN_PASS)
+        self._begin_sums()
+        held: dict[int, list[Turn]] = {member: [] for member in communicator.members}
+        missing = self._turns
+        while True:
+            dealt = self._deal(missing)
+            is_timed = self._passes == 0 and missing is self._turns
+            yield from self._compute(dealt.get(communicator.id, ()), is_timed=is_timed)
+            for member, turns in dealt.items():
+                held[member] += turns
+            busy = [member for member, turns in held.items() if turns]
+            if len(busy) < len(held):
+                yield from self._tell_spares(busy)
+            if tuple(held) == communicator.members and (closed := self._close(busy[0])):
+                break
+            self._trainee.gradients.recall()
+            pool.release_idle(0)  # The void round's results must not add to the peak of the next.
+            lost = [member for member in held if member not in communicator.members]
+            missing = [turn for member in lost for turn in held.pop(member)]
+        self._take(closed)
+        machine.move(Event.AVERAGE)
+        self._passes += 1
+        self._trainee.seed(self.seed)
+
+    def weigh(self, weight: float) -> None:
+        micro_batch = self._current("weigh")
+        if micro_batch.has_begun_backward or micro_batch.has_added:
+            raise RuntimeError("weigh must come before the micro-batch's backward and its add")
+        if self._trainee.gradients.may_overflow:
+            raise TypeError(
+                "weighed gradients could overflow in float16: keep the parameters in float32 under "
+                "autocast, or in bfloat16"
+            )
+        micro_batch.weight = weight * micro_batch.counts
+
+    def add(self, x: Any, weight: float | None) -> None:
+        micro_batch = self._current("add")
+        if micro_batch.has_added:
+            raise RuntimeError("a micro-batch adds one value: pass a pytree, such as (loss, grads)")
+        weight = micro_batch.weight if weight is None else weight * micro_batch.counts
+        self._sums.add(x, weight / self._added_unit)
+        self._added_weight += weight
+        micro_batch.has_added = True
+
+    def mean(self) -> Any:
+        if self._mean is _NO_MEAN:
+            raise RuntimeError(
+                "step.mean() belongs after a loop over the step, whose micro-batches call step.add"
+            )
+        return self._mean
+
+    def cursor_if_left(self) -> Cursor | None:
+        return self._work.after if self._passes else None
+
+    def finish(self) -> None:
+        """A step that the script has not iterated over is skipped."""
+        self.loop.commit(self._work.after)
+        self._mean = _NO_MEAN
+
+    # Who computes what.
+
+    def _pieces(self, work: Work, step: int) -> list[Piece]:
+        division, micro_batch = self._trainee.division, self.loop.options.micro_batch
+        replicas = max(self.loop.machine.position.founders, len(self._communicator.members))
+        pieces: list[Piece] = []
+        for batch in work.batches:
+            if micro_batch is None:
+                sizes = division.even_sizes(batch.size, replicas * division.parts)
+            else:
+                sizes = consecutive_sizes(batch.size, micro_batch)
+            for start, stop in bounds(sizes):
+                pieces.append(Piece(batch, start, stop, self.loop.seed(len(pieces), step=step)))
+        return pieces
+
+    def _deal(self, turns: Sequence[Turn]) -> dict[int, Sequence[Turn]]:
+        """A worker that is behind in a stream gets nothing, unless all are."""
+        boundary, votes = self.loop.boundary, self.loop.boundary.votes
+        if not self._costs:
+            slowest = (
+                max(replica, key=lambda vote: vote.usual_seconds) for replica in votes.values()
+            )
+            paces = [Pace(*vote[-len(Pace._fields) :]) for vote in slowest]
+            self._costs = dict(zip(votes, agreed_costs(paces, len(self._turns)), strict=True))
+            boundary.meter.cost = self._costs[self._communicator.id]
+        ready = [m for m, replica in votes.items() if not any(vote.is_behind for vote in replica)]
+        return deal(turns, {member: self._costs[member] for member in ready or votes})
+
+    def forecast(self) -> Iterator[Piece]:
+        division, own = self._trainee.division, self._communicator.id
+        costs = {member: self._costs[member] for member in self._communicator.members}
+        later = (
+            turn
+            for step, work in self.loop.later_works(self._work.after)
+            for turn in deal(division.turns(self._pieces(work, step)), costs)[own]
+        )
+        # A hot spare would otherwise search all the steps to come for a piece of its own.
+        is_spare = not deal(self._turns, costs)[own]
+        return (
+            division.own(turn)[0]
+            for turn in itertools.chain(self._own_turns, () if is_spare else later)
+        )
+
+    # One round.
+
+    def _begin_sums(self) -> None:
+        self._trainee.gradients.begin_sums()
+        self._sums.clear()
+        self._weight = self._added_weight = 0.0
+        self._mean = _NO_MEAN
+
+    def _compute(self, turns: Sequence[Turn], *, is_timed: bool) -> Iterator[Any]:
+        source, meter = self.loop.source, self.loop.boundary.meter
+        meter.start()
+        for number, turn in enumerate(turns, 1):
+            self._own_turns = turns[number:]
+            piece, counts = self._trainee.division.own(turn)
+            loaded = source.load(piece)
+            with self._computing(piece, counts=counts, is_last=number == len(turns)):
+                yield loaded
+        self._trainee.gradients.send_buckets()
+        while not self._sums.is_ready and source.meanwhile and source.meanwhile():
+            pass
+        self._sums.wait()
+        if is_timed:
+            meter.stop(sum(turn[0].size for turn in turns) / self._largest)
+
+    @contextlib.contextmanager
+    def _computing(self, piece: Piece, *, counts: bool, is_last: bool) -> Iterator[None]:
+        trainee = self._trainee
+        micro_batch = _MicroBatch(piece.seed, piece.size * counts, counts, self._unit, is_last)
+        self._micro_batch = micro_batch
+        if not counts:
+            trainee.buffers.hold()
+        trainee.seed(piece.seed)
+        try:
+            with trainee.gradients.computing(micro_batch):
+                yield
+        finally:
+            trainee.buffers.release()
+            self._micro_batch = None
+        self._weight += micro_batch.weight
+
+    def _tell_spares(self, busy: Sequence[int]) -> Iterator[Any]:
+        """A worker with no micro-batch must learn what the others have added.
+
+        If that is a tree of the script's own classes, which this worker has never met, then only
+        the script can make one. So it gets a stand-in micro-batch, which has no weight.
+        """
+        communicator, source, teller = self._communicator, self.loop.source, busy[0]
+        own = self._sums.describe() if communicator.id == teller else b""
+        texts = communicator.gather_bytes("what the step adds", own, source.meanwhile)
+        if teller in texts and communicator.id not in busy:
+            index = communicator.replica.index if communicator.replica else 0
+            if not self._sums.become_zeros(texts[teller][index]):
+                loaded = source.load_any(piece := self._turns[0][0])
+                with self._computing(piece, counts=False, is_last=False):
+                    yield loaded
+
+    def _close(self, root: int) -> Closed | None:
+        """The buffers are those of the first worker that has computed anything."""
+        vote = self.loop.boundary.vote(self._weight, self._added_weight)
+        return close_round(
+            self.loop, vote, self._sums.to_send(), self._communicator.members.index(root)
+        )
+
+    def _take(self, closed: Closed) -> None:
+        votes = list(self.loop.boundary.votes.values())
+
+        def scale(unit: float, field: str) -> float:
+            total = sum(statistics.fmean(getattr(vote, field) for vote in each) for each in votes)
+            factor = unit * len(votes) / total if total else 1.0
+            return 1.0 if math.isclose(factor, 1.0, rel_tol=1e-15) else factor
+
+        self._trainee.gradients.take(closed.last_bucket, closed.flags, scale(self._unit, "weight"))
+        if not self._sums.is_empty:
+            added = closed.added
+            if self._trainee.division.parts > 1:
+                added = self._communicator.mean_among_siblings("what the step adds", added)
+            self._mean = self._sums.mean(added, scale(self._added_unit, "added_weight"))
+
+    def _current(self, word: str) -> _MicroBatch:
+        if self._micro_batch is None:
+            raise RuntimeError(f"{word} belongs inside the loop over the step's micro-batches")
+        return self._micro_batch

@@ -1,0 +1,47 @@
+"""The call that ends an averaging. It carries the last bucket, the buffers and the votes."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from ringfold.elastic.loop import Loop
+from ringfold.elastic.machine import Vote
+
+
+@dataclass(frozen=True)
+class Closed:
+    """The means of the workers' local sums, among members that have not changed."""
+
+    last_bucket: Any
+    flags: Any
+    added: Any
+
+
+def close_round(loop: Loop, vote: Vote, added: Any = None, root: int = 0) -> Closed | None:
+    """Returns None if a worker has been lost, and the round is void. Buffers come from `root`."""
+    communicator, gradients, buffers = (
+        loop.communicator,
+        loop.trainee.gradients,
+        loop.trainee.buffers,
+    )
+    members = communicator.members
+    while True:
+        gradients.send_buckets()
+        last_bucket, flags = gradients.last_bucket()
+        exchanged = communicator.exchange(
+            f"the gradients of step {loop.machine.position.step}",
+            mean={"gradients": last_bucket, "added": added},
+            union=flags,
+            copied=buffers.to_send(),
+            root=root,
+            record=vote,
+            meanwhile=loop.source.meanwhile,
+        )
+        loop.boundary.hear(exchanged.records)
+        if communicator.members == members and gradients.are_final(exchanged.union):
+            buffers.take(exchanged.copied)
+            means = exchanged.mean(1.0)
+            return Closed(means["gradients"], exchanged.union, means["added"])
+        del exchanged  # Its memory serves the next attempt.
+        gradients.recall()
+        if communicator.members != members:
+            return None

@@ -1,0 +1,115 @@
+"""What the loop needs of a framework. The defaults suit one with no gradients of its own."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol
+
+from ringfold.api.communicator import Communicator
+from ringfold.elastic.assignment import Division
+from ringfold.elastic.seeds import Generators
+from ringfold.state.buffers import Buffers
+from ringfold.state.registry import Registry
+from ringfold.values.dtypes import Spec
+
+
+class Passes(Protocol):
+    """Whoever the backward passes of one micro-batch, or of one share, are for."""
+
+    def begin_pass(self) -> float:
+        """Returns the factor for its gradients."""
+
+    def is_last(self) -> bool:
+        """Whether the sums are averaged next, so that buckets may go during the pass."""
+
+    def end_pass(self) -> None: ...
+
+
+class Gradients:
+    """Sums that a backward pass leaves in the model, as torch's does, and their way to a mean.
+
+    The local sums stay intact until `take`, so they can be sent again among other members.
+    """
+
+    is_accumulating = False
+    """Whether there are sums that have yet to be averaged."""
+    is_syncing = True
+    """False under `no_sync`."""
+    may_overflow = False
+    """Whether some are float16, and so cannot hold much more than a mean."""
+
+    def connect(self, communicator: Communicator) -> None:
+        """Before anything else."""
+
+    def begin_sums(self) -> None:
+        """From here until `take`, only backward passes may change the gradients."""
+
+    @contextlib.contextmanager
+    def computing(self, passes: Passes) -> Iterator[None]:
+        """Inside it, backward passes add to the sums."""
+        yield
+
+    @contextlib.contextmanager
+    def suspended(self) -> Iterator[None]:
+        """Inside it, a backward pass stays this worker's own."""
+        yield
+
+    def send_buckets(self) -> None:
+        """Sends all but the last, unless they have gone."""
+
+    def last_bucket(self) -> tuple[Any, Any]:
+        """Its gradients, and the flags that say which of all the gradients exist."""
+        return None, None
+
+    def are_final(self, flags: Any) -> bool:
+        """False if some worker sent a bucket too soon."""
+        return True
+
+    def recall(self) -> None:
+        """Drops the results of what has been sent."""
+
+    def take(self, last_bucket: Any, flags: Any, scale: float) -> None:
+        """The means, times `scale`, take the place of the sums."""
+
+    def abandon(self) -> None:
+        """The loop has ended in the midst of a step."""
+
+
+class Trainee:
+    registry: Registry
+    specs: list[Spec]
+    """Of the arrays that a joiner expects to receive and to average."""
+    default_seed: int
+    division = Division()
+    buffers = Buffers()
+    generators = Generators()
+    gradients = Gradients()
+
+    def seed(self, seed: int) -> None:
+        """Seeds the generators, and any that the model has of its own."""
+        self.generators.seed(seed)
+
+    @contextlib.contextmanager
+    def keeping_generators(self) -> Iterator[None]:
+        with self.generators.seeded(0):
+            yield
+
+    def check_loop(self) -> None:
+        """Raises if the script has changed something that a loop cannot follow."""
+
+    def check_step(self) -> None:
+        """As `check_loop`, but cheap."""
+
+    def settings_digest(self) -> int:
+        """Of the learning rates and the like. Unless all workers have the same, they diverge."""
+        return 0
+
+    def hold_schedules(self) -> Callable[[], None]:
+        """The function takes the learning rates and their schedulers back to where they are now."""
+        return lambda: None
+
+    def mark(self) -> None:
+        """A step begins, and the job may have to go back here."""
+
+    def rewind(self, *, may_be_updated: bool) -> bool:
+        """Goes back to the mark, and returns whether the state is surely what it was there."""
+        return not may_be_updated

@@ -1,0 +1,124 @@
+"""Finds out whether the workers hold the same state, and makes them if they nearly do.
+
+Mixed CPUs and GPUs differ in the last bits of an update. All apply the same gradients, so that
+difference grows only with the number of steps, and rank 0's value may stand for everyone's.
+"""
+
+import math
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+import numpy as np
+import xxhash
+
+from ringfold.api.communicator import Communicator, Records
+from ringfold.state.handover import Handover
+from ringfold.state.packing import Packed
+from ringfold.state.registry import ALL, Placement, Registry
+from ringfold.values.dtypes import Array, bytes_of, family
+from ringfold_protos.errors import MismatchError
+
+# In units of the dtype's epsilon times the array's largest value. Norms, as in clipping, are sums
+# whose order differs between devices, so this is well above one.
+_ROUNDING_OF_A_STEP = 64
+_COMPARED_AT_ONCE = 1 << 20
+
+_CAUSES = (
+    "Likely causes are an update that uses something that was not averaged, such as this "
+    "worker's own loss or gradients that were assigned by hand; random numbers from a generator "
+    "of the script's own; and an object or a counter that training changes, but that Elastic "
+    "was not given"
+)
+
+
+class _Digests(NamedTuple):
+    same: int
+    rank_0: int
+
+
+def digest(registry: Registry, placements: Collection[Placement] = ALL) -> int:
+    """Never 0. It finds accidents, and not forgeries."""
+    packed = registry.pack(placements)
+    hashed = xxhash.xxh3_64(packed.manifest)
+    for array in packed.arrays:
+        hashed.update(bytes_of(array).data)
+    return hashed.intdigest() >> 1 or 1
+
+
+def _differ(records: Records[Any], field: str) -> bool:
+    """Whether any two counterparts have other values in this field of their records."""
+    by_index = zip(*records.values(), strict=True)
+    return any(len({getattr(record, field) for record in each}) > 1 for each in by_index)
+
+
+def follow_rank_0(communicator: Communicator, registry: Registry) -> None:
+    """For the items that are placed so."""
+    _from_rank_0(communicator, registry, Placement.RANK_0).load()
+
+
+def check(communicator: Communicator, registry: Registry, steps: int | None) -> None:
+    """Leaves all workers with rank 0's state, or raises `MismatchError` on all of them.
+
+    `steps` have been taken since the last check. With None, no difference is too large.
+    """
+    own = _Digests(digest(registry, [Placement.SAME]), digest(registry, [Placement.RANK_0]))
+    digests = communicator.gather("the state's digests", own)
+    if _differ(digests, "rank_0"):
+        follow_rank_0(communicator, registry)
+    if not _differ(digests, "same"):
+        return
+    handover, problem = _from_rank_0(communicator, registry, Placement.SAME), ""
+    if handover.received is not None and steps is not None:
+        first = registry.codec.pack(handover.received.values())
+        problem = _difference(registry.pack([Placement.SAME]), first, steps)
+    problems = communicator.gather_bytes("the state's differences", problem.encode())
+    for rank, replica in enumerate(problems.values()):
+        for text in filter(None, replica):
+            raise MismatchError(
+                f"the workers' states differ: on rank {rank}, {text.decode()}. {_CAUSES}"
+            )
+    handover.load()
+
+
+def _from_rank_0(communicator: Communicator, registry: Registry, placement: Placement) -> Handover:
+    handover = Handover(registry, [placement])
+    handover.run(communicator, has_state=communicator.rank == 0)
+    return handover
+
+
+def _difference(own: Packed, first: Packed, steps: int) -> str:
+    """Describes the first that rounding cannot explain, if there is one."""
+    if odd := min(own.leaves.keys() ^ first.leaves.keys(), default=None):
+        return f"{own.name_at(odd)} {'exists' if odd in own.leaves else 'is missing'}, unlike on rank 0"
+    for path, array in own.leaves.items():
+        name, other = own.name_at(path), first.leaves[path]
+        if (array.dtype, array.shape) != (other.dtype, other.shape):
+            kinds = (f"{each.dtype}{list(each.shape)}" for each in (array, other))
+            return f"{name} is {', but on rank 0 it is '.join(kinds)}"
+        apart, largest = _distance(array.reshape(-1), other.reshape(-1))
+        if not apart <= _tolerance(array, steps) * largest:
+            return f"{name} is up to {apart:.3g} from rank 0's, whose values reach {largest:.3g}"
+    return ""
+
+
+def _distance(array: Array, other: Array) -> tuple[float, float]:
+    """The largest difference, and the largest finite value of `other`."""
+    apart = largest = 0.0
+    wide = complex if family(array.dtype) == "complex" else float
+    for start in range(0, len(array), _COMPARED_AT_ONCE):
+        a, b = (each[start : start + _COMPARED_AT_ONCE].astype(wide) for each in (array, other))
+        differs = (a != b) & ~(np.isnan(a) & np.isnan(b))
+        distances = np.nan_to_num(abs(a[differs] - b[differs]), nan=math.inf, posinf=math.inf)
+        apart = max(apart, distances.max(initial=0))
+        largest = max(largest, abs(b[np.isfinite(b)]).max(initial=0))
+    return apart, largest
+
+
+def _tolerance(array: Array, steps: int) -> float:
+    """However many steps there were, half of the digits must agree."""
+    import ml_dtypes
+
+    if family(array.dtype) not in ("float", "complex"):
+        return 0.0
+    epsilon = float(ml_dtypes.finfo(array.dtype).eps)  # type: ignore[no-untyped-call]
+    return min(_ROUNDING_OF_A_STEP * epsilon * max(steps, 1), math.sqrt(epsilon))

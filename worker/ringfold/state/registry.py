@@ -1,0 +1,53 @@
+"""All that training changes, as named items that each say how they are saved and loaded."""
+
+import enum
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ringfold.state.packing import Codec, Packed
+
+
+class Placement(enum.Enum):
+    """How the workers' copies of an item relate. Of a sharded one, only counterparts' are meant."""
+
+    SAME = enum.auto()
+    """Every worker computes the same, so a difference beyond rounding is an error."""
+    RANK_0 = enum.auto()
+    """A worker may change it alone, and rank 0's then replaces the others'."""
+    OWN = enum.auto()
+    """It is never compared. A joiner starts from a copy of rank 0's."""
+
+
+ALL = frozenset(Placement)
+
+
+@dataclass(frozen=True)
+class Item:
+    name: str
+    """Checkpoints hold it."""
+    placement: Placement
+    save: Callable[[], Any]
+    """Returns plain values and arrays, nested at will. It need not copy them."""
+    load: Callable[[Any], None]
+
+
+@dataclass
+class Registry:
+    items: list[Item]
+    """They are loaded in this order."""
+    lines: Sequence[str]
+    """Describe the state as the script first gave it. Workers and checkpoints must match them."""
+    codec: Codec
+    is_ready: Callable[[], bool]
+    """False while a device is still computing the state."""
+
+    def pack(self, placements: Collection[Placement] = ALL) -> Packed:
+        items = (item for item in self.items if item.placement in placements)
+        return self.codec.pack({item.name: item.save() for item in items})
+
+    def load(self, values: Mapping[str, Any]) -> None:
+        """The items that `values` leaves out stay as they are."""
+        for item in self.items:
+            if item.name in values:
+                item.load(values[item.name])

@@ -1,0 +1,89 @@
+"""A pytree as a job's state.
+
+Each leaf is saved with a description, since training changes that: a Python 0 turns into a JAX
+array, or float32 into float64. A joiner that kept its own kinds would compute other bits.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from ringfold.state import nnx
+from ringfold.state.packing import Codec, Named
+from ringfold.state.registry import Item, Placement, Registry
+from ringfold.values.portable import Description, host_array, rebuilt
+from ringfold.values.tree import Tree, flatten, unflatten
+
+
+class TreeState:
+    def __init__(self, value: Any) -> None:
+        self.value = value
+        leaves, self._tree = self._flatten()
+        self._tree.to_host(leaves)  # Refuses now what could not be sent later.
+        self.specs = list(self._tree.specs)
+        self._marked: tuple[list[Any], Any] = ([], None)
+        local = nnx.local_leaves(unflatten(self._tree.structure, leaves))
+        if len(local) != len(leaves):  # It has leaves that are settings, and so is no NNX model.
+            local = [False] * len(leaves)
+        follows = [isinstance(x, int | float) or own for x, own in zip(leaves, local, strict=True)]
+        items = [
+            self._item("state", Placement.SAME, [not each for each in follows]),
+            self._item("plain values", Placement.RANK_0, follows),
+        ]
+        lines = self._tree.describe()[: len(leaves)]
+        self.registry = Registry(items, lines, Codec(), self._is_ready)
+
+    def mark(self) -> None:
+        self._marked = flatten(self.value, copies_values=True)
+
+    def rewind(self, *, may_be_updated: bool) -> bool:
+        leaves, structure = self._marked
+        current = set(map(id, flatten(self.value, copies_values=True)[0]))
+        for leaf in leaves:
+            is_mutable = Description.of(leaf).kind in ("numpy", "torch")
+            is_donated = hasattr(leaf, "is_deleted") and leaf.is_deleted()
+            if is_donated or (may_be_updated and is_mutable and id(leaf) in current):
+                return False
+        self.value = nnx.filled_in_place(self.value, unflatten(structure, leaves))
+        return True
+
+    def _item(self, name: str, placement: Placement, holds: Sequence[bool]) -> Item:
+        indices = [index for index, is_held in enumerate(holds) if is_held]
+        return Item(name, placement, functools.partial(self._save, indices), self._load)
+
+    def _is_ready(self) -> bool:
+        leaves, tree = self._flatten()
+        return tree.is_ready(leaves)
+
+    def _save(self, indices: Sequence[int]) -> dict[int, Any]:
+        leaves, saved = self._leaves()[0] if indices else [], {}
+        for index in indices:
+            with self._tree.blaming(index):
+                array = Named(self._tree.paths[index], host_array(leaves[index]))
+                saved[index] = [Description.of(leaves[index]), array]
+        return saved
+
+    def _load(self, saved: dict[int, Any]) -> None:
+        if not saved:
+            return
+        leaves, structure = self._leaves()
+        for index, (description, array) in saved.items():
+            with self._tree.blaming(index):
+                leaves[index] = rebuilt(array, Description(*description), leaves[index])
+        self.value = nnx.filled_in_place(self.value, unflatten(structure, leaves))
+
+    def _flatten(self) -> tuple[list[Any], Tree]:
+        leaves, structure = flatten(self.value, copies_values=True)
+        return leaves, Tree(leaves, structure, "state")
+
+    def _leaves(self) -> tuple[list[Any], Any]:
+        leaves, structure = flatten(self.value, copies_values=True)
+        if structure != self._tree.structure:
+            paths, given = Tree(leaves, structure, "state").paths, self._tree.paths
+            if paths != given:
+                odd = min(set(paths) ^ set(given), default="the order of its leaves")
+                raise ValueError(
+                    "the state must keep the structure that Elastic was given, "
+                    f"but {odd} has changed"
+                )
+        return leaves, structure

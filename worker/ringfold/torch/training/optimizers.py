@@ -1,0 +1,100 @@
+"""Watches the optimizers' steps, for what would make the workers diverge without an error."""
+
+import contextlib
+import copy
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from ringfold.torch.training.buckets import Slot
+
+
+class Optimizers:
+    """`given` is all that the script passed to `Elastic`."""
+
+    def __init__(self, given: Sequence[Any], slots: Sequence[Slot]) -> None:
+        self.given = [each for each in given if isinstance(each, Optimizer)]
+        self._slots = {id(slot.parameter): slot for slot in slots}
+        plain = torch.nn.Module, torch.Tensor, dict, Optimizer, torch.amp.GradScaler
+        others = [each for each in given if not isinstance(each, plain)]
+        self._schedulers = [each for each in others if isinstance(each, LRScheduler)]
+        # An object of the script's own may hold optimizers and schedulers, and save them.
+        self._has_wrapper = len(others) > len(self._schedulers)
+
+    def settings_digest(self) -> int:
+        groups = (group for optimizer in self.given for group in optimizer.param_groups)
+        return zlib.crc32(repr([float(group.get("lr") or 0) for group in groups]).encode())
+
+    def hold_schedules(self) -> Callable[[], None]:
+        groups = [group for optimizer in self.given for group in optimizer.param_groups]
+        # A scheduler changes a rate in place if that is a tensor.
+        settings = [copy.deepcopy({k: v for k, v in g.items() if k != "params"}) for g in groups]
+        states = [copy.deepcopy(each.state_dict()) for each in self._schedulers]
+
+        def go_back() -> None:
+            for scheduler, state in zip(self._schedulers, states, strict=True):
+                scheduler.load_state_dict(copy.deepcopy(state))
+            for group, its_settings in zip(groups, settings, strict=True):
+                group.update(copy.deepcopy(its_settings))
+
+        return go_back if self._schedulers else lambda: None
+
+    @contextlib.contextmanager
+    def watched(
+        self, is_in_a_step: Callable[[], bool], mean_of_shares: Callable[[Any], Any]
+    ) -> Iterator[None]:
+        """torch offers only hooks for all optimizers, which is how those left out are seen too."""
+
+        def before(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
+            if not isinstance(optimizer, torch.optim.LBFGS) or not self._slots_of(optimizer):
+                return None
+            # It decides by the loss, so all must see the same one.
+            closure = kwargs.get("closure") or args[1]
+            return (optimizer,), {"closure": lambda: mean_of_shares(closure())}
+
+        def after(optimizer: Optimizer, *_: Any) -> None:
+            if is_in_a_step() and (slots := self._slots_of(optimizer)):
+                self._check(optimizer, slots)
+                for slot in slots:
+                    slot.is_spent = True
+
+        with (
+            register_optimizer_step_pre_hook(torch.compiler.disable(before)),
+            register_optimizer_step_post_hook(torch.compiler.disable(after)),
+        ):
+            yield
+
+    def _slots_of(self, optimizer: Optimizer) -> list[Slot]:
+        ids = (id(parameter) for group in optimizer.param_groups for parameter in group["params"])
+        return list(filter(None, map(self._slots.get, ids)))
+
+    def _check(self, optimizer: Optimizer, slots: Sequence[Slot]) -> None:
+        name = type(optimizer).__name__
+        if any(slot.is_new for slot in slots):
+            raise RuntimeError(
+                f"{name} has stepped with gradients that were not averaged, so the workers' models "
+                "would part. Step it after the loop over the step's micro-batches, and not after "
+                "a backward pass under no_sync()"
+            )
+        if self._has_wrapper:
+            return
+        if optimizer not in self.given and any(optimizer.state.values()):
+            covered = {slot for each in self.given for slot in self._slots_of(each)}
+            if not covered.issuperset(slots):
+                raise ValueError(
+                    f"the optimizer {name} was not passed to Elastic, so a joiner or a resumed job "
+                    "would start without its state"
+                )
+        if hasattr(optimizer.step, "_wrapped_by_lr_sched") and not self._schedulers:
+            raise ValueError(
+                f"the scheduler of {name} was not passed to Elastic, so a joiner or a resumed job "
+                "would start its schedule again"
+            )

@@ -1,0 +1,119 @@
+"""A model with its optimizers and the like, as the loop sees them."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from ringfold.elastic.trainee import Trainee
+from ringfold.state.buffers import Values
+from ringfold.state.registry import Item, Placement
+from ringfold.torch.training import holders, sharding
+from ringfold.torch.training.averager import Averager
+from ringfold.torch.training.buckets import Slot
+from ringfold.torch.training.module_buffers import ModuleBuffers
+from ringfold.torch.training.optimizers import Optimizers
+from ringfold.torch.training.sparsity import sparse_tables
+from ringfold.torch.training.tensors import local
+from ringfold.torch.training.trained import Trained
+from ringfold.values.leaves import kind_of
+
+
+class TorchTrainee(Trainee):
+    gradients: Averager
+
+    def __init__(self, model: nn.Module, others: Sequence[Any]) -> None:
+        given = [model, *others]
+        named = [
+            (f"{index}.{path}", module)
+            for index, each in enumerate(given)
+            if isinstance(each, nn.Module)
+            for path, module in each.named_modules()
+        ]
+        self.modules = modules = [module for _, module in named]
+        _check_batch_norms(named)
+        sharding.check_wrappers(modules)
+        sharding.reshard(modules)
+        slots = _slots(given, sparse_tables(modules))
+        for scaler in (each for each in others if isinstance(each, torch.amp.GradScaler)):
+            # It makes its scale on first use, which a hot spare may never come to.
+            scaler.scale(torch.zeros((), device=slots[0].parameter.device if slots else None))
+        self.optimizers = Optimizers(given, slots)
+        self.division = sharding.division_of(modules)
+        self.gradients = Averager(slots)
+        self.buffers = buffers = ModuleBuffers(named)
+        self.default_seed = torch.initial_seed()
+        dense = [local(s.parameter) for s in slots if s.parameter.layout == torch.strided]
+        self.specs = [kind_of(each).spec(each) for each in dense]
+        self._model = model
+        self._trained = Trained(slots, self.optimizers.given)
+        self._marked: Values = {}
+
+        # A parameter that only an optimizer knows is in no state dict.
+        apart = [each for each in given if not isinstance(each, torch.optim.Optimizer)]
+        known = {id(tensor) for each in apart for _, tensor in holders.tensors_in(each)}
+        loose = {slot.name: slot.parameter for slot in slots if id(slot.parameter) not in known}
+        self.registry = holders.registry_of([*given, loose], is_for_checkpoints=True)
+        model_item, *rest = self.registry.items
+        trained = Item("trained", Placement.SAME, self._trained.save, self._trained.load)
+        self.registry.items = [self._resharding(model_item), trained, *rest, buffers.unsaved]
+        self.registry.pack()  # Refuses now what could not be sent later.
+
+    def check_loop(self) -> None:
+        sharding.reshard(self.modules)
+        self._trained.check(self._model.named_parameters())
+
+    def check_step(self) -> None:
+        groups = (group for each in self.optimizers.given for group in each.param_groups)
+        self._trained.check(("an optimizer's parameter", p) for g in groups for p in g["params"])
+
+    def settings_digest(self) -> int:
+        return self.optimizers.settings_digest()
+
+    def hold_schedules(self) -> Callable[[], None]:
+        return self.optimizers.hold_schedules()
+
+    def mark(self) -> None:
+        self._marked = self.buffers.copies()
+
+    def rewind(self, *, may_be_updated: bool) -> bool:
+        """Until the gradients are averaged, a step is taken to have changed only buffers."""
+        if not may_be_updated:
+            self.buffers.write(self._marked)
+            self.gradients.abandon()
+        return not may_be_updated
+
+    def _resharding(self, item: Item) -> Item:
+        def load(state: Any) -> None:
+            sharding.reshard(self.modules)
+            item.load(state)
+
+        return replace(item, load=load)
+
+
+def _check_batch_norms(modules: Sequence[tuple[str, nn.Module]]) -> None:
+    for path, module in modules:
+        if isinstance(module, nn.SyncBatchNorm):
+            raise TypeError(
+                f"{path.partition('.')[2] or 'the model'} is a SyncBatchNorm, but no worker sees "
+                "a whole batch at once. Use GroupNorm, or BatchNorm with a micro_batch that is "
+                "large enough"
+            )
+
+
+def _slots(given: Sequence[Any], tables: set[int]) -> list[Slot]:
+    """The model's parameters, and any that an optimizer has. A teacher or an EMA has neither."""
+    found: dict[int, Slot] = {}
+    for index, each in enumerate(given):
+        if index and isinstance(each, nn.Module):
+            continue
+        for path, tensor in holders.tensors_in(each, f"stateful[{index}]" if index else "model"):
+            if nn.parameter.is_lazy(tensor):
+                raise ValueError(f"{path} is lazy: run one forward pass before you make an Elastic")
+            is_trained = isinstance(tensor, nn.Parameter) or tensor.requires_grad
+            is_inexact = tensor.is_floating_point() or tensor.is_complex()
+            if is_trained and tensor.is_leaf and is_inexact:
+                found.setdefault(id(tensor), Slot(path, tensor, id(tensor) in tables))
+    return list(found.values())
