@@ -15,7 +15,10 @@ NATIVE := $(wildcard worker/native/CMakeLists.txt worker/native/*/*)
 .PHONY: demo test lint wheels protos check-protos bench
 
 demo: $(VENV)/.has-examples
-	$(BIN)/ringfold run -n 4 --restarts 1 examples/elastic_digits.py --kill-at 100
+	mkdir -p build
+	$(BIN)/python examples/elastic_digits.py --save build/undisturbed.npz | tail -n 1
+	$(BIN)/ringfold run -n 4 --restarts 1 examples/elastic_digits.py --kill-at 100 \
+	  --compare build/undisturbed.npz
 
 test: $(VENV)/.has-test
 	$(BIN)/pytest -n 3 --dist loadgroup $(ARGS)

@@ -11,20 +11,16 @@ import time
 from collections.abc import Callable
 from datetime import timedelta
 from multiprocessing.connection import Client
-from pathlib import Path
 from typing import Any
 
 import torch
+
+from benchmarks.memory import memory_mib
 
 WIDTH, LAYERS = 2048, 6  # 25.2 million parameters.
 SHARE = 8
 # A survivor that is not the dead worker's neighbour learns of the death only by this timeout.
 TORCHFT_TIMEOUT = timedelta(seconds=1.5)
-
-
-def memory_mib(field: str) -> float:
-    lines = Path("/proc/self/status").read_text().splitlines()
-    return next(int(line.split()[1]) for line in lines if line.startswith(field)) / 1024
 
 
 class Trainer:
@@ -76,17 +72,21 @@ class Ringfold(Trainer):
         self.elastic = ringfold.torch.Elastic(self.model, self.optimizer, group=self.group)
         self.stops: list[float] = []
         self.batch = SHARE * size
-        self.shares = self.elastic.shares(1000 * self.batch, self.batch, shuffle=False)
+        self.loop = iter(self.elastic.steps(ringfold.Indices(1000 * self.batch, self.batch)))
 
     def attempt(self) -> tuple[int, int, int]:
         """Rank 0 answers for the samples that were drawn, since a batch is drawn once for all."""
         start = time.monotonic()
-        samples = len(next(self.shares))
+        step = next(self.loop)
         self.stops.append(time.monotonic() - start)
-        self.backward(self.model, samples)
+        self.optimizer.zero_grad()
+        used = 0
+        for rows in step:
+            self.model(torch.ones(len(rows), WIDTH)).square().mean().backward()
+            used += len(rows)
         self.optimizer.step()
         self.steps = self.elastic.step + 1
-        return self.batch * (self.group.rank == 0), samples, self.group.size
+        return self.batch * (self.group.rank == 0), used, self.group.size
 
     def longest_stop(self, steps: int) -> float:
         """Between two of the last so many steps."""

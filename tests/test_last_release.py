@@ -1,4 +1,4 @@
-"""What users have from the last release: its programs, and a store that it really wrote."""
+"""What users have from earlier releases: the last one's programs, and a store that one wrote."""
 
 import contextlib
 import shutil
@@ -15,7 +15,7 @@ from ringfold_server.storage.store import FILE_NAME, Store
 from tests.support import ROOT
 from tests.support.commands import assert_one_line_refusal, run
 
-RELEASE = "5e4af36"
+LAST_RELEASE, RELEASE_OF_STORE_1 = "4a4fcee", "5e4af36"
 LOSES_A_WORKER = """
 import os, sys, time, ringfold
 group = ringfold.attach(sys.argv[1], job="old", workers=3, min_workers=1, rank=int(sys.argv[2]))
@@ -27,24 +27,20 @@ time.sleep(600)
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
 
 
-@pytest.fixture(scope="module")
-def release(tmp_path_factory):
-    archive = subprocess.run(["git", "archive", RELEASE], cwd=ROOT, capture_output=True)
+def unpacked(commit, folder):
+    archive = subprocess.run(["git", "archive", commit], cwd=ROOT, capture_output=True)
     if archive.returncode:
         pytest.skip("needs the repository's history")
-    folder = tmp_path_factory.mktemp("release")
+    folder.mkdir()
     subprocess.run(["tar", "-x"], input=archive.stdout, cwd=folder, check=True)
     return folder
 
 
-def test_its_examples_and_documented_programs_pass_its_own_tests_on_this_code(release):
+def test_its_examples_and_documented_programs_pass_its_own_tests_on_this_code(tmp_path):
+    release = unpacked(LAST_RELEASE, tmp_path / "release")
     # Only the tests' helpers are today's, since they use private modules.
     shutil.copytree(ROOT / "tests/support", release / "tests/support", dirs_exist_ok=True)
     shutil.copy(ROOT / "tests/conftest.py", release / "tests")
-    # Its test leaves a joiner about a second between attaching and its first sync, which is now
-    # when a torch worker imports JAX. Longer steps keep the job from ending before that.
-    judge = release / "tests/examples/test_examples.py"
-    judge.write_text(judge.read_text().replace('"--pause", "0.005"', '"--pause", "0.05"'))
     tests = "tests/examples", "tests/test_docs.py"
     command = sys.executable, "-m", "pytest", "-m", "slow or not slow", *tests
     finished = run(*command, cwd=release, timeout=1700)
@@ -52,7 +48,7 @@ def test_its_examples_and_documented_programs_pass_its_own_tests_on_this_code(re
     assert finished.returncode == 0
 
 
-def test_a_store_that_it_wrote_opens_with_its_runs_whole(release, tmp_path):
+def test_a_store_of_version_1_opens_with_its_runs_whole(tmp_path):
     def start(*arguments):
         process = subprocess.Popen(
             [python, *map(str, arguments)], stdout=subprocess.PIPE, text=True
@@ -61,6 +57,7 @@ def test_a_store_that_it_wrote_opens_with_its_runs_whole(release, tmp_path):
         held.callback(process.kill)
         return process
 
+    release = unpacked(RELEASE_OF_STORE_1, tmp_path / "release")
     # Its environment borrows the dependencies from this one.
     subprocess.run([sys.executable, "-m", "venv", tmp_path / "venv"], check=True)
     python, state = tmp_path / "venv/bin/python", tmp_path / "state"

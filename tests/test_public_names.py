@@ -1,4 +1,4 @@
-"""What users may rely on. Each line of public_names.txt is kept for good, so add few."""
+"""What users may rely on. Add few, and change one only with a step in docs/upgrading.md."""
 
 import inspect
 import re
@@ -30,7 +30,7 @@ def own_members(value):
 def python_names(module):
     for name in import_module(module).__all__:
         value = getattr(import_module(module), name)
-        is_made_by_ringfold = name in ("Group", "Handle")
+        is_made_by_ringfold = name in ("Group", "Handle", "Step")
         yield f"{module}.{name}{'' if is_made_by_ringfold else signature(value)}"
         for member in own_members(value):
             if not member.startswith("_"):

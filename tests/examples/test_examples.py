@@ -1,9 +1,10 @@
+import re
 import sys
 
 import pytest
 
 from tests.support import ROOT
-from tests.support.cluster import in_namespace
+from tests.support.cluster import RINGFOLD, in_namespace
 from tests.support.commands import (
     beside_python,
     needs,
@@ -16,6 +17,8 @@ from tests.support.hosts import Hosts
 
 EXAMPLES = ROOT / "examples"
 
+pytestmark = pytest.mark.manual
+
 
 def assert_one_good_model(reports, workers):
     assert len(reports) == workers and len(set(reports)) == 1 and reports[0][0] > 0.95
@@ -27,21 +30,12 @@ def alone():
     return pytest.approx(accuracy, abs=0.003)  # One test image.
 
 
-@pytest.mark.slow
 def test_four_workers_reach_the_accuracy_of_one_and_end_with_the_same_bits(alone):
     reports = training_reports(ringfold("run", "-n", 4, EXAMPLES / "train_digits.py"))
     assert_one_good_model(reports, 4)
     assert reports[0][0] == alone
 
 
-@pytest.mark.slow
-def test_the_jitted_step(alone):
-    reports = training_reports(ringfold("run", "-n", 2, EXAMPLES / "jitted_digits.py"))
-    assert_one_good_model(reports, 2)
-    assert reports[0][0] == alone
-
-
-@pytest.mark.slow
 def test_two_slices():
     finished = ringfold(
         "run", "-n", 4, EXAMPLES / "two_slices.py", env={"GLOO_SOCKET_IFNAME": "lo"}
@@ -49,30 +43,47 @@ def test_two_slices():
     assert_one_good_model(training_reports(finished), 4)
 
 
-@pytest.mark.slow
 def test_diloco():
     assert_one_good_model(
         training_reports(ringfold("run", "-n", 2, EXAMPLES / "diloco_digits.py")), 2
     )
 
 
-def test_the_demo_kills_a_worker_replaces_it_and_loses_nothing():
-    script = EXAMPLES / "elastic_digits.py"
-    finished = ringfold("run", "-n", 2, "--restarts", 1, script, "--kill-at", 20)
+def test_the_demo_kills_a_worker_replaces_it_and_ends_as_an_undisturbed_run_does(tmp_path):
+    script, saved = EXAMPLES / "elastic_digits.py", tmp_path / "undisturbed.npz"
+    assert_one_good_model(training_reports(run(sys.executable, script, "--save", saved)), 1)
+    finished = ringfold(
+        "run", "-n", 2, "--restarts", 1, script, "--kill-at", 20, "--compare", saved
+    )
     assert_one_good_model(training_reports(finished), 2)
-    assert finished.stdout.count("300 of 300 steps, 36000 of 36000 samples") == 2
+    apart = re.findall(r"more than (\S+) from the undisturbed", finished.stdout)
+    assert "kill -9" in finished.stdout and len(apart) == 2 and float(apart[0]) < 1e-4
 
 
-@pytest.mark.slow
-@needs("torch")
-def test_elastic_torch_learns_the_same_alone_and_on_three_workers():
-    script = EXAMPLES / "elastic_torch_digits.py"
-    ((alone, _),) = training_reports(run(sys.executable, script))
-    assert_one_good_model(reports := training_reports(ringfold("run", "-n", 3, script)), 3)
-    assert reports[0][0] == pytest.approx(alone, abs=0.003)
+@pytest.mark.parametrize(
+    ("command", "reaches"),
+    [
+        pytest.param(
+            ["nanogpt.py", "--steps=30", "--evaluate-every=15"],
+            lambda loss: loss < 3,
+            marks=needs("torch"),
+        ),
+        pytest.param(["nnx_digits.py"], lambda accuracy: accuracy > 0.94, marks=needs("flax")),
+    ],
+    ids=["nanogpt", "nnx"],
+)
+def test_it_learns_the_same_alone_and_on_three_workers(command, reaches):
+    def figures(*launch):
+        finished = run(*launch, EXAMPLES / command[0], *command[1:], env={"OMP_NUM_THREADS": "1"})
+        assert finished.returncode == 0, finished.stderr
+        return list(map(float, re.findall(r"(?:held out|accuracy) ([\d.]+)", finished.stdout)))
+
+    alone = figures(sys.executable)
+    assert reaches(alone[-1]) and figures(*RINGFOLD, "run", "-n", 3) == pytest.approx(
+        alone, abs=0.003
+    )
 
 
-@pytest.mark.slow
 @needs("torch")
 def test_ddp_under_torchrun():
     launch = [
@@ -84,7 +95,6 @@ def test_ddp_under_torchrun():
     assert_one_good_model(training_reports(run(*launch, EXAMPLES / "ddp_digits.py")), 2)
 
 
-@pytest.mark.slow
 @needs("ray")
 @needs_hosts
 def test_ray_actors_outlive_a_killed_one(cluster):

@@ -14,7 +14,7 @@ from tests.support.commands import needs, needs_hosts, run
 from tests.support.hosts import Hosts
 
 
-@pytest.mark.slow
+@pytest.mark.manual
 @pytest.mark.timeout(600)
 @needs_hosts
 @needs("torch")

@@ -1,4 +1,4 @@
-"""Training on real processes, under several random faults at a time."""
+"""`steps` on real replicas, under several random faults at a time."""
 
 import contextlib
 import os
@@ -52,7 +52,7 @@ def test_no_step_is_wrong_no_innocent_is_evicted_and_nothing_leaks(job, count):
 
     faults = Faults(job, random.Random(int(os.environ.get("SEED", count))))
     job.fill()
-    worker = job.workers[0].process.pid
+    worker = job.workers[0][0].process.pid
     at_first = held_at_rest(job, worker)
     strike_until(count / 2, restarts=True)
     # From here on one coordinator serves, so that it too can be seen not to leak.

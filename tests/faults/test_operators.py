@@ -45,14 +45,13 @@ def test_a_drained_worker_costs_no_step_and_no_sample(cluster, job, run):
     def before(elastic):
         if (me(), elastic.step) == ("w1", 3):
             (folder() / "in step 3").touch()
-            wait_until(lambda: elastic._steps._notice.has_come)
+            wait_until(lambda: elastic._driver.boundary._notice.has_come)
 
     team = job.start(lambda: run(lambda: train(before)), 3)
     wait_until((job.folder / "in step 3").exists)
     assert command(cluster, "drain", job.name, "w1").stdout == "gave notice to w1\n"
     assert isinstance(leaving := team.pop(1).outcome(), SystemExit) and leaving.code == 143
-    state, owed = the_same(team.results())
-    assert not len(owed) and max(map(len, check(state, owed))) == BATCH
+    assert max(map(len, check(the_same(team.results())))) == BATCH
     assert reasons(cluster, job.name)[1:] == ["w1 was drained by an operator"]
 
 
@@ -177,7 +176,7 @@ def test_a_run_that_was_stopped_while_it_seemed_lost_does_not_wake(cluster):
 def test_draining_the_last_worker_comes_with_a_warning_and_is_no_failure(cluster, job):
     def before(elastic):
         (folder() / "training").touch()
-        wait_until(lambda: elastic._steps._notice.has_come)
+        wait_until(lambda: elastic._driver.boundary._notice.has_come)
 
     team = job.start(lambda: train(before), 1)
     wait_until((job.folder / "training").exists)
@@ -205,7 +204,7 @@ def test_a_stopped_job_resumes_from_its_last_finished_step(cluster, job):
         return train(lambda elastic: steps.append(elastic.step), checkpoints=checkpoints), steps[0]
 
     ((result, first_step),) = job.run(resume, 1)
-    assert first_step == 3 and check(*result)
+    assert first_step == 3 and check(result)
 
 
 def test_workers_that_wait_for_a_start_can_be_removed(cluster):

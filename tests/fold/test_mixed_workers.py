@@ -35,7 +35,7 @@ def digests(group, make):
 
 
 def identical_folds(group):
-    return engine_of(group)._executor._comm.identical_folds
+    return engine_of(group)._executor._wiring.identical_folds
 
 
 @pytest.mark.parametrize(("size", "transport"), [(2, "tcp"), slow(3, "auto")])

@@ -15,39 +15,49 @@ import numpy as np
 
 import ringfold
 from tests.faults.calls import reset_connections
-from tests.support.cluster import wait_until
+from tests.support.cluster import Team, wait_until
 
 DEAD_AFTER = 2
-# Each worker has a slot, and a replacement takes the same. Slot 0 is never meant to be lost.
+REPLICA_SIZE, BATCH = 2, 12
+# Each replica has a slot, and a replacement takes the same. Slot 0 is never meant to be lost.
 SLOTS = range(4)
 JOINERS_SLOT = 4
 HOST_OF_SLOT = (0, 0, 1, 2, 2)
 DEAF_HOST = 3
 
 
-def train(_, address, slot, journal, stop, options):
-    """Each step's gradient is the worker's power of two, times the step's own factor."""
+def train(_, address, slot, index, journal, stop, options):
+    """A sample's gradient is its own power of two, times the factors of its step and its shard."""
     signal.signal(signal.SIGUSR1, lambda *_: reset_connections())
-    options = {"timeout": 60, "min_workers": 1, "name": f"{slot} {journal.stem}"} | options
-    ramp = np.arange(1, options.pop("length", 70_000))
-    with ringfold.attach(address, **options) as group, journal.open("w", buffering=1) as lines:
-        state = {"step": 0, "weights": np.zeros_like(ramp)}
-        for _ in range(3) if slot == JOINERS_SLOT else itertools.count():
-            state = group.sync(state)
-            factor = state["step"] % 7 + 1
-            total, stops = group.all_reduce(((factor << slot) * ramp, int(stop.exists())))
-            assert np.array_equal(total, bits(group.members) * factor * ramp), "a wrong sum"
-            weights = state["weights"] + total
-            assert np.array_equal(weights, weights[0] * ramp), "a wrong state"
-            print(json.dumps([state["step"], group.members, int(weights[0])]), file=lines)
-            state = {"step": state["step"] + 1, "weights": weights}
-            if stops:
+    replica = ringfold.Replica(f"{slot} {journal.stem}", index, REPLICA_SIZE)
+    options = {"job": "chaos", "timeout": 60, "min_workers": 1, "replica": replica} | options
+    ramp = np.arange(1.0, options.pop("length", 35_000)) * (index + 1)
+    with (
+        ringfold.attach(address, **options) as group,
+        ringfold.Elastic(np.zeros_like(ramp), group=group) as elastic,
+        journal.with_suffix(f".journal-{index}").open("w", buffering=1) as lines,
+    ):
+        steps = elastic.steps(ringfold.Indices(BATCH, BATCH), micro_batch=1, epochs=None)
+        for number, step in enumerate(steps):
+            factor = elastic.step % 7 + 1
+            for (row,) in step:
+                step.add((factor << row) * ramp)
+            total = np.rint(step.mean() * BATCH)
+            assert np.array_equal(total, weight_of(elastic.step) * ramp), "a wrong sum"
+            elastic.state = weights = elastic.state + total
+            assert np.array_equal(weights, weights[0] / ramp[0] * ramp), "a wrong state"
+            print(json.dumps([elastic.step, group.members, weights[0] / ramp[0]]), file=lines)
+            if (slot == JOINERS_SLOT and number == 2) or elastic.step == last_step(stop):
                 return
             time.sleep(0.001)
 
 
-def bits(members):
-    return sum(1 << int(name.split()[0]) for name in members)
+def weight_of(step):
+    return (step % 7 + 1) * (2**BATCH - 1)
+
+
+def last_step(stop):
+    return int(stop.read_text()) if stop.exists() else None
 
 
 Held = collections.namedtuple("Held", ["descriptors", "threads", "mib"])
@@ -69,16 +79,22 @@ class Job:
         self._lives = itertools.count()
 
     def start(self, slot, host=None, **options):
-        journal = self._journals[slot] = self.folder / f"{next(self._lives)}.journal"
+        journal = self._journals[slot] = self.folder / f"{next(self._lives)}.journal-0"
         namespace = self.hosts and self.hosts.names[host or HOST_OF_SLOT[slot]]
         if slot == 3:
             options["network"] = ringfold.Network("tcp")
-        arguments = self.cluster.coordinator.address, slot, journal, self.folder / "stop", options
-        self.workers[slot] = self.cluster.worker(namespace=namespace).start(train, *arguments)
+        address, stop = self.cluster.coordinator.address, self.folder / "stop"
+        self.workers[slot] = Team(
+            self.cluster.worker(namespace=namespace).start(
+                train, address, slot, index, journal, stop, options
+            )
+            for index in range(REPLICA_SIZE)
+        )
         return self.workers[slot]
 
     def kill(self, slot):
-        self.workers.pop(slot).kill()
+        for worker in self.workers.pop(slot):
+            worker.kill()
 
     def fill(self):
         for slot in set(SLOTS) - self.workers.keys():
@@ -88,34 +104,41 @@ class Job:
     def await_steps(self, slots):
         """Each of these workers finishes two more steps, so one that began after this call."""
         for slot in [*slots, *slots]:
-            worker, before = self.workers[slot], self._written(slot)
-            wait_until(lambda w=worker, s=slot, n=before: w.has_answered() or self._written(s) > n)
-            assert not worker.has_answered(), f"slot {slot} was innocent: {worker.outcome()!r}"
+            before = self._written(slot)
+            wait_until(lambda s=slot, n=before: self._assert_trains(s) or self._written(s) > n)
 
     def await_absence(self, slot):
         """Until slot 0 has taken a step without this worker."""
 
         def is_absent():
-            assert not self.workers[0].has_answered(), repr(self.workers[0].outcome())
-            with self._journals[0].open("rb") as lines:
-                lines.seek(max(self._written(0) - 1000, 0))
-                return f'"{slot} '.encode() not in lines.read().split(b"\n")[-2]
+            self._assert_trains(0)
+            return not any(name.startswith(f"{slot} ") for name in self._last_line()[1])
 
         wait_until(is_absent)
 
     def stop(self):
         """Checks that the workers agree on every step, and returns how many there were."""
-        (self.folder / "stop").touch()
-        assert [worker.result() for worker in self.workers.values()] == [None] * len(self.workers)
+        (self.folder / "next").write_text(str(self._last_line()[0] + 200))
+        (self.folder / "next").rename(self.folder / "stop")
+        assert all(team.results() == [None] * REPLICA_SIZE for team in self.workers.values())
         steps, weight = {}, 0
-        for journal in self.folder.glob("*.journal"):
+        for journal in self.folder.glob("*.journal-*"):
             for step, *outcome in map(json.loads, journal.read_text().splitlines()):
                 assert steps.setdefault(step, outcome) == outcome, f"they differ on step {step}"
         for step in range(max(steps) + 1):
-            members, found = steps[step]
-            weight += bits(members) * (step % 7 + 1)
-            assert found == weight, f"step {step} was lost or applied twice"
+            weight += weight_of(step)
+            assert steps[step][1] == weight, f"step {step} was lost or applied twice"
         return len(steps)
+
+    def _assert_trains(self, slot):
+        for worker in self.workers[slot]:
+            assert not worker.has_answered(), f"slot {slot} was innocent: {worker.outcome()!r}"
+
+    def _last_line(self):
+        """Of slot 0's journal."""
+        with self._journals[0].open("rb") as lines:
+            lines.seek(max(self._written(0) - 1000, 0))
+            return json.loads(lines.read().split(b"\n")[-2])
 
     def _written(self, slot):
         return self._journals[slot].stat().st_size if self._journals[slot].exists() else 0
@@ -168,24 +191,33 @@ class Faults:
     def _rest(self, host):
         self._calm_at[host] = time.monotonic() + DEAD_AFTER / 2
 
+    def _one_of(self, slot):
+        return random.choice(self._job.workers[slot])
+
     @contextlib.contextmanager
     def _frozen(self, slot):
-        self._job.workers[slot].signal(signal.SIGSTOP)
+        (worker := self._one_of(slot)).signal(signal.SIGSTOP)
         yield
-        self._job.workers[slot].signal(signal.SIGCONT)
+        worker.signal(signal.SIGCONT)
 
-    def _joiner_ends_with(self, outcomes, **options):
-        outcome = self._job.start(JOINERS_SLOT, **options).outcome()
-        assert isinstance(outcome, outcomes), repr(outcome)
+    def _joiner_ends_with(self, kinds, **options):
+        outcomes = self._job.start(JOINERS_SLOT, **options).outcomes()
+        assert all(isinstance(outcome, kinds) for outcome in outcomes), outcomes
         self._job.kill(JOINERS_SLOT)
+
+    def _assert_evicted(self, workers):
+        outcomes = Team(workers).outcomes()
+        assert all(isinstance(each, ringfold.EvictedError) for each in outcomes), outcomes
 
     # Each fault returns when it is over.
 
     def kill(self, slot):
+        (victim := self._one_of(slot)).kill()
+        self._assert_evicted(each for each in self._job.workers[slot] if each is not victim)
         self._job.kill(slot)
 
     def reset(self, slot):
-        self._job.workers[slot].signal(signal.SIGUSR1)
+        self._one_of(slot).signal(signal.SIGUSR1)
         self._rest(HOST_OF_SLOT[slot])
 
     def short_freeze(self, slot):
@@ -196,8 +228,7 @@ class Faults:
     def long_freeze(self, slot):
         with self._frozen(slot):
             self._job.await_absence(slot)
-        outcome = self._job.workers[slot].outcome()
-        assert isinstance(outcome, ringfold.EvictedError), repr(outcome)
+        self._assert_evicted(self._job.workers[slot])
         self._job.kill(slot)
 
     def outage(self, host):

@@ -196,7 +196,7 @@ def test_an_idle_workers_progress_threads_never_wake(team):
         names = ("ringfold-calls", "ringfold-messages", "ringfold-listener")
         threads = [str(each.native_id) for each in threading.enumerate() if each.name in names]
         tasks = Path("/proc/self/task")
-        threads += [t.name for t in tasks.iterdir() if "ringfold-p2p" in (t / "wiring").read_text()]
+        threads += [t.name for t in tasks.iterdir() if "ringfold-p2p" in (t / "comm").read_text()]
 
         def activity():
             """Times scheduled, and nanoseconds spent running."""

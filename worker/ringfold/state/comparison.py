@@ -89,7 +89,8 @@ def _from_rank_0(communicator: Communicator, registry: Registry, placement: Plac
 def _difference(own: Packed, first: Packed, steps: int) -> str:
     """Describes the first that rounding cannot explain, if there is one."""
     if odd := min(own.leaves.keys() ^ first.leaves.keys(), default=None):
-        return f"{own.name_at(odd)} {'exists' if odd in own.leaves else 'is missing'}, unlike on rank 0"
+        has_it = "exists" if odd in own.leaves else "is missing"
+        return f"{own.name_at(odd)} {has_it}, unlike on rank 0"
     for path, array in own.leaves.items():
         name, other = own.name_at(path), first.leaves[path]
         if (array.dtype, array.shape) != (other.dtype, other.shape):
