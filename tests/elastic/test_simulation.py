@@ -2,6 +2,7 @@
 
 import collections
 import re
+from unittest import mock
 
 import pytest
 
@@ -18,6 +19,7 @@ def short_horizons(monkeypatch):
     """A simulated job is over in ten steps, too soon for shares to change or a reader to lag."""
     monkeypatch.setattr(pace, "_MEASURED_STEPS", 3)
     monkeypatch.setattr(streams, "_LEAST_STEPS_READ", 0)
+    monkeypatch.setattr(averaging, "HeapCeiling", mock.Mock)  # The workers share one process.
 
 
 @pytest.mark.parametrize("lives", [600, pytest.param(100_000, marks=pytest.mark.slow)])

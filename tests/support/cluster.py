@@ -297,6 +297,8 @@ def _logged(_):
 
 def _serve(pipe, env, namespace):
     os.environ.update(env)
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(1)  # It was imported before any variable could say so.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     if namespace:
         with open(f"/run/netns/{namespace}") as file:

@@ -8,7 +8,7 @@ import numpy as np
 from ringfold import Indices
 from ringfold.elastic.base import BaseElastic
 from ringfold.elastic.driver import Driver
-from ringfold.elastic.policies.sums import Sums
+from ringfold.elastic.policies.averaging import AverageEveryStep
 from ringfold.elastic.trainee import Trainee
 from ringfold.state.packing import Codec
 from ringfold.state.registry import Item, Placement, Registry
@@ -85,7 +85,7 @@ class Toy(Trainee):
 
 class Elastic(BaseElastic):
     def __init__(self, driver):
-        self._driver, self._sums, self._held = driver, Sums(), contextlib.ExitStack()
+        self._driver, self._policy, self._held = driver, AverageEveryStep(), contextlib.ExitStack()
 
 
 class Stream:

@@ -14,7 +14,7 @@ from ringfold.elastic.attaching import own_group
 from ringfold.elastic.driver import Driver
 from ringfold.elastic.machine import Event, Phase
 from ringfold.elastic.mapping import SharedMap
-from ringfold.elastic.policies.sums import Sums
+from ringfold.elastic.policies.averaging import AverageEveryStep
 from ringfold.elastic.preemption import PreemptionNotice
 from ringfold.elastic.shares import gathered_weights, weighted_mean
 from ringfold.elastic.short_form import SharedStep, shared_batches
@@ -46,7 +46,7 @@ class BaseElastic:
     ) -> None:
         check_options(group, checkpoints, checkpoint_every, compress)
         self._compress = compress
-        self._sums = Sums()
+        self._policy = AverageEveryStep()
         with contextlib.ExitStack() as held:
             replica = find_replica() if group is None else GroupCommunicator(group).replica
             # The first to be entered is the last to close, so the worker leaves before it waits
@@ -109,7 +109,7 @@ class BaseElastic:
                 f"the batches of a {type(source).__name__} are given out whole, so micro_batch "
                 "cannot cut them. Make them that small, and set accumulate"
             )
-        return Steps(self._driver, found, options, self._sums)
+        return Steps(self._driver, found, options, self._policy)
 
     @overload
     def epochs(self, count_or_items: int) -> Iterator[int]: ...

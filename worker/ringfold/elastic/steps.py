@@ -6,8 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ringfold.elastic.driver import Driver
-from ringfold.elastic.policies.averaging import AveragedStep
-from ringfold.elastic.policies.sums import Sums
+from ringfold.elastic.policies.averaging import AveragedStep, AverageEveryStep
 from ringfold.elastic.sources.base import Source
 from ringfold.state.position import Options
 
@@ -44,8 +43,10 @@ class Step:
 class Steps:
     """An iterable of `Step`s. Where it is known how many are left, that is its `len`."""
 
-    def __init__(self, driver: Driver, source: Source, options: Options, sums: Sums) -> None:
-        self._driver, self._source, self._options, self._sums = driver, source, options, sums
+    def __init__(
+        self, driver: Driver, source: Source, options: Options, policy: AverageEveryStep
+    ) -> None:
+        self._driver, self._source, self._options, self._policy = driver, source, options, policy
         self._has_ended = False
 
     def __iter__(self) -> Iterator[Step]:
@@ -54,7 +55,7 @@ class Steps:
             is_warned = self._source.is_cut
             while (work := loop.next_step()) is not None:
                 is_warned = is_warned or self._warn_of_idle_workers()
-                loop.step = averaged = AveragedStep(loop, work, self._sums)
+                loop.step = averaged = self._policy.step(loop, work)
                 yield Step(driver, averaged)
                 averaged.finish()
         self._has_ended = True

@@ -23,6 +23,7 @@ from ringfold.elastic.pace import Pace, agreed_costs
 from ringfold.elastic.policies.closing import Closed, close_round
 from ringfold.elastic.policies.sums import Sums
 from ringfold.elastic.sources.base import Piece, Work
+from ringfold.process.heap import HeapCeiling
 from ringfold.state.position import Cursor
 from ringfold.values.pool import pool
 
@@ -50,11 +51,21 @@ class _MicroBatch:
         """The step's iteration does the averaging."""
 
 
+class AverageEveryStep:
+    """The policy itself, which holds what outlasts a step."""
+
+    def __init__(self) -> None:
+        self.sums, self.heap = Sums(), HeapCeiling()
+
+    def step(self, loop: Loop, work: Work) -> "AveragedStep":
+        return AveragedStep(loop, work, self.sums, self.heap)
+
+
 class AveragedStep:
     """One step of `steps`. The script may go over its micro-batches more than once."""
 
-    def __init__(self, loop: Loop, work: Work, sums: Sums) -> None:
-        self.loop, self._work, self._sums = loop, work, sums
+    def __init__(self, loop: Loop, work: Work, sums: Sums, heap: HeapCeiling) -> None:
+        self.loop, self._work, self._sums, self._heap = loop, work, sums, heap
         self._communicator, self._trainee = loop.communicator, loop.trainee
         self._step = loop.machine.position.step
         pieces = self._pieces(work, self._step)
@@ -99,7 +110,9 @@ class AveragedStep:
             if tuple(held) == communicator.members and (closed := self._close(busy[0])):
                 break
             self._trainee.gradients.recall()
-            pool.release_idle(0)  # The void round's results must not add to the peak of the next.
+            # A survivor has more micro-batches, but must need no more memory than it did.
+            pool.release_idle(0)
+            self._heap.set_at_peak()
             lost = [member for member in held if member not in communicator.members]
             missing = [turn for member in lost for turn in held.pop(member)]
         self._take(closed)
@@ -202,6 +215,7 @@ class AveragedStep:
             loaded = source.load(piece)
             with self._computing(piece, counts=counts, is_last=number == len(turns)):
                 yield loaded
+            self._heap.enforce()
         self._trainee.gradients.send_buckets()
         while not self._sums.is_ready and source.meanwhile and source.meanwhile():
             pass
