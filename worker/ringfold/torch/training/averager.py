@@ -25,6 +25,9 @@ from ringfold.torch.training.tensors import local
 _Mark = tuple[Tensor | None, int]
 """A gradient, and its version."""
 
+# glibc gives any larger block a mapping of its own.
+_LARGEST_IN_HEAP_BYTES = 32 << 20
+
 
 class Averager(Gradients):
     def __init__(self, slots: Sequence[Slot]) -> None:
@@ -40,6 +43,7 @@ class Averager(Gradients):
         """The slots' gradients as the last backward pass left them, while there are sums."""
         self._is_guarded = False
         """Whether it is an error for the script to change them."""
+        self._pin: Tensor | None = None
 
     @property
     def may_overflow(self) -> bool:
@@ -109,6 +113,7 @@ class Averager(Gradients):
             [each.gradients for each in self._buckets] if self._is_alone else self._sent
         ):
             means |= bucket_means()
+        self._pin = None if self._is_alone else _topmost_in_heap(self._marks)
         buckets.take_means(self._trained, means, flags, scale)
         self._count_arrivals_afresh()
         self.abandon()
@@ -193,3 +198,13 @@ class Averager(Gradients):
                 )
             if now is None or not local(now).any():
                 slot.carried, slot.is_new = None, False  # The script has cleared it.
+
+
+def _topmost_in_heap(marks: Sequence[_Mark]) -> Tensor | None:
+    """While it lives, the heap cannot shrink when the other local sums are freed.
+
+    The next backward pass would otherwise spend a third of its time on faulting those pages in.
+    """
+    dense = (g for g, _ in marks if type(g) is Tensor and g.is_cpu and g.layout == torch.strided)
+    in_heap = (each for each in dense if each.nbytes < _LARGEST_IN_HEAP_BYTES)
+    return max(in_heap, key=Tensor.data_ptr, default=None)
