@@ -167,6 +167,29 @@ def test_a_hot_spare_gets_the_mean_whatever_is_added_in_each_step(job, kind):
     assert (first, second, spare) == ([0, 2, 4, 6], [1, 3, 5, 7], [0] * (kind is Gradients))
 
 
+def test_sharded_values_keep_their_sharding_in_steps_and_in_a_jitted_mean(job):
+    def work():
+        jax.config.update("jax_num_cpu_devices", 2)
+        sharding = jax.NamedSharding(jax.make_mesh((2,), ("d",)), jax.P("d"))
+        with ringfold.Elastic(jax.device_put(np.zeros(4, "f4"), sharding)) as elastic:
+            jitted = jax.jit(lambda w, rows: w + elastic.mean(w * 0 + rows.mean()))
+            jitted(elastic.state, np.arange(2))
+            for item in elastic.epochs(2):
+                for step in elastic.steps([1.0, 2.0] * (item == 0) or [4.0]):
+                    if elastic.step == 0:
+                        admit(elastic, "late")
+                    for x in step:
+                        step.add(elastic.state * 0 + x)
+                    assert step.mean().sharding == sharding
+                    elastic.state += step.mean()
+                for rows in elastic.shares(3, 3) if item else ():
+                    elastic.state = jitted(elastic.state, rows)
+        return elastic.state.tolist(), elastic.state.sharding == sharding
+
+    team = Team([*job.start(work, 1), job.joiner(work, "late")])
+    assert team.results() == [([8] * 4, True)] * 2
+
+
 def test_weights_replace_the_counts_of_samples_and_small_floats_do_not_overflow(job):
     def work():
         means = []

@@ -185,3 +185,13 @@ def test_a_device_that_never_makes_the_call_is_named_and_a_loss_needs_no_retrace
 
     team = cluster.team(2, min_workers=1, timeout=6, env=with_devices(4))
     assert team.run(diverge)[0] == ([2] * 4, [1] * 4, [1] * 4)
+
+
+@pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto])
+def test_each_devices_own_value_is_reduced_under_the_callers_mesh(team, kind):
+    def reduce(group):
+        xs = [jax.device_put(np.ones(2, "f4"), device) for device in jax.devices()[:3]]
+        with jax.set_mesh(mesh_of(kind)):
+            return np.asarray(group.all_reduce_devices([*xs, np.ones(2, "f4")])).tolist()
+
+    assert team.run(reduce) == [[[4 * SIZE] * 2] * 4] * SIZE

@@ -142,7 +142,9 @@ class GroupCommunicator:
         self._own_calls = 0
         self.id = self._dispatcher.id
         self.members: Members = ()
-        self.min_workers = attachment.settings.shared.min_workers or 1
+        self.min_workers = (
+            attachment.settings.shared.min_workers or attachment.settings.shared.workers
+        )
         self.replica = attachment.settings.replica
 
     @property

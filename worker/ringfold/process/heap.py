@@ -21,19 +21,27 @@ class HeapCeiling:
 
     def set_at_peak(self) -> None:
         self._bytes = self._bytes or resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
-        self._trim()
+        self._start_afresh()
 
     def enforce(self) -> None:
         """After a pass. It does nothing until there is a ceiling."""
         if not self._bytes:
             return
-        resident = int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+        resident = _resident_bytes()
         if self._has_just_trimmed:  # A pass on a fresh heap needs all that it takes.
             self._bytes, self._has_just_trimmed = max(self._bytes, resident), False
         elif resident > self._bytes * _SLACK:
-            self._trim()
+            self._start_afresh()
 
-    def _trim(self) -> None:
-        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # Only glibc has it.
-            trim(0)
+    def _start_afresh(self) -> None:
+        _trim()
         self._has_just_trimmed = True
+
+
+def _resident_bytes() -> int:
+    return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+
+
+def _trim() -> None:
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # Only glibc has it.
+        trim(0)
