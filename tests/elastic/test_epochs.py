@@ -1,6 +1,7 @@
 """`epochs` and `map`."""
 
 import itertools
+import random
 
 import jax.numpy as jnp
 import numpy as np
@@ -47,10 +48,12 @@ def since(name, seen):
     return {key: value for key, value in seen.items() if key >= name}
 
 
-@pytest.mark.parametrize("step", [5, 7], ids=["within a loop", "at its end"])
-def test_a_joiner_and_a_resumed_job_begin_at_the_runs_item_and_see_no_wrong_state(job, alone, step):
+@pytest.mark.parametrize(("step", "item"), [(5, "b"), (7, "c")], ids=["in a loop", "at its end"])
+def test_a_joiner_and_a_resumed_job_begin_at_the_runs_item_and_see_no_wrong_state(
+    job, alone, step, item
+):
     team = Team([*job.start(lambda: train(join_at(step)), 1), job.joiner(train, "late")])
-    assert team.results() == [alone, since("b", alone)]
+    assert team.results() == [alone, since(item, alone)]
 
     saved = job.folder / "saved"
     job.start(
@@ -60,14 +63,98 @@ def test_a_joiner_and_a_resumed_job_begin_at_the_runs_item_and_see_no_wrong_stat
     assert job.run(lambda: train(checkpoints=saved), 1) == [{}]
 
 
-def test_a_joiner_repeats_a_mean_or_a_map_before_the_loop_by_itself(job, alone):
-    def work():
+def test_a_map_or_a_mean_before_the_loop_gives_a_joiner_and_a_resumed_job_what_the_run_got(job):
+    def work(reach=lambda elastic: None, **options):
+        got = []
+
         def evaluate(elastic):
-            assert elastic.map(len, Indices(5, 2)) == [2, 2, 1] and elastic.mean(1.0) == 1
+            got.append(elastic.map(lambda rows: float(elastic.state[0] + rows[0]), Indices(5, 2)))
+            got.append(float(elastic.mean(elastic.state[0])))
 
-        return train(join_at(5), evaluate)
+        train(reach, evaluate, **options)
+        return got
 
-    assert Team([*job.start(work, 2), job.joiner(work, "late")]).results()[2] == since("b", alone)
+    team = Team([*job.start(lambda: work(join_at(5)), 2), job.joiner(work, "late")])
+    first, _, joined = team.results()
+    saved = job.folder / "saved"
+    job.start(lambda: work(lambda e: e.step == 5 and preempt(), checkpoints=saved), 2).outcomes()
+    assert [joined] == job.run(lambda: work(checkpoints=saved), 1) == [first[2:]]
+
+
+def test_a_joiner_with_fewer_items_than_the_run_fails_alone(job, alone):
+    def short():
+        with ringfold.Elastic(np.zeros(2)) as elastic:
+            for _ in elastic.epochs(1):
+                one_epoch(elastic)
+
+    team = job.start(lambda: train(join_at(5)), 2)
+    assert isinstance(job.joiner(short, "late").outcome(), Exception)
+    assert team.results() == [alone] * 2
+
+
+def test_a_list_that_is_shuffled_in_place_is_found_to_differ_on_a_joiner(job):
+    def work(reach):
+        batches = list(range(20))
+        with ringfold.Elastic(np.zeros(1)) as elastic:
+            for epoch in elastic.epochs(3):
+                random.Random(epoch).shuffle(batches)
+                for step in elastic.steps(batches, accumulate=5):
+                    reach(elastic)
+                    list(step)
+        return elastic.step
+
+    team = job.start(lambda: work(join_at(5)), 1)
+    error = job.joiner(lambda: work(lambda _: None), "late").outcome()
+    assert "the order of the data differs" in str(error) and team.results() == [12]
+
+
+def test_what_rank_0_notes_before_a_break_is_saved(job):
+    def work(epochs):
+        state = {"weight": np.zeros(1), "best": 9.0}
+        with ringfold.Elastic(state, checkpoints=job_folder / "saved") as elastic:
+            for epoch in elastic.epochs(epochs):
+                for step in elastic.steps(Indices(4, 2)):
+                    list(step)
+                if elastic.group.rank == 0:
+                    elastic.state["best"] = float(5 - epoch)
+                if epoch == 2:
+                    break
+        return elastic.state["best"]
+
+    job_folder = job.folder
+    job.run(lambda: work(5), 2)
+    assert job.run(lambda: work(0), 1) == [3.0]
+
+
+def test_items_go_on_through_a_functions_batches_and_a_held_iterator_ends_with_its_item(job):
+    def work():
+        seen = []
+        with ringfold.Elastic(np.zeros(1)) as elastic:
+            for accumulate in elastic.epochs([1, 4, 2]):
+                bar = enumerate(elastic.steps(lambda number: number, accumulate=accumulate))
+                for count, step in bar:
+                    seen += step
+                    if count == 1:
+                        break
+            with pytest.raises(RuntimeError, match="this step is over"):
+                step.mean()
+            first, second = (elastic.map(lambda _: np.random.rand(), [0, 1]) for _ in range(2))
+        return seen, len({*first, *second})
+
+    assert job.run(work, 1) == [(list(range(14)), 4)]
+
+
+def test_a_worker_may_pass_over_all_its_micro_batches(job):
+    def work():
+        with ringfold.Elastic(np.zeros(1)) as elastic:
+            for step in elastic.steps(Indices(4, 4, shuffle=False), micro_batch=2):
+                for rows in step:
+                    if rows[0] == 0:
+                        step.add(np.full(1, 3.0))
+                elastic.state = step.mean()
+        return elastic.state.tolist()
+
+    assert job.run(work, 2) == [[3.0]] * 2
 
 
 def test_a_joiner_waits_for_the_next_item_if_it_would_have_to_repeat_a_call(job, alone):

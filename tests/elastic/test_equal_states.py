@@ -1,5 +1,6 @@
 """The workers' states are compared, and rank 0's plain values are passed on."""
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -44,6 +45,14 @@ def test_a_difference_in_the_last_bits_takes_rank_0s_value(job):
         state["w"][0] = np.nan
 
     assert the_same(job.run(lambda: train(update), 2))["w"][1] < 1
+
+
+def test_a_drift_of_one_last_bit_in_bfloat16_is_no_rounding(job):
+    def update(elastic, state):
+        state["w"] += np.asarray(2**-7 * elastic.group.rank, jnp.bfloat16)
+
+    errors = job.start(lambda: train(update, {"w": np.ones(3, jnp.bfloat16)}), 2).outcomes()
+    assert all(isinstance(error, MismatchError) for error in errors)
 
 
 def test_a_plain_value_that_only_rank_0_changed_outlives_it(job):

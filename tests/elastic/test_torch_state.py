@@ -166,9 +166,17 @@ def test_what_cannot_be_right_is_refused_by_name(team):
         with refused(ValueError, "optimizer Adam was not passed", model) as elastic:
             sgd_loop(elastic, model, torch.optim.Adam(model.parameters()))
         scheduled, plain = (torch.optim.SGD(model.parameters(), 0.01) for _ in range(2))
-        torch.optim.lr_scheduler.StepLR(scheduled, 1)
-        with refused(ValueError, "scheduler of SGD was not passed", model, scheduled) as elastic:
-            sgd_loop(elastic, model, scheduled)
+        plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(scheduled)
+        with refused(ValueError, "ReduceLROnPlateau was not passed", model, scheduled) as elastic:
+            sgd_loop(elastic, model, plateau.optimizer)
+        scaler = torch.amp.GradScaler("cpu")
+        with refused(ValueError, "GradScaler was not passed", model, plain) as elastic:
+            for step in elastic.steps([1, 2], accumulate=2):
+                for _ in step:
+                    scaler.scale(model.bias.sum()).backward()
+                scaler.step(plain)
+        scaler.update()
+        plain.zero_grad()
         with refused(RuntimeError, "under no_sync", model, plain) as elastic, elastic.no_sync():
             sgd_loop(elastic, model, plain)
         with refused(MismatchError, "assigned by hand", model, plain) as elastic:
@@ -207,7 +215,7 @@ def test_a_cast_and_a_line_search_in_the_short_form_match_one_process(team):
 
 
 def test_an_order_takes_four_bytes_a_sample_and_none_unshuffled():
-    from ringfold.torch.training.loaders import IndexLoader
+    from ringfold.elastic.sources.loaders import IndexLoader
 
     shuffled, in_order = (
         IndexLoader(DataLoader(range(1001), 1, shuffle), None).order(0, 0) for shuffle in (1, 0)

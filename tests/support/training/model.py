@@ -59,8 +59,8 @@ class Disk:
             target[...] = source
         return arrays
 
-    def write(self, key, export):
-        if key not in self.files:
+    def write(self, key, export, replaces=False):
+        if replaces or key not in self.files:
             packed = export()
             self.files[key] = packed.manifest, [array.copy() for array in packed.arrays]
             self.written = key

@@ -9,6 +9,7 @@ from ringfold import Indices
 from ringfold.elastic.base import BaseElastic
 from ringfold.elastic.driver import Driver
 from ringfold.elastic.policies.averaging import AverageEveryStep
+from ringfold.elastic.sources.choice import Sources
 from ringfold.elastic.trainee import Trainee
 from ringfold.state.packing import Codec
 from ringfold.state.registry import Item, Placement, Registry
@@ -85,6 +86,7 @@ class Toy(Trainee):
 
 class Elastic(BaseElastic):
     def __init__(self, driver):
+        self._sources = Sources(driver.trainee.generators)
         self._driver, self._policy, self._held = driver, AverageEveryStep(), contextlib.ExitStack()
 
 
@@ -206,8 +208,8 @@ class Job:
             self._update(counts, 0.0)
 
     def _begin_step(self):
-        self.steps.add(self.elastic.step)
         self.witness.sees_step(self)
+        self.steps.add(self.elastic.step)
         if self.worker.rank == 0 and self.elastic.step == self.witness.best_step:
             self.toy.plain["best"] = 1
 

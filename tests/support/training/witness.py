@@ -47,7 +47,9 @@ class Witness:
         worker, step = job.worker, job.elastic.step
         self._begun_step = max(self._begun_step, step)
         assert step >= self._saved_step and not self._is_restart, "finished steps were lost"
-        assert len(worker.members) >= worker.min_workers, "too few workers trained"
+        # A step that has begun is finished by whoever is left, its owed batches included.
+        is_enough = len(worker.members) >= worker.min_workers
+        assert is_enough or step in job.steps, "too few workers trained"
         assert not self.drifted_at or step < self._noticed_by, "a drift was noticed late"
         if worker.notice.has_come:
             self._steps_after_notice[worker].add(step)

@@ -35,13 +35,16 @@ class Division:
         count = min(max(samples // self.least, 1), takers)
         return [samples // count + (place < samples % count) for place in range(count)]
 
+    def consecutive_sizes(self, samples: int, size: int) -> list[int]:
+        """A last piece that would be too small borrows from the one before it."""
+        sizes = [min(size, samples - start) for start in range(0, samples, size)]
+        if len(sizes) > 1 and 0 < (lacking := self.least - sizes[-1]) <= size - self.least:
+            sizes[-2:] = size - lacking, self.least
+        return sizes
+
 
 def bounds(sizes: Sequence[int]) -> Iterator[tuple[int, int]]:
     return itertools.pairwise(itertools.accumulate(sizes, initial=0))
-
-
-def consecutive_sizes(samples: int, size: int) -> list[int]:
-    return [min(size, samples - start) for start in range(0, samples, size)]
 
 
 def deal(turns: Sequence[T], costs: Mapping[int, float]) -> dict[int, Sequence[T]]:

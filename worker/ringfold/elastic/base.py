@@ -19,7 +19,7 @@ from ringfold.elastic.preemption import PreemptionNotice
 from ringfold.elastic.shares import gathered_weights, weighted_mean
 from ringfold.elastic.short_form import SharedStep, shared_batches
 from ringfold.elastic.sources.base import Source, checked_count
-from ringfold.elastic.sources.choice import source_of
+from ringfold.elastic.sources.choice import Sources
 from ringfold.elastic.sources.indices import Indices, Permutations
 from ringfold.elastic.sources.streams import Stream
 from ringfold.elastic.steps import Steps, checked_weight
@@ -28,6 +28,8 @@ from ringfold.process.settings import Replica
 from ringfold.state.checkpoints import Checkpoints
 from ringfold.state.position import Options
 from ringfold.values.dtypes import Array
+from ringfold.values.portable import host_array
+from ringfold.values.tree import Tree, flatten
 
 T = TypeVar("T")
 
@@ -62,6 +64,7 @@ class BaseElastic:
             notice = late.enter_context(contextlib.closing(PreemptionNotice()))
             late.enter_context(communicator.serving_loop(notice.give))
             self._driver = Driver(communicator, trainee, notice, folder, checkpoint_every)
+            self._sources = held.enter_context(contextlib.closing(Sources(trainee.generators)))
             self._held = held.pop_all()
 
     @property
@@ -103,7 +106,7 @@ class BaseElastic:
             checked_count("accumulate", accumulate, 1),
             None if micro_batch is None else checked_count("micro_batch", micro_batch, 1),
         )
-        found = self._source_of(source, is_read_once=False)
+        found = self._sources.of(source)
         if micro_batch is not None and not found.is_cut:
             raise ValueError(
                 f"the batches of a {type(source).__name__} are given out whole, so micro_batch "
@@ -131,20 +134,20 @@ class BaseElastic:
         Every worker gets all the results, in the source's order. Each batch counts once, whoever
         dies. A result is made of arrays, numbers, strings, and lists and dicts of them.
         """
-        driver, found = self._driver, self._source_of(source, is_read_once=True)
+        driver, found = self._driver, self._sources.of(source, is_read_once=True)
         if found.is_endless:
             raise TypeError("map needs a source that ends: pass a list of the batches' numbers")
         if isinstance(found, Stream):
             found.sets_epoch = False
         trainee = driver.trainee
-        driver.boundary.forget_votes()  # A notice or a joiner may come meanwhile.
-        with (
-            driver.rescuing(),
-            driver.machine.mapping(),
-            trainee.gradients.suspended(),
-            trainee.keeping_generators(),
-        ):
-            return SharedMap(driver, fn, found).run()
+
+        def results() -> list[T]:
+            driver.boundary.forget_votes()  # A notice or a joiner may come meanwhile.
+            with driver.machine.mapping(), trainee.gradients.suspended():
+                return SharedMap(driver, fn, found).run()
+
+        with driver.rescuing(), trainee.keeping_generators():
+            return driver.answer(results)
 
     def shares(
         self, samples: int, batch_size: int, *, epochs: int = 1, shuffle: bool = True, seed: int = 0
@@ -160,21 +163,24 @@ class BaseElastic:
         `weight` replaces the share's count of samples, as for a mean over tokens. Where there is
         no share, the workers count alike by default. One that has yet to join gets `x` back.
         """
-        driver, communicator = self._driver, self._driver.communicator
+        driver = self._driver
         if _is_tracing():
             from ringfold.jax import weighted_mean as traced  # It imports JAX.
 
             return traced.weighted_mean(x, weight, self._group, self._own_weight, self._compress)
         driver.machine.check(Event.MEAN)
         weight = None if weight is None else checked_weight(weight)
-        if driver.entry.is_alone:
-            communicator.compile_mean(x)
-            return x
         with driver.rescuing():
             if (step := self._shared_step) is not None:
                 return step.mean(x, weight)
-            weights = None if weight is None else gathered_weights(communicator, weight)
-            return weighted_mean(communicator, driver.trainee.division, x, weights)[0]
+            if not driver.is_before_items_loop:
+                return self._mean_of_workers(x, weight)
+            leaves, structure = flatten(x)
+            tree = Tree(leaves, structure)
+            arrays = driver.answer(
+                lambda: list(map(host_array, flatten(self._mean_of_workers(x, weight))[0]))
+            )
+            return tree.from_host(arrays, leaves)
 
     def weigh(self, n: float) -> None:
         """Before `backward` or `add`: this loss is a mean over `n` things, such as tokens."""
@@ -201,11 +207,17 @@ class BaseElastic:
         step = self._driver.loop and self._driver.loop.step
         return step if isinstance(step, SharedStep) and step.share is not None else None
 
-    def _source_of(self, data: Any, *, is_read_once: bool) -> Source:
-        return source_of(data, self._driver.trainee.generators, is_read_once=is_read_once)
-
     def _shared(self, source: Source, epochs: int) -> Iterator[Any]:
-        return shared_batches(self._driver, source, Options(checked_count("epochs", epochs, 0)))
+        options = Options(checked_count("epochs", epochs, 0))
+        return self._driver.closed_with_item(shared_batches(self._driver, source, options))
+
+    def _mean_of_workers(self, x: Any, weight: float | None) -> Any:
+        driver, communicator = self._driver, self._driver.communicator
+        if driver.entry.is_alone:
+            communicator.compile_mean(x)
+            return x
+        weights = None if weight is None else gathered_weights(communicator, weight)
+        return weighted_mean(communicator, driver.trainee.division, x, weights)[0]
 
     def _own_weight(self) -> float:
         """A compiled `mean` asks for it, on XLA's thread. Equal shares have exactly 1."""

@@ -1,12 +1,15 @@
 """When the workers' states are compared, beyond the moments that `between_steps` insists on."""
 
 import contextlib
+import logging
 from collections.abc import Callable, Iterator
 
 from ringfold.api.communicator import Communicator
 from ringfold.elastic.trainee import Trainee
 from ringfold.state import comparison
 from ringfold.state.registry import Placement
+
+logger = logging.getLogger("ringfold")
 
 # There are two budgets, which together stay under 1% of the time.
 _SHARE_OF_TIME = 0.004
@@ -41,7 +44,7 @@ class Checks:
         self._has_changed = False
         self._steps = 0
         """Since the last check."""
-        self._is_new = True
+        self._is_new, self._has_warned = True, False
 
     @property
     def is_checked(self) -> bool:
@@ -73,6 +76,9 @@ class Checks:
                 # A forward pass may have come after the last averaging.
                 buffers.take(communicator.exchange("buffers", copied=buffers.to_send()).copied)
                 steps = None if adopts_anything else self._steps
-                comparison.check(communicator, self._trainee.registry, steps)
+                has_adopted = comparison.check(communicator, self._trainee.registry, steps)
+                if has_adopted and not adopts_anything and not self._has_warned:
+                    self._has_warned = True
+                    logger.warning("the workers' states differed slightly, so all take rank 0's")
         self._is_new &= self._steps == 0
         self._has_changed, self._steps = False, 0

@@ -4,10 +4,13 @@ The thread that runs the script owns all of it.
 """
 
 import contextlib
+import enum
+import inspect
 import itertools
 import logging
 import time
-from collections.abc import Callable, Iterable, Iterator
+import weakref
+from collections.abc import Callable, Generator, Hashable, Iterable, Iterator, Sized
 from dataclasses import replace
 from typing import Any, NoReturn, TypeVar
 
@@ -26,6 +29,7 @@ from ringfold.elastic.trainee import Trainee
 from ringfold.state.checkpoints import Checkpoints
 from ringfold.state.position import Cursor, Options, Position
 from ringfold.state.registry import Item, Placement
+from ringfold.values import portable
 from ringfold_protos.errors import CallTimeoutError, CoordinatorLostError, WorkerLostError
 
 logger = logging.getLogger("ringfold")
@@ -38,6 +42,14 @@ _USE_EPOCHS = (
     "Give each loop an item of its own, as by writing `for epoch in elastic.epochs(n)` in place "
     "of `for epoch in range(n)`"
 )
+
+
+class _Item(enum.Enum):
+    """How far the script has come in the body of an item of `epochs`. A `break` leaves it there."""
+
+    NONE = enum.auto()
+    BEGUN = enum.auto()
+    LOOP_HAS_ENDED = enum.auto()
 
 
 class Driver:
@@ -64,13 +76,14 @@ class Driver:
         self._stages = 0
         """How many calls of `epochs`, and loops outside one, this script has begun."""
         self._is_in_epochs = False
-        self._is_item_open = False
-        """Whether the body of an item of `epochs` has begun, and has not run to its end."""
-        self._calls_before_item = 0
-        self._has_loop_ended = False
-        """Whether this item's latest loop ran to its end."""
-        self._has_left_step = self._is_cut_short = False
-        """Whether the last loop was left within a step, and whether that step had been averaged."""
+        self._items: tuple[int, int | None] = 0, None
+        """The number of the first item of that call, and how many it has."""
+        self._item = _Item.NONE
+        self._left_in = Phase.OUTSIDE
+        """The phase in which the script left its last loop, until it begins anything else."""
+        self._calls_before_item = self._answers_given = 0
+        self._last_map: tuple[Hashable, int] = None, 0
+        self._iterators: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
 
         def load(fields: dict[str, Any]) -> None:
             machine.position = Position.loaded(fields)
@@ -96,18 +109,17 @@ class Driver:
         machine.check(Event.BEGIN_ITEM)
         with self.rescuing():
             self._begin_stage()
+        count = len(items) if isinstance(items, Sized) else None
         finished = 0 if self._has_arrived else machine.position.item
         left = itertools.islice(items, finished, None)
         item = next(left, _END)
-        if machine.position.first_item and not self._has_arrived:
-            # A script whose loops stood alone may have been given one call of epochs() since.
-            is_joiner = self.entry.standing is Standing.JOINED
-            if is_joiner or item is _END or machine.position.has_skipped_items:
-                self._refuse_finished_loops()
+        if not self._has_arrived:
+            self._check_can_enter_items(count, has_item=item is not _END)
         first_item = machine.position.item - finished
+        self._items = first_item, count
         self._is_in_epochs = True
         try:
-            while self._begin_item(first_item, is_last=item is _END):
+            while self._begin_item(is_last=item is _END):
                 yield item
                 self._end_item()
                 item = next(left, _END)
@@ -119,14 +131,51 @@ class Driver:
         """The script's loop over steps is inside this."""
         machine = self.machine
         machine.move(Event.BEGIN_LOOP)
-        self._has_loop_ended = self._has_left_step = self._is_cut_short = False
+        self._left_in = Phase.OUTSIDE
+        self._note_in_item(_Item.BEGUN)
         try:
             with self.rescuing():
                 self.loop = loop = self._begin_loop(source, options)
             yield loop
-            self._has_loop_ended = True
+            self._note_in_item(_Item.LOOP_HAS_ENDED)
         finally:
             self._end_loop(source)
+
+    def closed_with_item(self, iterator: Generator[T, None, None]) -> Iterator[T]:
+        """A `break` does not end a loop while something, like a progress bar, refers to it."""
+        self._iterators.add(iterator)
+        return iterator
+
+    @property
+    def is_before_items_loop(self) -> bool:
+        is_under_way = self._has_arrived and self.machine.position.loops > 0
+        return self._is_in_epochs and self.machine.phase is Phase.OUTSIDE and not is_under_way
+
+    def answer(self, compute: Callable[[], T]) -> T:
+        """The result of a `map` or a `mean`, which is remembered if the item's loop may use it.
+
+        A joiner or a resumed job comes by with the state of a later step, and would get another.
+        """
+        if not self.is_before_items_loop:
+            return compute()
+        answers, number = self.machine.position.answers, self._answers_given
+        self._answers_given += 1
+        if number < len(answers):
+            remembered: T = portable.decode(answers[number])
+            return remembered
+        result = compute()
+        if self._has_arrived:
+            encoded = portable.encode(result, "the result")
+            self.machine.position = replace(self.machine.position, answers=(*answers, encoded))
+        return result
+
+    def next_map_seed(self) -> int:
+        """Maps are counted from the last boundary, since a joiner has made all of those too."""
+        position = self.machine.position
+        place = position.step, position.item, position.loops, self.loop is None
+        number = self._last_map[1] + 1 if self._last_map[0] == place else 0
+        self._last_map = place, number
+        return derive(position.seed, "map", *place, number)
 
     def steps_left(self, source: Source, options: Options) -> int | None:
         """For a loop that is about to begin, or that is running. It makes no call."""
@@ -161,23 +210,34 @@ class Driver:
         try:
             if isinstance(error, _RUN_ENDINGS):
                 self._rescue()
+            self._close_iterators()
             if self.loop is not None:
                 self._end_loop(self.loop.source)
             if error is None and self._has_arrived:
                 # After a `break` from epochs(), a resumed job must not repeat that item's end.
-                if self._is_item_open and self._has_loop_ended:
+                if self._item is _Item.LOOP_HAS_ENDED:
                     machine.position = machine.position.in_next_item()
-                self._saver.save()
+                self._saver.save_unchecked()
         finally:
+            self.entry.close()
             machine.phase = Phase.CLOSED
 
     @property
     def _has_arrived(self) -> bool:
         return self.entry.standing is Standing.ARRIVED
 
+    def _arrive(self) -> None:
+        self.entry.arrive()
+        if self._is_in_epochs:
+            first, count = self._items
+            self.machine.position = replace(
+                self.machine.position, first_item=first, item_count=count
+            )
+
     def _rescue(self) -> None:
-        if self._has_arrived and not self._is_cut_short:
-            self._saver.rescue(is_in_an_item=self._is_item_open, has_left_step=self._has_left_step)
+        if self._has_arrived:
+            phase = self._left_in if self.machine.phase is Phase.OUTSIDE else self.machine.phase
+            self._saver.rescue(phase, is_in_an_item=self._item is not _Item.NONE)
 
     # Stages and items.
 
@@ -191,43 +251,61 @@ class Driver:
             )
         self.entry.join()
         if self._has_arrived:
-            position = self.machine.position
-            if position.loops or self._is_item_open:
+            position, has_broken_out = self.machine.position, self._item is not _Item.NONE
+            if position.loops or has_broken_out:
                 position = position.in_next_item()
-            has_skipped = position.has_skipped_items or self._is_item_open
+            has_skipped = position.has_skipped_items or has_broken_out
             self.machine.position = replace(
-                position, first_item=position.item, has_skipped_items=has_skipped
+                position, first_item=position.item, item_count=None, has_skipped_items=has_skipped
             )
-            self._is_item_open, self.boundary.may_admit = False, True
+            self._item, self.boundary.may_admit = _Item.NONE, True
 
-    def _begin_item(self, first_item: int, *, is_last: bool) -> bool:
+    def _check_can_enter_items(self, count: int | None, *, has_item: bool) -> None:
+        position, is_joiner = self.machine.position, self.entry.standing is Standing.JOINED
+        # A resumed script may have been given this one call in place of its several loops.
+        may_have_merged = not is_joiner and has_item and not position.has_skipped_items
+        if position.first_item and not may_have_merged:
+            self._refuse_finished_loops()
+        if is_joiner and position.item_count != count:
+            with self._leaving_on_error():
+                raise ValueError(
+                    f"epochs() has {count} items here, but {position.item_count} in the run"
+                )
+
+    def _begin_item(self, *, is_last: bool) -> bool:
         """Returns False after the last, or raises `Preemption`."""
         machine = self.machine
         if self._has_arrived or is_last or machine.position.terms is None:
             with self.rescuing():
-                self.entry.arrive()
-                machine.position = replace(machine.position, first_item=first_item)
+                self._arrive()
                 self.boundary.may_admit = True
                 self.boundary.cross(Point.END if is_last else Point.MORE)
         else:
             self.entry.note_state()  # The run is inside this item's loop.
-        self._is_item_open, self._has_loop_ended = not is_last, False
-        self._calls_before_item = self.communicator.script_calls()
-        self._seed("item", machine.position.item)
+        self._item = _Item.NONE if is_last else _Item.BEGUN
+        self._calls_before_item, self._answers_given = self.communicator.script_calls(), 0
+        self.trainee.generators.seed(derive(machine.position.seed, "item", machine.position.item))
         return not is_last
 
     def _end_item(self) -> None:
+        self._close_iterators()
         self.machine.check(Event.BEGIN_ITEM)
         if not self._has_arrived:
             with self._leaving_on_error():
                 raise ValueError("the run is in a loop of this item of epochs(), but this has none")
         self.machine.position = self.machine.position.in_next_item()
-        self._is_item_open = self._has_left_step = self._is_cut_short = False
+        self._item, self._left_in = _Item.NONE, Phase.OUTSIDE
         self._checks.note_change(steps=0)
         self._checks.compares_plain = True
 
-    def _seed(self, *place: int | str) -> None:
-        self.trainee.generators.seed(derive(self.machine.position.seed, *place))
+    def _note_in_item(self, how_far: _Item) -> None:
+        if self._is_in_epochs:
+            self._item = how_far
+
+    def _close_iterators(self) -> None:
+        for each in list(self._iterators):
+            if inspect.getgeneratorstate(each) == inspect.GEN_SUSPENDED:
+                each.close()
 
     # Loops.
 
@@ -248,14 +326,14 @@ class Driver:
         if is_joiner:
             with self._leaving_on_error():
                 terms.check_joiner(position, source.terms, options)
-                self.entry.arrive()
+                self._arrive()
                 loop.join()
             return loop
         agreed = terms.agreed(self.communicator, source.terms, options)
         resumes = not self._has_arrived and position.terms is not None
         if resumes:
             terms.check_resumed(position, agreed)
-        self.entry.arrive()
+        self._arrive()
         loop.resume() if resumes else loop.begin(agreed)
         return loop
 
@@ -273,8 +351,7 @@ class Driver:
     def _end_loop(self, source: Source) -> None:
         """Also after a `break`, or an exception, in which case the state may be half updated."""
         if self.loop is not None:
-            self._has_left_step = self.machine.is_in_a_step
-            self._is_cut_short = self.loop.leave()
+            self._left_in = self.loop.leave()
         self.loop = self.boundary.source = None
         self.boundary.forget_votes()
         source.close()

@@ -55,6 +55,7 @@ class Entry:
         self._saver, self._checks, self._notice = saver, checks, notice
         self._digest: int | None = None
         """Of the state as it was loaded, if the script has run since."""
+        self._on_its_way = contextlib.ExitStack()
 
     @property
     def is_alone(self) -> bool:
@@ -86,9 +87,11 @@ class Entry:
         """The script is about to run on, before this worker has arrived."""
         if self._digest is None:
             self._digest = comparison.digest(self._trainee.registry)
+            self._on_its_way.enter_context(self._trainee.on_its_way())
 
     def arrive(self) -> None:
         communicator = self._communicator
+        self.close()
         if self.standing is Standing.FOUNDED:
             self._checks.check(adopts_anything=True)
         elif self.standing is Standing.JOINED:
@@ -101,6 +104,9 @@ class Entry:
         if not self._machine.position.founders:
             founders = len(communicator.members)
             self._machine.position = replace(self._machine.position, founders=founders)
+
+    def close(self) -> None:
+        self._on_its_way.close()
 
     def _found(self) -> None:
         founding = Founding(self._communicator, self._trainee.registry, self._saver.checkpoints)

@@ -8,7 +8,7 @@ from typing import Protocol
 
 from ringfold.api.communicator import Communicator
 from ringfold.elastic.boundary import Boundary
-from ringfold.elastic.machine import Event, Machine, Point
+from ringfold.elastic.machine import Event, Machine, Phase, Point
 from ringfold.elastic.seeds import derive
 from ringfold.elastic.sources.base import Piece, Source, Work
 from ringfold.elastic.trainee import Trainee
@@ -56,7 +56,7 @@ class Loop:
         position = self.machine.position
         terms = replace(terms, seed=position.seed if terms.seed is None else terms.seed)
         # A function's batches are numbered over the whole run, so that no loop repeats them.
-        batch = position.step * self.options.accumulate if self.source.is_endless else 0
+        batch = position.function_batches if self.source.is_endless else 0
         self.machine.position = position.in_next_loop(terms, Cursor(position.first_epoch, batch))
         self._open()
         if position.step == 0:
@@ -66,7 +66,7 @@ class Loop:
         self._open()
         if not self._finds_same_order(self.source.take):
             logger.warning(
-                "the sampler's order differs from that of the checkpoint, so this epoch will "
+                "the order of the data differs from that of the checkpoint, so this epoch will "
                 "repeat some samples and skip others"
             )
 
@@ -74,7 +74,7 @@ class Loop:
         self._open()
         if not self._finds_same_order(self.source.follow):
             raise ValueError(
-                f"the sampler's order differs from that of the run. {self.source.remedy}"
+                f"the order of the data differs from that of the run. {self.source.remedy}"
             )
 
     def next_step(self, not_before: tuple[int, int] = (0, 0)) -> Work | None:
@@ -107,16 +107,18 @@ class Loop:
         if counts:
             self.communicator.count_step()
 
-    def leave(self) -> bool:
-        """Returns whether that has cut short a step that counts. It makes no call."""
+    def leave(self) -> Phase:
+        """Returns the phase that it was left in. It makes no call."""
         self.trainee.gradients.abandon()
         cursor = self.step.cursor_if_left() if self.step and self.machine.is_in_a_step else None
         if cursor is not None:
             self.machine.move(Event.AVERAGE)
+        phase = self.machine.phase if self.machine.is_in_a_step else Phase.OUTSIDE
+        if cursor is not None:
             self.commit(cursor)
         if owed := self.machine.position.cursor.owed:
             logger.warning("the loop has been left with %d samples still owed", len(owed))
-        return cursor is not None
+        return phase
 
     def seed(self, *place: int | str, step: int | None = None) -> int:
         position = self.machine.position

@@ -15,6 +15,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from ringfold.elastic.pace import Pace
 from ringfold.state.position import Cursor, Position
 
 
@@ -49,6 +50,7 @@ class Event(enum.Enum):
 
 
 _IN_A_STEP = Phase.OPEN, Phase.COMPUTING, Phase.UPDATING, Phase.COMPUTING_AGAIN
+AFTER_AVERAGING = Phase.UPDATING, Phase.COMPUTING_AGAIN
 _IN_SCRIPT = Phase.OUTSIDE, Phase.OPEN, Phase.UPDATING
 
 TRANSITIONS: dict[tuple[Phase, Event], Phase] = {
@@ -91,7 +93,7 @@ class Machine:
 
     @property
     def may_have_updated(self) -> bool:
-        return self.phase in (Phase.UPDATING, Phase.COMPUTING_AGAIN)
+        return self.phase in AFTER_AVERAGING
 
     def check(self, event: Event) -> None:
         if (self.phase, event) not in TRANSITIONS:
@@ -152,6 +154,10 @@ class Vote(NamedTuple):
     usual_seconds: float = 0.0
     worst_seconds: float = 0.0
 
+    @property
+    def pace(self) -> Pace:
+        return Pace(self.cost, self.best_seconds, self.usual_seconds, self.worst_seconds)
+
 
 class Point(enum.Enum):
     """What follows a boundary."""
@@ -192,7 +198,7 @@ def between_steps(
     if any(len({vote.plain_digest for vote in each}) > 1 for each in zip(*replicas, strict=True)):
         return Action.ALIGN
     # Joiners enter before anyone leaves, since they may have to take over.
-    if len(replicas) >= min_workers and _admits(votes, is_short=is_short):
+    if len(replicas) >= min_workers and _admits(votes, point, is_short=is_short):
         return Action.ADMIT
     if saves:
         return Action.SAVE
@@ -216,6 +222,7 @@ def _check_is_due(votes: Sequence[Vote], step: int, *, is_milestone: bool) -> bo
     return is_milestone or is_asked_for or step.bit_count() == 1
 
 
-def _admits(votes: Sequence[Vote], *, is_short: bool) -> bool:
-    may_admit = is_short or all(vote.may_admit for vote in votes)
-    return may_admit and any(vote.joiner_waits for vote in votes)
+def _admits(votes: Sequence[Vote], point: Point, *, is_short: bool) -> bool:
+    """A joiner at the very end of an item's loop would have only the rest of that item to run."""
+    is_convenient = point is not Point.REST_OF_ITEM and all(vote.may_admit for vote in votes)
+    return (is_short or is_convenient) and any(vote.joiner_waits for vote in votes)

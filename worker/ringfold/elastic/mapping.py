@@ -4,21 +4,16 @@ It goes through the source in stretches. After each, the workers gather their re
 again any batches that a lost worker had.
 """
 
-import base64
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
-
-import numpy as np
 
 from ringfold.elastic.assignment import Turn, deal
 from ringfold.elastic.driver import Driver
 from ringfold.elastic.seeds import derive
 from ringfold.elastic.sources.base import Piece, Source, Work
 from ringfold.state.position import Cursor
-from ringfold.values import objects
-from ringfold.values.dtypes import bytes_of
-from ringfold.values.portable import Description, host_array, rebuilt
+from ringfold.values import portable
 from ringfold_protos.errors import MismatchError
 
 # A stretch has so many batches for each worker. Every worker holds all those of a stream.
@@ -30,7 +25,7 @@ class SharedMap:
     def __init__(self, driver: Driver, function: Callable[[Any], Any], source: Source) -> None:
         self._driver, self._function, self._source = driver, function, source
         self._communicator, self._division = driver.communicator, driver.trainee.division
-        self._is_alone = driver.entry.is_alone
+        self._is_alone, self._seed = driver.entry.is_alone, driver.next_map_seed()
         each = _STREAMED_BATCHES_A_WORKER if source.holds_batches else _BATCHES_A_WORKER
         self._count = each * len(self._costs()) * self._division.parts
         self._own_turns: Sequence[Turn] = ()
@@ -83,10 +78,10 @@ class SharedMap:
         """Each worker decodes its own too, so that all return the same kinds of value."""
         terms = self._source.terms
         seen = [terms.samples, terms.batch_size, terms.seed, len(work.batches), work.digest]
-        own = objects.encode({"seen": seen, "results": results}, "map's", _encode_array)
+        own = portable.encode({"seen": seen, "results": results}, "map's")
         gathered = {0: [own]} if self._is_alone else self._communicator.gather_bytes("map", own)
         for data in itertools.chain.from_iterable(gathered.values()):
-            theirs = objects.decode(data, _decode_array)
+            theirs = portable.decode(data)
             if theirs["seen"] != seen:
                 raise MismatchError(
                     "the workers' sources for map() differ. Every worker must pass the whole of "
@@ -95,9 +90,7 @@ class SharedMap:
             yield theirs["results"]
 
     def _pieces(self, work: Work) -> list[Piece]:
-        position = self._driver.machine.position
-        seeds = (derive(position.seed, position.step, "map", each.number) for each in work.batches)
-        return [Piece(b, 0, b.size, seed) for b, seed in zip(work.batches, seeds, strict=True)]
+        return [Piece(each, 0, each.size, derive(self._seed, each.number)) for each in work.batches]
 
     def _costs(self) -> dict[int, float]:
         if self._is_alone:
@@ -112,20 +105,3 @@ class SharedMap:
             for turn in deal(division.turns(self._pieces(work)), costs)[own]
         )
         return (division.own(turn)[0] for turn in itertools.chain(self._own_turns, later))
-
-
-def _encode_array(leaf: Any, path: str) -> Any:
-    try:
-        description = Description.of(leaf)
-    except TypeError:
-        raise TypeError(
-            f"a {type(leaf).__name__} cannot be sent: return arrays, numbers, strings, and lists "
-            "and dicts of them"
-        ) from None
-    return [description, base64.b64encode(bytes_of(host_array(leaf)).data).decode()]
-
-
-def _decode_array(encoded: Any) -> Any:
-    description = Description(*encoded[0])
-    data, spec = bytearray(base64.b64decode(encoded[1])), description.spec
-    return rebuilt(np.frombuffer(data, spec.dtype).reshape(spec.shape), description)

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable, Sequence
 
 from ringfold.api.communicator import Communicator
-from ringfold.elastic.machine import Machine, Phase, Vote
+from ringfold.elastic.machine import AFTER_AVERAGING, Machine, Phase, Vote
 from ringfold.elastic.trainee import Trainee
 from ringfold.state.checkpoints import Checkpoints, Key
 
@@ -74,16 +74,23 @@ class Saver:
             self.checkpoints.write(self._key(*self._place), self._trainee.registry.pack)
             self._saved = self._place
 
-    def rescue(self, *, is_in_an_item: bool, has_left_step: bool) -> None:
+    def save_unchecked(self) -> None:
+        """After a `break`, which no call may follow, since others may go on. Rank 0's must win."""
+        if self.checkpoints is not None and self._place != self._saved:
+            key, replaces = self._key(*self._place), self._communicator.rank == 0
+            self.checkpoints.write(key, self._trainee.registry.pack, replaces=replaces)
+
+    def rescue(self, phase: Phase, *, is_in_an_item: bool) -> None:
         """The run has ended. This saves the last finished step, if that can still be told."""
-        machine = self._machine
         if self.checkpoints is None or self._place == self._saved:
             return
-        if machine.is_in_a_step or has_left_step:
-            is_whole = self._trainee.rewind(may_be_updated=machine.may_have_updated)
-        else:
+        if phase in (Phase.OUTSIDE, Phase.BETWEEN_STEPS):
             # An item's own code runs again after a resume, so its changes must not be saved.
-            is_whole = machine.phase is Phase.BETWEEN_STEPS or not is_in_an_item
+            is_whole = phase is Phase.BETWEEN_STEPS or not is_in_an_item
+        elif phase in AFTER_AVERAGING and not self._machine.is_in_a_step:
+            is_whole = False  # The loop was left there, so the step counts, however far it got.
+        else:
+            is_whole = self._trainee.rewind(may_be_updated=phase in AFTER_AVERAGING)
         if is_whole:
             self.save()
         else:

@@ -15,10 +15,8 @@ import numpy as np
 
 from ringfold.api.communicator import Communicator, Exchanged, Members
 from ringfold.elastic.assignment import Division
+from ringfold.elastic.sources.base import STAND_INS
 from ringfold.values.dtypes import Array
-
-# One sample would not do for BatchNorm.
-STAND_INS = 2
 
 
 class _Weight(NamedTuple):

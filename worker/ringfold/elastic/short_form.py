@@ -6,7 +6,7 @@ they are taken to be the largest thing that the script reduces.
 """
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -226,7 +226,7 @@ class SharedStep:
             self._trainee.seed(self._loop.seed("averaged", self._averagings))
 
 
-def shared_batches(driver: Driver, source: Source, options: Options) -> Iterator[Any]:
+def shared_batches(driver: Driver, source: Source, options: Options) -> Generator[Any, None, None]:
     with driver.running(source, options) as loop, driver.rescuing():
         while (work := loop.next_step()) is not None:
             loop.step = step = SharedStep(driver, loop, work)

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from typing import Any
 
 from ringfold.elastic.driver import Driver
@@ -50,6 +50,9 @@ class Steps:
         self._has_ended = False
 
     def __iter__(self) -> Iterator[Step]:
+        return self._driver.closed_with_item(self._steps())
+
+    def _steps(self) -> Generator[Step, None, None]:
         driver, self._has_ended = self._driver, False
         with driver.running(self._source, self._options) as loop, driver.rescuing():
             is_warned = self._source.is_cut

@@ -50,7 +50,7 @@ class Gradients:
 
     @contextlib.contextmanager
     def suspended(self) -> Iterator[None]:
-        """Inside it, a backward pass stays this worker's own."""
+        """Inside it, a backward pass stays this worker's own, and leaves no trace afterwards."""
         yield
 
     def send_buckets(self) -> None:
@@ -92,6 +92,10 @@ class Trainee:
     def keeping_generators(self) -> Iterator[None]:
         with self.generators.seeded(0):
             yield
+
+    def on_its_way(self) -> contextlib.AbstractContextManager[None]:
+        """Inside it, the script repeats code whose effects the state already has."""
+        return contextlib.nullcontext()
 
     def check_loop(self) -> None:
         """Raises if the script has changed something that a loop cannot follow."""

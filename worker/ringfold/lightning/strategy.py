@@ -11,9 +11,9 @@ from torch import Tensor
 
 from ringfold.api.group import Group
 from ringfold.elastic.base import Folder
+from ringfold.elastic.sources.loaders import check_can_be_shared
 from ringfold.lightning.state import TrainerProgress
 from ringfold.torch.training.hosted import Hosted, Options, Place, rank_in
-from ringfold.torch.training.loaders import check_can_be_shared
 
 _ENDLESS = 2**40
 

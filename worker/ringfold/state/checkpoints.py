@@ -107,14 +107,14 @@ class Checkpoints:
         self._writer = threading.Thread(target=write, name="ringfold-checkpoint")
         self._writer.start()
 
-    def write(self, key: Key, export: Export) -> None:
+    def write(self, key: Key, export: Export, *, replaces: bool = False) -> None:
         """Returns once the checkpoint is there, whoever wrote it, or once writing it has failed."""
         self._await_writer()
         deadline = time.monotonic() + _LOCK_SECONDS
         try:
             while not self._try_lock() and time.monotonic() < deadline:
                 time.sleep(0.01)
-            if not self.path(key).exists():
+            if replaces or not self.path(key).exists():
                 packed = export()
                 self._write(key, packed.manifest, packed.by_name())
         finally:

@@ -21,6 +21,7 @@ from ringfold_protos.errors import MismatchError
 # In units of the dtype's epsilon times the array's largest value. Norms, as in clipping, are sums
 # whose order differs between devices, so this is well above one.
 _ROUNDING_OF_A_STEP = 64
+_RARELY = 20
 _COMPARED_AT_ONCE = 1 << 20
 
 _CAUSES = (
@@ -56,8 +57,8 @@ def follow_rank_0(communicator: Communicator, registry: Registry) -> None:
     _from_rank_0(communicator, registry, Placement.RANK_0).load()
 
 
-def check(communicator: Communicator, registry: Registry, steps: int | None) -> None:
-    """Leaves all workers with rank 0's state, or raises `MismatchError` on all of them.
+def check(communicator: Communicator, registry: Registry, steps: int | None) -> bool:
+    """Returns whether the workers had to take rank 0's state, or raises `MismatchError` on all.
 
     `steps` have been taken since the last check. With None, no difference is too large.
     """
@@ -66,11 +67,14 @@ def check(communicator: Communicator, registry: Registry, steps: int | None) -> 
     if _differ(digests, "rank_0"):
         follow_rank_0(communicator, registry)
     if not _differ(digests, "same"):
-        return
+        return False
     handover, problem = _from_rank_0(communicator, registry, Placement.SAME), ""
     if handover.received is not None and steps is not None:
-        first = registry.codec.pack(handover.received.values())
-        problem = _difference(registry.pack([Placement.SAME]), first, steps)
+        theirs = handover.received.values()
+        strict = [each for each in registry.items if each.name in theirs and each.is_strict]
+        own_values = registry.codec.pack({item.name: item.save() for item in strict})
+        first = registry.codec.pack({item.name: theirs[item.name] for item in strict})
+        problem = _difference(own_values, first, steps)
     problems = communicator.gather_bytes("the state's differences", problem.encode())
     for rank, replica in enumerate(problems.values()):
         for text in filter(None, replica):
@@ -78,6 +82,7 @@ def check(communicator: Communicator, registry: Registry, steps: int | None) -> 
                 f"the workers' states differ: on rank {rank}, {text.decode()}. {_CAUSES}"
             )
     handover.load()
+    return True
 
 
 def _from_rank_0(communicator: Communicator, registry: Registry, placement: Placement) -> Handover:
@@ -96,15 +101,15 @@ def _difference(own: Packed, first: Packed, steps: int) -> str:
         if (array.dtype, array.shape) != (other.dtype, other.shape):
             kinds = (f"{each.dtype}{list(each.shape)}" for each in (array, other))
             return f"{name} is {', but on rank 0 it is '.join(kinds)}"
-        apart, largest = _distance(array.reshape(-1), other.reshape(-1))
-        if not apart <= _tolerance(array, steps) * largest:
+        apart, largest, count = _distance(array.reshape(-1), other.reshape(-1))
+        if not apart <= _tolerance(array, steps, count) * largest:
             return f"{name} is up to {apart:.3g} from rank 0's, whose values reach {largest:.3g}"
     return ""
 
 
-def _distance(array: Array, other: Array) -> tuple[float, float]:
-    """The largest difference, and the largest finite value of `other`."""
-    apart = largest = 0.0
+def _distance(array: Array, other: Array) -> tuple[float, float, int]:
+    """The largest difference, the largest finite value of `other`, and how many values differ."""
+    apart, largest, count = 0.0, 0.0, 0
     wide = complex if family(array.dtype) == "complex" else float
     for start in range(0, len(array), _COMPARED_AT_ONCE):
         a, b = (each[start : start + _COMPARED_AT_ONCE].astype(wide) for each in (array, other))
@@ -112,14 +117,21 @@ def _distance(array: Array, other: Array) -> tuple[float, float]:
         distances = np.nan_to_num(abs(a[differs] - b[differs]), nan=math.inf, posinf=math.inf)
         apart = max(apart, distances.max(initial=0))
         largest = max(largest, abs(b[np.isfinite(b)]).max(initial=0))
-    return apart, largest
+        count += len(distances)
+    return apart, largest, count
 
 
-def _tolerance(array: Array, steps: int) -> float:
-    """However many steps there were, half of the digits must agree."""
+def _tolerance(array: Array, steps: int, differing: int) -> float:
+    """However many steps there were, half of the digits must agree.
+
+    A whole update is only a few last bits of a small float. But devices compute those in float32,
+    so they round differently only now and then.
+    """
     import ml_dtypes
 
     if family(array.dtype) not in ("float", "complex"):
         return 0.0
     epsilon = float(ml_dtypes.finfo(array.dtype).eps)  # type: ignore[no-untyped-call]
+    if array.itemsize < 4:
+        return 2 * epsilon if differing <= max(2, array.size // _RARELY) else 0.0
     return min(_ROUNDING_OF_A_STEP * epsilon * max(steps, 1), math.sqrt(epsilon))

@@ -53,8 +53,8 @@ class Variables(Buffers):
 
     def __init__(self, value: Callable[[], Any], kind: str) -> None:
         self._value, self._kind = value, kind
-        self._has_any = _nnx() is not None
-        self._has_any = bool(self._variables())  # A tree with none is never walked again.
+        self._has_any = _nnx() is not None and bool(self._find())
+        """A tree that has none is never walked again."""
 
     def current(self) -> Values:
         return {name: each.get_raw_value() for name, each in self._variables().items()}
@@ -72,8 +72,9 @@ class Variables(Buffers):
             self.write(_jitted_fill()(current, np.uint32(number)))
 
     def _variables(self) -> dict[str, Any]:
-        if not self._has_any:
-            return {}
+        return self._find() if self._has_any else {}
+
+    def _find(self) -> dict[str, Any]:
         nodes = sys.modules["jax"].tree.leaves(self._value(), is_leaf=_is_variable)
         kind = getattr(_nnx(), self._kind)
         return {f"{self._kind} {i}": node for i, node in enumerate(nodes) if isinstance(node, kind)}

@@ -59,6 +59,8 @@ class Position:
     item: int = 0
     first_item: int = 0
     """Of the call of `epochs` that the run is in, or else `item` itself."""
+    item_count: int | None = None
+    """Of that call, if it is known."""
     has_skipped_items: bool = False
     """Whether the script has left an earlier call of `epochs` before its last item."""
     first_epoch: int = 0
@@ -67,20 +69,29 @@ class Position:
     """The first that none of this item's earlier loops has begun."""
     loops: int = 0
     """How many this item has begun."""
+    answers: tuple[bytes, ...] = ()
+    """What `map` and `mean` returned in this item before its loop."""
+    earlier_function_batches: int = 0
     terms: Terms | None = None
     options: Options | None = None
     cursor: Cursor = Cursor()
     debts: tuple[tuple[int, tuple[int, ...]], ...] = ()
     """What a checkpoint of version 1 owes to later loops, by their data sets' sizes."""
 
+    @property
+    def function_batches(self) -> int:
+        """How many batches the script's loops have taken from functions."""
+        is_function = self.terms is not None and self.terms.source == "function"
+        return self.cursor.batch if is_function else self.earlier_function_batches
+
     def in_next_loop(self, terms: Terms, cursor: Cursor) -> "Position":
-        loops, next_epoch = self.loops + 1, self._unused_epoch
-        return replace(self, loops=loops, next_epoch=next_epoch, terms=terms, cursor=cursor)
+        return replace(self._past_loop(), loops=self.loops + 1, terms=terms, cursor=cursor)
 
     def in_next_item(self) -> "Position":
-        epoch = max(self._unused_epoch, self.first_epoch + 1)
-        moved = replace(self, item=self.item + 1, first_epoch=epoch, next_epoch=epoch)
-        return replace(moved, loops=0, terms=None, options=None, cursor=Cursor(epoch))
+        past = self._past_loop()
+        epoch = max(past.next_epoch, self.first_epoch + 1)
+        moved = replace(past, item=self.item + 1, first_epoch=epoch, next_epoch=epoch)
+        return replace(moved, loops=0, answers=(), terms=None, options=None, cursor=Cursor(epoch))
 
     def with_debts_due(self) -> "Position":
         """Moves what is owed to this loop's data into its cursor."""
@@ -89,9 +100,9 @@ class Position:
         owed = self.cursor.owed + debts.pop(self.terms.samples, ())
         return replace(self, cursor=replace(self.cursor, owed=owed), debts=tuple(debts.items()))
 
-    @property
-    def _unused_epoch(self) -> int:
-        return max(self.next_epoch, self.cursor.epoch + (self.cursor.batch > 0))
+    def _past_loop(self) -> "Position":
+        epoch = max(self.next_epoch, self.cursor.epoch + (self.cursor.batch > 0))
+        return replace(self, next_epoch=epoch, earlier_function_batches=self.function_batches)
 
     def saved(self) -> dict[str, Any]:
         return asdict(self)

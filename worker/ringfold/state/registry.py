@@ -30,6 +30,8 @@ class Item:
     save: Callable[[], Any]
     """Returns plain values and arrays, nested at will. It need not copy them."""
     load: Callable[[Any], None]
+    is_strict: bool = True
+    """Otherwise even a large difference takes rank 0's value, and is no error."""
 
 
 @dataclass

@@ -1,11 +1,13 @@
 """A leaf as an array and a description, from which another process can make the same leaf."""
 
+import base64
 import sys
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ringfold.values.dtypes import Array, Spec, dtype_named, narrowed
+from ringfold.values import objects
+from ringfold.values.dtypes import Array, Spec, bytes_of, dtype_named, narrowed
 from ringfold.values.leaves import kind_of
 
 # Checkpoints hold these names.
@@ -56,6 +58,29 @@ def rebuilt(array: Array, description: Description, own: Any = None) -> Any:
     """A leaf of that kind and dtype. Where it can, it has the device and the sharding of `own`."""
     leaf = _placed(array, description, own)
     return kind_of(leaf).with_weak_type(leaf, description.is_weak)
+
+
+def encode(value: Any, root: str) -> bytes:
+    """As `objects.encode`, for values that may also hold arrays of any framework."""
+
+    def encode_leaf(leaf: Any, path: str) -> Any:
+        if not hasattr(leaf, "dtype"):
+            raise TypeError(
+                f"a {type(leaf).__name__} cannot be sent: use arrays, numbers, strings, and lists "
+                "and dicts of them"
+            )
+        return [Description.of(leaf), base64.b64encode(bytes_of(host_array(leaf)).data).decode()]
+
+    return objects.encode(value, root, encode_leaf)
+
+
+def decode(data: bytes) -> Any:
+    def decode_leaf(encoded: Any) -> Any:
+        description = Description(*encoded[0])
+        array = np.frombuffer(bytearray(base64.b64decode(encoded[1])), description.spec.dtype)
+        return rebuilt(array.reshape(description.shape), description)
+
+    return objects.decode(data, decode_leaf)
 
 
 def _placed(array: Array, description: Description, own: Any) -> Any:

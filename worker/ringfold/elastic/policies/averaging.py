@@ -12,20 +12,21 @@ import contextlib
 import itertools
 import math
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ringfold.elastic.assignment import Turn, bounds, consecutive_sizes, deal
+from ringfold.elastic.assignment import Turn, bounds, deal
 from ringfold.elastic.loop import Loop
-from ringfold.elastic.machine import Event
-from ringfold.elastic.pace import Pace, agreed_costs
+from ringfold.elastic.machine import Event, Vote
+from ringfold.elastic.pace import agreed_costs
 from ringfold.elastic.policies.closing import Closed, close_round
 from ringfold.elastic.policies.sums import Sums
 from ringfold.elastic.sources.base import Piece, Work
 from ringfold.process.heap import HeapCeiling
 from ringfold.state.position import Cursor
 from ringfold.values.pool import pool
+from ringfold_protos.errors import MismatchError
 
 _NO_MEAN: Any = object()
 
@@ -97,18 +98,15 @@ class AveragedStep:
         machine.move(Event.BEGIN_PASS)
         self._begin_sums()
         held: dict[int, list[Turn]] = {member: [] for member in communicator.members}
-        missing = self._turns
+        missing, is_timed = self._turns, self._passes == 0
         while True:
             dealt = self._deal(missing)
-            is_timed = self._passes == 0 and missing is self._turns
             yield from self._compute(dealt.get(communicator.id, ()), is_timed=is_timed)
             for member, turns in dealt.items():
                 held[member] += turns
-            busy = [member for member, turns in held.items() if turns]
-            if len(busy) < len(held):
-                yield from self._tell_spares(busy)
-            if tuple(held) == communicator.members and (closed := self._close(busy[0])):
+            if closed := (yield from self._average(held)):
                 break
+            is_timed = False
             self._trainee.gradients.recall()
             # A survivor has more micro-batches, but must need no more memory than it did.
             pool.release_idle(0)
@@ -141,6 +139,8 @@ class AveragedStep:
         micro_batch.has_added = True
 
     def mean(self) -> Any:
+        if self.loop.machine.position.step != self._step:
+            raise RuntimeError("this step is over. Call step.mean() within it, and keep the result")
         if self._mean is _NO_MEAN:
             raise RuntimeError(
                 "step.mean() belongs after a loop over the step, whose micro-batches call step.add"
@@ -165,7 +165,7 @@ class AveragedStep:
             if micro_batch is None:
                 sizes = division.even_sizes(batch.size, replicas * division.parts)
             else:
-                sizes = consecutive_sizes(batch.size, micro_batch)
+                sizes = division.consecutive_sizes(batch.size, micro_batch)
             for start, stop in bounds(sizes):
                 pieces.append(Piece(batch, start, stop, self.loop.seed(len(pieces), step=step)))
         return pieces
@@ -177,7 +177,7 @@ class AveragedStep:
             slowest = (
                 max(replica, key=lambda vote: vote.usual_seconds) for replica in votes.values()
             )
-            paces = [Pace(*vote[-len(Pace._fields) :]) for vote in slowest]
+            paces = [vote.pace for vote in slowest]
             self._costs = dict(zip(votes, agreed_costs(paces, len(self._turns)), strict=True))
             boundary.meter.cost = self._costs[self._communicator.id]
         ready = [m for m, replica in votes.items() if not any(vote.is_behind for vote in replica)]
@@ -239,43 +239,63 @@ class AveragedStep:
             self._micro_batch = None
         self._weight += micro_batch.weight
 
-    def _tell_spares(self, busy: Sequence[int]) -> Iterator[Any]:
-        """A worker with no micro-batch must learn what the others have added.
+    def _average(self, held: dict[int, list[Turn]]) -> Generator[Any, None, Closed | None]:
+        """Returns None if a worker has been lost. It may yield one stand-in micro-batch."""
+        communicator, members = self._communicator, tuple(held)
+        # The buffers are those of the first worker that has computed anything.
+        first = next(member for member, turns in held.items() if turns)
+        if not all(held.values()):
+            yield from self._share_template([first])
+        while communicator.members == members:
+            vote = self.loop.boundary.vote(self._weight, self._added_weight)
+            try:
+                return close_round(self.loop, vote, self._sums.to_send(), members.index(first))
+            except MismatchError:
+                # The script may have passed over every one of some worker's micro-batches.
+                if not (yield from self._share_template(members)):
+                    raise
+        return None
+
+    def _share_template(self, tellers: Sequence[int]) -> Generator[Any, None, bool]:
+        """Workers that have added nothing learn what the others have. Returns whether any had to.
 
         If that is a tree of the script's own classes, which this worker has never met, then only
         the script can make one. So it gets a stand-in micro-batch, which has no weight.
         """
-        communicator, source, teller = self._communicator, self.loop.source, busy[0]
-        own = self._sums.describe() if communicator.id == teller else b""
-        texts = communicator.gather_bytes("what the step adds", own, source.meanwhile)
-        if teller in texts and communicator.id not in busy:
-            index = communicator.replica.index if communicator.replica else 0
-            if not self._sums.become_zeros(texts[teller][index]):
-                loaded = source.load_any(piece := self._turns[0][0])
-                with self._computing(piece, counts=False, is_last=False):
-                    yield loaded
-
-    def _close(self, root: int) -> Closed | None:
-        """The buffers are those of the first worker that has computed anything."""
-        vote = self.loop.boundary.vote(self._weight, self._added_weight)
-        return close_round(
-            self.loop, vote, self._sums.to_send(), self._communicator.members.index(root)
-        )
+        communicator, source = self._communicator, self.loop.source
+        own = self._sums.describe() if communicator.id in tellers else b""
+        replicas = communicator.gather_bytes("what the step adds", own, source.meanwhile).values()
+        index = communicator.replica.index if communicator.replica else 0
+        text = max(replica[index] for replica in replicas)
+        if text and self._sums.is_empty and not self._sums.become_zeros(text):
+            loaded = source.load_any(piece := self._turns[0][0])
+            with self._computing(piece, counts=False, is_last=False):
+                yield loaded
+            if self._sums.is_empty:
+                raise RuntimeError(
+                    "this worker has added nothing, and cannot make what the others have. To leave "
+                    "a micro-batch out, call step.add with weight=0"
+                )
+        return any(any(each) and not all(each) for each in zip(*replicas, strict=True))
 
     def _take(self, closed: Closed) -> None:
         votes = list(self.loop.boundary.votes.values())
 
-        def scale(unit: float, field: str) -> float:
-            total = sum(statistics.fmean(getattr(vote, field) for vote in each) for each in votes)
+        def scale(unit: float, weight_of: Callable[[Vote], float]) -> float:
+            total = sum(statistics.fmean(map(weight_of, each)) for each in votes)
             factor = unit * len(votes) / total if total else 1.0
             return 1.0 if math.isclose(factor, 1.0, rel_tol=1e-15) else factor
 
-        self._trainee.gradients.take(closed.last_bucket, closed.flags, scale(self._unit, "weight"))
+        self._trainee.gradients.take(
+            closed.last_bucket, closed.flags, scale(self._unit, lambda vote: vote.weight)
+        )
         if not self._sums.is_empty:
             added = closed.added
             if self._trainee.division.parts > 1:
                 added = self._communicator.mean_among_siblings("what the step adds", added)
-            self._mean = self._sums.mean(added, scale(self._added_unit, "added_weight"))
+            self._mean = self._sums.mean(
+                added, scale(self._added_unit, lambda vote: vote.added_weight)
+            )
 
     def _current(self, word: str) -> _MicroBatch:
         if self._micro_batch is None:

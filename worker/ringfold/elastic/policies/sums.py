@@ -9,7 +9,6 @@ from ringfold.values.dtypes import Dtype
 from ringfold.values.tree import cache_key, flatten, unflatten
 
 _MOST_TEMPLATES = 8
-_NOTHING = b"nothing"
 
 
 class Sums:
@@ -47,16 +46,14 @@ class Sums:
             self._add(leaves, 0.0)
 
     def describe(self) -> bytes:
-        return _NOTHING if self._template is None else self._template.text
+        return b"" if self._template is None else self._template.text
 
     def become_zeros(self, text: bytes) -> bool:
         """For another worker's `describe`. Returns False if this one cannot make such a value."""
-        self.clear()
-        if text != _NOTHING:
-            known = next((each for each in self._templates.values() if each.text == text), None)
-            if (zeros := known.zeros() if known else zeros_for(text)) is None:
-                return False
-            self.add(zeros, 0.0)
+        known = next((each for each in self._templates.values() if each.text == text), None)
+        if (zeros := known.zeros() if known else zeros_for(text)) is None:
+            return False
+        self.add(zeros, 0.0)
         return True
 
     def wait(self) -> None:

@@ -9,6 +9,9 @@ from typing import Any, NamedTuple
 from ringfold.api.communicator import Meanwhile
 from ringfold.state.position import Cursor, Terms
 
+# The samples that stand in for an empty share. One would not do for BatchNorm.
+STAND_INS = 2
+
 
 class Batch(NamedTuple):
     epoch: int

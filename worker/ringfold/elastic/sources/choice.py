@@ -1,17 +1,43 @@
 """Which kind of source a script's data is."""
 
 import inspect
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from ringfold.elastic.seeds import Generators
 from ringfold.elastic.sources.base import Source
 from ringfold.elastic.sources.indices import Indices, Permutations
-from ringfold.elastic.sources.numbered import Numbered
+from ringfold.elastic.sources.numbered import Listed, Numbered
 from ringfold.elastic.sources.streams import Stream
 
+if TYPE_CHECKING:
+    from ringfold.elastic.sources.loading import Loadings
 
-def source_of(data: Any, generators: Generators, *, is_read_once: bool) -> Source:
+
+class Sources:
+    """Makes them for one `Elastic`, and keeps what they share from loop to loop."""
+
+    def __init__(self, generators: Generators) -> None:
+        self._generators = generators
+        self._loadings: Loadings | None = None
+
+    def of(self, data: Any, *, is_read_once: bool = False) -> Source:
+        if "torch" in sys.modules and isinstance(data, sys.modules["torch"].utils.data.DataLoader):
+            from ringfold.elastic.sources import loaders, loading
+
+            self._loadings = self._loadings or loading.Loadings()
+            return loaders.loader_source(data, self._loadings)
+        return _source_of(data, self._generators, is_read_once=is_read_once)
+
+    def close(self) -> None:
+        if self._loadings is not None:
+            self._loadings.close()
+
+
+def _source_of(data: Any, generators: Generators, *, is_read_once: bool) -> Source:
     if isinstance(data, Indices):
         return Permutations(data)
     if isinstance(data, Iterator) and not is_read_once:
@@ -25,7 +51,8 @@ def source_of(data: Any, generators: Generators, *, is_read_once: bool) -> Sourc
         if _is_sequence(data):
             if not len(data) and not is_read_once:
                 raise ValueError(f"the {type(data).__name__} has no batches")
-            return Numbered(data.__getitem__, len(data), generators)
+            kind = Listed if isinstance(data, list | tuple | np.ndarray) else Numbered
+            return kind(data.__getitem__, len(data), generators)
         if isinstance(data, Iterable):
             return Stream(data, data, generators)
         if callable(data):

@@ -5,11 +5,13 @@ fetches ahead instead, whenever it would wait for its device or for the other wo
 """
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 from ringfold.elastic.seeds import Generators, derive
 from ringfold.elastic.sources.base import Batch, Piece, Source, Work, cursor_after
+from ringfold.elastic.sources.fingerprints import fingerprint
 from ringfold.state.position import Cursor, Terms
 
 _FETCHED_AHEAD = 2
@@ -50,3 +52,22 @@ class Numbered(Source):
         if missing := [piece for piece in wanted if piece not in self._fetched]:
             self._fetched[missing[0]] = self.load(missing[0])
         return bool(missing)
+
+
+class Listed(Numbered):
+    """Batches that are in memory. A fetch costs nothing, so each step's first is compared."""
+
+    disagreement = "the workers' lists of batches differ"
+    remedy = (
+        "Every worker must have the same, so seed what makes them, and shuffle a fresh copy in "
+        "each item of epochs(), and not the list itself"
+    )
+
+    def open(self, seed: int, forecast: Callable[[], Iterator[Piece]]) -> None:
+        super().open(seed, forecast)
+        self.meanwhile = None
+
+    def take(self, cursor: Cursor, count: int) -> Work:
+        work = super().take(cursor, count)
+        digest = fingerprint(self._fetch(cursor.batch)) if work.batches else 0
+        return replace(work, at=replace(cursor, digest=digest), digest=digest)

@@ -87,10 +87,15 @@ class Averager(Gradients):
     @contextlib.contextmanager
     def suspended(self) -> Iterator[None]:
         passes, self._passes = self._passes, None
+        held = [(slot.parameter, slot.parameter.grad) for slot in self._slots]
+        for parameter, _ in held:
+            parameter.grad = None
         try:
             yield
         finally:
             self._passes = passes
+            for parameter, gradient in held:
+                parameter.grad = gradient
 
     def send_buckets(self) -> None:
         self._prepare_sums()

@@ -9,10 +9,8 @@ from torch.utils.data import DataLoader
 
 from ringfold.api.group import Group
 from ringfold.elastic.base import BaseElastic, Folder
-from ringfold.elastic.sources.base import Source
+from ringfold.elastic.sources.loaders import check_can_be_shared
 from ringfold.torch.training import sharding
-from ringfold.torch.training.loaders import IndexLoader, check_can_be_shared, loader_source
-from ringfold.torch.training.loading import Loadings
 from ringfold.torch.training.trainee import TorchTrainee
 
 
@@ -40,7 +38,6 @@ class Elastic(BaseElastic):
         options = group, checkpoints, checkpoint_every, compress
         super().__init__(trainee, lambda: sharding.replica_of(model), *options)
         self._gradients, held = trainee.gradients, self._held
-        self._loadings = held.enter_context(contextlib.closing(Loadings()))
         held.enter_context(self._gradients.hooked())
         held.callback(sharding.UnshardedHooks(trainee.modules, self._gradients.scale).close)
         machine = self._driver.machine
@@ -51,7 +48,7 @@ class Elastic(BaseElastic):
     def batches(self, loader: DataLoader[Any], *, epochs: int = 1) -> Iterator[Any]:
         """Yields this worker's share of each of the loader's batches, and loads only that."""
         check_can_be_shared(loader)
-        return self._shared(IndexLoader(loader, self._loadings), epochs)
+        return self._shared(self._sources.of(loader), epochs)
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -61,11 +58,6 @@ class Elastic(BaseElastic):
             yield
         finally:
             self._gradients.is_syncing = was_syncing
-
-    def _source_of(self, data: Any, *, is_read_once: bool) -> Source:
-        if isinstance(data, DataLoader):
-            return loader_source(data, self._loadings)
-        return super()._source_of(data, is_read_once=is_read_once)
 
     def _whole_loss(self, loss: Any) -> Any:
         return loss if self._shared_step is None else self.mean(loss)

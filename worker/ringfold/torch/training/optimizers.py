@@ -2,6 +2,9 @@
 
 import contextlib
 import copy
+import functools
+import gc
+import weakref
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -25,9 +28,11 @@ class Optimizers:
         self._slots = {id(slot.parameter): slot for slot in slots}
         plain = torch.nn.Module, torch.Tensor, dict, Optimizer, torch.amp.GradScaler
         others = [each for each in given if not isinstance(each, plain)]
+        self._scalers = [each for each in given if isinstance(each, torch.amp.GradScaler)]
         self._schedulers = [each for each in others if isinstance(each, LRScheduler)]
         # An object of the script's own may hold optimizers and schedulers, and save them.
         self._has_wrapper = len(others) > len(self._schedulers)
+        self._searched: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 
     def settings_digest(self) -> int:
         groups = (group for optimizer in self.given for group in optimizer.param_groups)
@@ -46,6 +51,25 @@ class Optimizers:
                 group.update(copy.deepcopy(its_settings))
 
         return go_back if self._schedulers else lambda: None
+
+    @contextlib.contextmanager
+    def ignoring_known_groups(self) -> Iterator[None]:
+        """A script that thaws layers adds their group again, which torch would refuse."""
+
+        def add_unless_known(optimizer: Optimizer, group: dict[str, Any]) -> None:
+            given = group["params"]
+            group["params"] = given = [given] if isinstance(given, torch.Tensor) else list(given)
+            known = {
+                id(parameter) for each in optimizer.param_groups for parameter in each["params"]
+            }
+            if not known.issuperset(map(id, given)):
+                type(optimizer).add_param_group(optimizer, group)
+
+        with contextlib.ExitStack() as held:
+            for optimizer in self.given:
+                vars(optimizer)["add_param_group"] = functools.partial(add_unless_known, optimizer)
+                held.callback(vars(optimizer).pop, "add_param_group")
+            yield
 
     @contextlib.contextmanager
     def watched(
@@ -93,8 +117,29 @@ class Optimizers:
                     f"the optimizer {name} was not passed to Elastic, so a joiner or a resumed job "
                     "would start without its state"
                 )
-        if hasattr(optimizer.step, "_wrapped_by_lr_sched") and not self._schedulers:
-            raise ValueError(
-                f"the scheduler of {name} was not passed to Elastic, so a joiner or a resumed job "
-                "would start its schedule again"
-            )
+        if optimizer not in self._searched:
+            self._searched.add(optimizer)
+            if self._left_out(optimizer):
+                gc.collect()  # It may only be one that the script has dropped.
+            if what := self._left_out(optimizer):
+                raise ValueError(
+                    f"{what} was not passed to Elastic, so a joiner or a resumed job would start "
+                    "without its state"
+                )
+
+    def _left_out(self, optimizer: Optimizer) -> str | None:
+        """An optimizer knows neither its schedulers nor its scaler, so this searches the heap."""
+        passed = list(self._schedulers)
+        for scheduler in passed:  # A chain of schedulers saves those that it is made of.
+            passed += getattr(scheduler, "_schedulers", ())
+        for each in gc.get_objects():
+            # Unlike `isinstance`, this asks nothing of a lazy module or a dead proxy.
+            kind = type(each)
+            if LRScheduler in kind.__mro__:
+                if getattr(each, "optimizer", None) is optimizer and each not in passed:
+                    return f"the scheduler {kind.__name__}"
+            elif torch.amp.GradScaler in kind.__mro__:
+                is_used = id(optimizer) in getattr(each, "_per_optimizer_states", ())
+                if is_used and each not in self._scalers:
+                    return "the GradScaler"
+        return None

@@ -1,5 +1,6 @@
 """A model with its optimizers and the like, as the loop sees them."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -57,9 +58,15 @@ class TorchTrainee(Trainee):
         loose = {slot.name: slot.parameter for slot in slots if id(slot.parameter) not in known}
         self.registry = holders.registry_of([*given, loose], is_for_checkpoints=True)
         model_item, *rest = self.registry.items
-        trained = Item("trained", Placement.SAME, self._trained.save, self._trained.load)
+        # A backward pass outside a step may leave gradients that the script will never use.
+        trained = Item(
+            "trained", Placement.SAME, self._trained.save, self._trained.load, is_strict=False
+        )
         self.registry.items = [self._resharding(model_item), trained, *rest, buffers.unsaved]
         self.registry.pack()  # Refuses now what could not be sent later.
+
+    def on_its_way(self) -> contextlib.AbstractContextManager[None]:
+        return self.optimizers.ignoring_known_groups()
 
     def check_loop(self) -> None:
         sharding.reshard(self.modules)

@@ -20,13 +20,12 @@ from torch.utils.data import (
 from torch.utils.data._utils.pin_memory import pin_memory
 
 from ringfold.elastic.seeds import Generators, derive
-from ringfold.elastic.shares import STAND_INS
-from ringfold.elastic.sources.base import Piece, Source
+from ringfold.elastic.sources import loading
+from ringfold.elastic.sources.base import STAND_INS, Piece, Source
 from ringfold.elastic.sources.indices import IndexSource, Order, index_dtype, rows_of
+from ringfold.elastic.sources.loading import Loading, Loadings, Request
 from ringfold.elastic.sources.streams import Stream
 from ringfold.state.position import Terms
-from ringfold.torch.training import loading
-from ringfold.torch.training.loading import Loading, Loadings, Request
 from ringfold.values.dtypes import Array
 
 
