@@ -48,7 +48,10 @@ def compare(team, make, body, compress=None, **tolerances):
         optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.5)
         loop = contextlib.nullcontext(Alone())
         if group is not None:
-            loop = ringfold.torch.Elastic(model, optimizer, group=group, compress=compress)
+            stateful = [model.scaler] if hasattr(model, "scaler") else []
+            loop = ringfold.torch.Elastic(
+                model, optimizer, *stateful, group=group, compress=compress
+            )
         with loop as elastic:
             for rows in elastic.batches(DataLoader(range(SAMPLES), BATCH), epochs=2):
                 body(elastic, model, optimizer, rows)
@@ -179,8 +182,13 @@ def test_gradients_keep_their_layout_their_sparsity_and_their_memory(team):
 
 
 def test_autocast_with_a_scaler(team):
+    def make():
+        model = mlp()
+        model.scaler = torch.amp.GradScaler("cpu", 4)
+        return model
+
     def body(elastic, model, optimizer, rows):
-        scaler = vars(model).setdefault("scaler", torch.amp.GradScaler("cpu", 4))
+        scaler = model.scaler
         optimizer.zero_grad()
         with torch.autocast("cpu", torch.bfloat16):
             loss = model(features(rows)).float().square().mean()
@@ -188,7 +196,7 @@ def test_autocast_with_a_scaler(team):
         scaler.step(optimizer)
         scaler.update()
 
-    compare(team, mlp, body, atol=0.01, rtol=0)
+    compare(team, make, body, atol=0.01, rtol=0)
 
 
 def test_compressed_gradients(team):

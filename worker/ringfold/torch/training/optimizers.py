@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
+from torch.amp import GradScaler
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.optimizer import (
@@ -26,9 +27,9 @@ class Optimizers:
     def __init__(self, given: Sequence[Any], slots: Sequence[Slot]) -> None:
         self.given = [each for each in given if isinstance(each, Optimizer)]
         self._slots = {id(slot.parameter): slot for slot in slots}
-        plain = torch.nn.Module, torch.Tensor, dict, Optimizer, torch.amp.GradScaler
+        plain = torch.nn.Module, torch.Tensor, dict, Optimizer, GradScaler
         others = [each for each in given if not isinstance(each, plain)]
-        self._scalers = [each for each in given if isinstance(each, torch.amp.GradScaler)]
+        self._scalers = [each for each in given if isinstance(each, GradScaler)]
         self._schedulers = [each for each in others if isinstance(each, LRScheduler)]
         # An object of the script's own may hold optimizers and schedulers, and save them.
         self._has_wrapper = len(others) > len(self._schedulers)
@@ -132,13 +133,15 @@ class Optimizers:
         passed = list(self._schedulers)
         for scheduler in passed:  # A chain of schedulers saves those that it is made of.
             passed += getattr(scheduler, "_schedulers", ())
-        for each in gc.get_objects():
+        # A scaler refers to its class, and a scheduler, or its dict, to the optimizer.
+        holders = gc.get_referrers(optimizer, GradScaler, *GradScaler.__subclasses__())
+        holders += gc.get_referrers(*(x for x in holders if type(x) is dict and "optimizer" in x))
+        for each in holders:
             # Unlike `isinstance`, this asks nothing of a lazy module or a dead proxy.
-            kind = type(each)
-            if LRScheduler in kind.__mro__:
+            if issubclass(kind := type(each), LRScheduler):
                 if getattr(each, "optimizer", None) is optimizer and each not in passed:
                     return f"the scheduler {kind.__name__}"
-            elif torch.amp.GradScaler in kind.__mro__:
+            elif issubclass(kind, GradScaler):
                 is_used = id(optimizer) in getattr(each, "_per_optimizer_states", ())
                 if is_used and each not in self._scalers:
                     return "the GradScaler"
