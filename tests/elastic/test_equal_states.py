@@ -81,6 +81,23 @@ def test_a_counter_outside_the_state_is_found_out_in_a_joiners_first_step(job):
     assert Team([*job.start(work, 1), job.joiner(work, "late")]).results() == [6, 6]
 
 
+@pytest.mark.parametrize("zero", [0, np.zeros(1)])
+@pytest.mark.parametrize("where", ["the loop over", "map"])
+def test_a_tally_of_a_workers_own_samples_is_refused_though_all_have_the_same(job, zero, where):
+    def work():
+        def tally(rows):
+            elastic.state["seen"] += len(rows)
+
+        with ringfold.Elastic({"seen": zero}) as elastic:
+            for step in elastic.steps(Indices(8, 4)):
+                list(map(len if where == "map" else tally, step))
+                elastic.map(tally, Indices(8, 4))
+
+    for error in job.start(work, 2).outcomes():
+        with pytest.raises(RuntimeError, match=rf"state\['seen'\] was changed inside {where}"):
+            raise error
+
+
 def test_founders_begin_with_rank_0s_state_whatever_they_do_before_their_loop(job):
     def work():
         with ringfold.Elastic(np.zeros(2)) as elastic:

@@ -108,3 +108,32 @@ def test_an_nnx_model_is_filled_in_place_and_its_dropout_does_not_depend_on_the_
     ((alone, _),) = job.run(lambda: train(lambda _: None), 1)
     for ours, theirs in zip(through_a_kill_a_join_and_a_resume(job, train)[0], alone, strict=True):
         np.testing.assert_allclose(ours, theirs, 0, 1e-9)
+
+
+def test_nnx_metrics_in_the_inner_loop_and_streams_outside_the_state_are_refused(job):
+    def train(counts_inside, passes_streams):
+        from flax import nnx
+
+        @nnx.jit
+        def loss_of(model, rngs, x):
+            return model(x, rngs=rngs).mean()
+
+        unused, rngs, metrics = nnx.Rngs(0), nnx.Rngs(1), nnx.metrics.Average()
+        model = nnx.Dropout(0.5), nnx.Linear(1, 1, rngs=unused)
+        with ringfold.Elastic((model, metrics, rngs if passes_streams else None)) as elastic:
+            for step in elastic.steps([np.ones(9)] * 6, accumulate=2):
+                for x in step:
+                    step.add(loss := loss_of(model[0], rngs, x))
+                    if counts_inside:
+                        metrics.update(values=loss)
+                metrics.update(values=step.mean())
+        return int(metrics.count[...])
+
+    def work():
+        with pytest.raises(RuntimeError, match=r"count.* was changed inside the loop"):
+            train(counts_inside=True, passes_streams=True)
+        with pytest.raises(ValueError, match=r"an nnx\.Rngs that is not in the state"):
+            train(counts_inside=False, passes_streams=False)
+        return train(counts_inside=False, passes_streams=True)
+
+    assert job.cluster.worker().run(lambda _: work()) == 3

@@ -8,6 +8,7 @@ from tests.support.cluster import TORCH, Team
 from tests.support.jobs import admit, preempt
 
 torch = pytest.importorskip("torch")
+pytestmark = pytest.mark.frameworks
 IMPORTS = TORCH
 
 

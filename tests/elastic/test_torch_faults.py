@@ -15,6 +15,7 @@ from tests.support.commands import is_running
 from tests.support.jobs import admit, assert_killed, die, folder, me, the_same
 
 torch = pytest.importorskip("torch")
+pytestmark = pytest.mark.frameworks
 IMPORTS = TORCH
 
 from tests.elastic.classifier import check, parts, train  # noqa: E402

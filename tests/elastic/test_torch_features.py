@@ -9,6 +9,7 @@ from tests.support.cluster import TORCH
 from tests.support.jobs import the_same
 
 torch = pytest.importorskip("torch")
+pytestmark = pytest.mark.frameworks
 nn, DataLoader = torch.nn, torch.utils.data.DataLoader
 IMPORTS = TORCH
 

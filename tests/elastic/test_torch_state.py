@@ -10,6 +10,7 @@ from tests.support.cluster import TORCH, Team
 from tests.support.jobs import admit, die, folder, me, preempt, the_same
 
 torch = pytest.importorskip("torch")
+pytestmark = pytest.mark.frameworks
 nn, DataLoader = torch.nn, torch.utils.data.DataLoader
 IMPORTS = TORCH
 

@@ -11,6 +11,7 @@ from tests.support.cluster import TORCH, Team
 from tests.support.jobs import admit, die, me, preempt, the_same
 
 torch = pytest.importorskip("torch")
+pytestmark = pytest.mark.frameworks
 nn, data = torch.nn, torch.utils.data
 IMPORTS = TORCH
 
@@ -55,7 +56,7 @@ def update(model, optimizer, scheduler):
 
 def weights_of(model):
     whole = (getattr(each, "full_tensor", each.detach)() for each in model.parameters())
-    return [each.detach().numpy() for each in whole]
+    return [each.detach().cpu().numpy() for each in whole]
 
 
 def train(reach=lambda elastic, point: None, stateful=None, loader=None, micro_batch=3, **options):
@@ -64,6 +65,7 @@ def train(reach=lambda elastic, point: None, stateful=None, loader=None, micro_b
     buckets._BUCKET_BYTES = 100
     model, *_ = stateful = stateful or parts(0.3)
     model[0].bias.register_hook(lambda _: reach(elastic, "between buckets"))
+    device = model[0].bias.device
     if loader is None:
         loader = data.DataLoader(Augmented(0.1, lambda: reach(elastic, "loading")), BATCH, True)
     with ringfold.torch.Elastic(*stateful, record := {"losses": []}, **options) as elastic:
@@ -71,6 +73,7 @@ def train(reach=lambda elastic, point: None, stateful=None, loader=None, micro_b
             for step in elastic.steps(loader, micro_batch=micro_batch, accumulate=2):
                 reach(elastic, "before")
                 for x, y in step:
+                    x, y = x.to(device), y.to(device)
                     (loss := nn.functional.cross_entropy(model(x), y)).backward()
                     step.add(loss)
                     reach(elastic, "after backward")
@@ -330,6 +333,36 @@ def test_what_would_spoil_the_sums_is_an_error(team):
                     for x in step:
                         model(x).sum().backward()
                         mistake()
+
+    team.run(attempt)
+
+
+class Meter:
+    total = 0
+
+    def state_dict(self):
+        return {"total": self.total}
+
+    def load_state_dict(self, state):
+        self.total = state["total"]
+
+
+def test_a_tally_that_would_cover_only_one_workers_samples_is_refused(team):
+    def attempt(group):
+        model, record, counts, meter = mlp(), {"seen": 0}, torch.zeros(2), Meter()
+        for tally, name in (
+            (lambda: record.update(seen=record["seen"] + 1), r"stateful\[1\]\['seen'\]"),
+            (lambda: record.update(last=1), r"stateful\[1\]\['last'\]"),
+            (lambda: counts.add_(1), r"stateful\[2\]"),
+            (lambda: setattr(meter, "total", meter.total + 1), r"stateful\[3\]\['total'\]"),
+        ):
+            with (
+                pytest.raises(RuntimeError, match=f"{name} was changed inside .* step.add"),
+                ringfold.torch.Elastic(model, record, counts, meter, group=group) as elastic,
+            ):
+                for step in elastic.steps([torch.ones(4)] * 3, accumulate=3):
+                    for _ in step:
+                        tally()
 
     team.run(attempt)
 

@@ -1,6 +1,5 @@
 """A run as a `Communicator` promises it: each call has one outcome, among whoever is left."""
 
-import contextlib
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +9,7 @@ import numpy as np
 
 from ringfold import MismatchError, Replica
 from ringfold.api.communicator import Exchanged
-from ringfold.elastic.preemption import Preemption
+from ringfold.elastic.preemption import PreemptionNotice
 from ringfold.state.checkpoints import Key
 
 
@@ -22,20 +21,6 @@ class Killed(BaseException):
 class Call:
     signature: tuple
     payload: Any
-
-
-class Notice:
-    has_come = exits_at_once = False
-
-    @contextlib.contextmanager
-    def exiting_at_once(self):
-        self.exits_at_once = True
-        try:
-            if self.has_come:
-                raise Preemption
-            yield
-        finally:
-            self.exits_at_once = False
 
 
 class Disk:
@@ -80,7 +65,7 @@ class Worker:
         self.replica = Replica("replica", index, run.replica_size) if run.replica_size > 1 else None
         self.members = ()
         self.is_member = self.joiner_waits = self.is_gone = False
-        self.notice = Notice()
+        self.notice = PreemptionNotice()
         self.call = self.answer = self.greenlet = None
         self.steps_with_news = set()
         self._script_calls, self._largest = 0, (0, None)

@@ -8,8 +8,6 @@ import numpy as np
 from ringfold import Indices
 from ringfold.elastic.base import BaseElastic
 from ringfold.elastic.driver import Driver
-from ringfold.elastic.policies.averaging import AverageEveryStep
-from ringfold.elastic.sources.choice import Sources
 from ringfold.elastic.trainee import Trainee
 from ringfold.state.packing import Codec
 from ringfold.state.registry import Item, Placement, Registry
@@ -86,8 +84,7 @@ class Toy(Trainee):
 
 class Elastic(BaseElastic):
     def __init__(self, driver):
-        self._sources = Sources(driver.trainee.generators)
-        self._driver, self._policy, self._held = driver, AverageEveryStep(), contextlib.ExitStack()
+        self._serve(driver, contextlib.ExitStack())
 
 
 class Stream:

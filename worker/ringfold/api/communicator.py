@@ -179,7 +179,7 @@ class GroupCommunicator:
 
     def gather(self, name: str, record: R) -> Records[R]:
         rounds = functools.partial(tables.gather_rows, row=_row_of(record), from_siblings=True)
-        table = self._run_rounds(_layout_of(type(record)).format, name, rounds, None)
+        table = self._run_rounds(_name_of(record), name, rounds, None)
         return _records(type(record), self.members, table)
 
     def gather_bytes(
@@ -203,8 +203,7 @@ class GroupCommunicator:
     ) -> Exchanged[R]:
         roster, table = self.members, None if record is None else self._table_with(record)
         parts = Parts(mean, union, copied, table, table if self.replica else None)
-        layout = None if record is None else _layout_of(type(record)).format
-        fields = self._request, self._compress, root, layout
+        fields = self._request, self._compress, root, None if record is None else _name_of(record)
         call = self._dispatcher.prepare(fields, parts, None, name)
         tree, outputs = call.prepared.tree, call.outputs
         assert outputs is not None and tree.structure is not None
@@ -260,9 +259,9 @@ class GroupCommunicator:
         self._attachment.close(error)
 
     def _run_rounds(
-        self, layout: str | None, name: str, rounds: Rounds, meanwhile: Meanwhile | None
+        self, record: str | None, name: str, rounds: Rounds, meanwhile: Meanwhile | None
     ) -> Any:
-        return self._run(self._dispatcher.prepare_rounds((Table, layout), name, rounds), meanwhile)
+        return self._run(self._dispatcher.prepare_rounds((Table, record), name, rounds), meanwhile)
 
     def _run(self, call: Call, meanwhile: Meanwhile | None) -> Any:
         """Like a `sync`, the loop's calls acknowledge the members that they ran among."""
@@ -303,6 +302,10 @@ def everyone(records: Records[R]) -> Iterator[R]:
 def _layout_of(kind: type) -> struct.Struct:
     codes = (_STRUCT_CODES[field] for field in typing.get_type_hints(kind).values())
     return struct.Struct("<" + "".join(codes))
+
+
+def _name_of(record: NamedTuple) -> str:
+    return type(record).__name__.lstrip("_")
 
 
 def _row_of(record: NamedTuple) -> Array:

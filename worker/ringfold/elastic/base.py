@@ -10,12 +10,13 @@ from typing import Any, Self, TypeVar, overload
 
 from ringfold.api.communicator import GroupCommunicator
 from ringfold.api.group import Group
+from ringfold.elastic.answers import Answers
 from ringfold.elastic.attaching import own_group
 from ringfold.elastic.driver import Driver
 from ringfold.elastic.machine import Event, Phase
-from ringfold.elastic.mapping import SharedMap
+from ringfold.elastic.mapping import Maps
 from ringfold.elastic.policies.averaging import AverageEveryStep
-from ringfold.elastic.preemption import PreemptionNotice
+from ringfold.elastic.preemption import SigtermNotice
 from ringfold.elastic.shares import gathered_weights, weighted_mean
 from ringfold.elastic.short_form import SharedStep, shared_batches
 from ringfold.elastic.sources.base import Source, checked_count
@@ -48,7 +49,6 @@ class BaseElastic:
     ) -> None:
         check_options(group, checkpoints, checkpoint_every, compress)
         self._compress = compress
-        self._policy = AverageEveryStep()
         with contextlib.ExitStack() as held:
             replica = find_replica() if group is None else GroupCommunicator(group).replica
             # The first to be entered is the last to close, so the worker leaves before it waits
@@ -61,11 +61,16 @@ class BaseElastic:
                 held.callback(folder.close)
             self._group = group or own_group(replica, held)
             communicator = GroupCommunicator(self._group, compress)
-            notice = late.enter_context(contextlib.closing(PreemptionNotice()))
+            notice = late.enter_context(contextlib.closing(SigtermNotice()))
             late.enter_context(communicator.serving_loop(notice.give))
-            self._driver = Driver(communicator, trainee, notice, folder, checkpoint_every)
-            self._sources = held.enter_context(contextlib.closing(Sources(trainee.generators)))
-            self._held = held.pop_all()
+            self._serve(Driver(communicator, trainee, notice, folder, checkpoint_every), held)
+
+    def _serve(self, driver: Driver, held: contextlib.ExitStack) -> None:
+        """The simulation enters here, with a driver of its own."""
+        self._driver, self._policy = driver, AverageEveryStep()
+        self._answers, self._maps = Answers(driver), Maps(driver)
+        self._sources = held.enter_context(contextlib.closing(Sources(driver.trainee.generators)))
+        self._held = held.pop_all()
 
     @property
     def group(self) -> Group:
@@ -139,15 +144,8 @@ class BaseElastic:
             raise TypeError("map needs a source that ends: pass a list of the batches' numbers")
         if isinstance(found, Stream):
             found.sets_epoch = False
-        trainee = driver.trainee
-
-        def results() -> list[T]:
-            driver.boundary.forget_votes()  # A notice or a joiner may come meanwhile.
-            with driver.machine.mapping(), trainee.gradients.suspended():
-                return SharedMap(driver, fn, found).run()
-
-        with driver.rescuing(), trainee.keeping_generators():
-            return driver.answer(results)
+        with driver.rescuing(), driver.trainee.keeping_generators():
+            return self._answers.recall_or(lambda: self._maps.run(fn, found))
 
     def shares(
         self, samples: int, batch_size: int, *, epochs: int = 1, shuffle: bool = True, seed: int = 0
@@ -177,7 +175,7 @@ class BaseElastic:
                 return self._mean_of_workers(x, weight)
             leaves, structure = flatten(x)
             tree = Tree(leaves, structure)
-            arrays = driver.answer(
+            arrays = self._answers.recall_or(
                 lambda: list(map(host_array, flatten(self._mean_of_workers(x, weight))[0]))
             )
             return tree.from_host(arrays, leaves)

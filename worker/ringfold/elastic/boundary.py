@@ -33,7 +33,7 @@ class Boundary:
         """That of the loop that is running."""
         self.data_digest = 0
         self._communicator, self._trainee, self._machine = communicator, trainee, machine
-        self._saver, self._checks, self._entry, self._notice = saver, checks, entry, notice
+        self._saver, self.checks, self._entry, self._notice = saver, checks, entry, notice
         self._votes: Records[Vote] = {}
         self._are_fresh = False
         """Whether the votes have come since the last boundary."""
@@ -44,7 +44,7 @@ class Boundary:
         return {member: self._votes.get(member, [Vote()]) for member in self._communicator.members}
 
     def vote(self, weight: float = 0.0, added_weight: float = 0.0) -> Vote:
-        saver, checks = self._saver, self._checks
+        saver, checks = self._saver, self.checks
         written_step, written_item = saver.written
         return Vote(
             has_notice=self._notice.has_come,
@@ -99,14 +99,14 @@ class Boundary:
             if (action := between_steps(replicas, point, step, min_workers)) is Action.GO:
                 break
             self._perform(action)
-            self._checks.compares_plain = False
+            self.checks.compares_plain = False
             self.poll()
-        self._checks.compares_plain = all(vote.may_compare_plain for vote in everyone(self.votes))
+        self.checks.compares_plain = all(vote.may_compare_plain for vote in everyone(self.votes))
         self._are_fresh = False
 
     def note_step(self) -> None:
         """It is about to begin."""
-        self._checks.note_change(steps=1)
+        self.checks.note_change(steps=1)
         self._saver.mark()
 
     def forget_votes(self) -> None:
@@ -116,9 +116,9 @@ class Boundary:
     def _perform(self, action: Action) -> None:
         match action:
             case Action.CHECK:
-                self._checks.check()
+                self.checks.check()
             case Action.ALIGN:
-                self._checks.align()
+                self.checks.align()
             case Action.ADMIT:
                 self._entry.admit()
             case Action.SAVE | Action.SAVE_IN_BACKGROUND:

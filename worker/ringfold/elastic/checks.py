@@ -11,8 +11,17 @@ from ringfold.state.registry import Placement
 
 logger = logging.getLogger("ringfold")
 
-# There are two budgets, which together stay under 1% of the time.
-_SHARE_OF_TIME = 0.004
+# There are three budgets, which together stay under 1% of the time.
+_SHARE_OF_TIME = 0.003
+
+IN_A_STEP = (
+    "inside the loop over the step's micro-batches, where a worker sees only its own. Pass the "
+    "values to step.add, and update it from step.mean() after that loop"
+)
+IN_MAP = (
+    "inside map(), where a worker sees only its own batches. Return the values, and update it from "
+    "the results"
+)
 
 
 class _Budget:
@@ -38,6 +47,8 @@ class Checks:
         self, communicator: Communicator, trainee: Trainee, clock: Callable[[], float]
     ) -> None:
         self.whole, self.plain = _Budget(clock), _Budget(clock)
+        self._guard = _Budget(clock)
+        self._guarded: set[str] = set()
         self.compares_plain = False
         """Whether the next vote carries their digest. The workers agree on this."""
         self._communicator, self._trainee = communicator, trainee
@@ -64,6 +75,22 @@ class Checks:
             return 0
         with self.plain.spending():
             return comparison.digest(self._trainee.registry, [Placement.RANK_0])
+
+    @contextlib.contextmanager
+    def guarding(self, where: str) -> Iterator[None]:
+        """Raises if the script changes the state in here, as by counting its samples.
+
+        Each worker would count only its own. No comparison finds that, if their parts are equal.
+        """
+        if where in self._guarded and not self._guard.has_time:
+            yield
+            return
+        self._guarded.add(where)
+        with self._guard.spending():
+            verify = self._trainee.watch(where)
+        yield
+        with self._guard.spending():
+            verify()
 
     def align(self) -> None:
         with self.plain.spending():

@@ -10,7 +10,7 @@ import itertools
 import logging
 import time
 import weakref
-from collections.abc import Callable, Generator, Hashable, Iterable, Iterator, Sized
+from collections.abc import Callable, Generator, Iterable, Iterator, Sized
 from dataclasses import replace
 from typing import Any, NoReturn, TypeVar
 
@@ -27,9 +27,8 @@ from ringfold.elastic.seeds import derive
 from ringfold.elastic.sources.base import Source
 from ringfold.elastic.trainee import Trainee
 from ringfold.state.checkpoints import Checkpoints
-from ringfold.state.position import Cursor, Options, Position
+from ringfold.state.position import Options, Position
 from ringfold.state.registry import Item, Placement
-from ringfold.values import portable
 from ringfold_protos.errors import CallTimeoutError, CoordinatorLostError, WorkerLostError
 
 logger = logging.getLogger("ringfold")
@@ -67,7 +66,7 @@ class Driver:
         self._saver = saver = Saver(
             communicator, trainee, machine, checkpoints, checkpoint_every, clock
         )
-        self._checks = checks = Checks(communicator, trainee, clock)
+        self.checks = checks = Checks(communicator, trainee, clock)
         self.entry = entry = Entry(communicator, trainee, machine, saver, checks, notice)
         self.boundary = Boundary(
             communicator, trainee, machine, saver, checks, entry, notice, clock
@@ -81,8 +80,7 @@ class Driver:
         self._item = _Item.NONE
         self._left_in = Phase.OUTSIDE
         """The phase in which the script left its last loop, until it begins anything else."""
-        self._calls_before_item = self._answers_given = 0
-        self._last_map: tuple[Hashable, int] = None, 0
+        self._calls_before_item = 0
         self._iterators: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
 
         def load(fields: dict[str, Any]) -> None:
@@ -94,13 +92,17 @@ class Driver:
         entry.begin()
 
     @property
+    def has_arrived(self) -> bool:
+        return self.entry.standing is Standing.ARRIVED
+
+    @property
     def epoch(self) -> int:
         position = self.machine.position
         if self.loop is not None and self.loop.epoch is not None:
             return self.loop.epoch
         if self._is_in_epochs:
             return position.first_epoch
-        return position.cursor.epoch if self.entry.standing is Standing.ARRIVED else 0
+        return position.cursor.epoch if self.has_arrived else 0
 
     def epochs(self, items: Iterable[T]) -> Iterator[T]:
         machine = self.machine
@@ -110,10 +112,10 @@ class Driver:
         with self.rescuing():
             self._begin_stage()
         count = len(items) if isinstance(items, Sized) else None
-        finished = 0 if self._has_arrived else machine.position.item
+        finished = 0 if self.has_arrived else machine.position.item
         left = itertools.islice(items, finished, None)
         item = next(left, _END)
-        if not self._has_arrived:
+        if not self.has_arrived:
             self._check_can_enter_items(count, has_item=item is not _END)
         first_item = machine.position.item - finished
         self._items = first_item, count
@@ -148,53 +150,8 @@ class Driver:
 
     @property
     def is_before_items_loop(self) -> bool:
-        is_under_way = self._has_arrived and self.machine.position.loops > 0
+        is_under_way = self.has_arrived and self.machine.position.loops > 0
         return self._is_in_epochs and self.machine.phase is Phase.OUTSIDE and not is_under_way
-
-    def answer(self, compute: Callable[[], T]) -> T:
-        """The result of a `map` or a `mean`, which is remembered if the item's loop may use it.
-
-        A joiner or a resumed job comes by with the state of a later step, and would get another.
-        """
-        if not self.is_before_items_loop:
-            return compute()
-        answers, number = self.machine.position.answers, self._answers_given
-        self._answers_given += 1
-        if number < len(answers):
-            remembered: T = portable.decode(answers[number])
-            return remembered
-        result = compute()
-        if self._has_arrived:
-            encoded = portable.encode(result, "the result")
-            self.machine.position = replace(self.machine.position, answers=(*answers, encoded))
-        return result
-
-    def next_map_seed(self) -> int:
-        """Maps are counted from the last boundary, since a joiner has made all of those too."""
-        position = self.machine.position
-        place = position.step, position.item, position.loops, self.loop is None
-        number = self._last_map[1] + 1 if self._last_map[0] == place else 0
-        self._last_map = place, number
-        return derive(position.seed, "map", *place, number)
-
-    def steps_left(self, source: Source, options: Options) -> int | None:
-        """For a loop that is about to begin, or that is running. It makes no call."""
-        if self.entry.standing is Standing.JOINING:
-            return None
-        position = self.machine.position
-        cursor, first_epoch = position.cursor, position.first_epoch
-        if self.loop is None and (self._has_arrived or position.terms is None):
-            cursor = Cursor(first_epoch)
-        bounds = [] if options.max_steps is None else [options.max_steps - position.step]
-        if options.epochs is not None and not source.is_endless:
-            if source.batches is None:
-                return None
-            whole, rest = (
-                -(-(source.batches - done) // options.accumulate) for done in (0, cursor.batch)
-            )
-            later_epochs = first_epoch + options.epochs - cursor.epoch - 1
-            bounds.append(rest + later_epochs * whole)
-        return max(min(bounds), 0) if bounds else None
 
     @contextlib.contextmanager
     def rescuing(self) -> Iterator[None]:
@@ -213,7 +170,7 @@ class Driver:
             self._close_iterators()
             if self.loop is not None:
                 self._end_loop(self.loop.source)
-            if error is None and self._has_arrived:
+            if error is None and self.has_arrived:
                 # After a `break` from epochs(), a resumed job must not repeat that item's end.
                 if self._item is _Item.LOOP_HAS_ENDED:
                     machine.position = machine.position.in_next_item()
@@ -221,10 +178,6 @@ class Driver:
         finally:
             self.entry.close()
             machine.phase = Phase.CLOSED
-
-    @property
-    def _has_arrived(self) -> bool:
-        return self.entry.standing is Standing.ARRIVED
 
     def _arrive(self) -> None:
         self.entry.arrive()
@@ -235,7 +188,7 @@ class Driver:
             )
 
     def _rescue(self) -> None:
-        if self._has_arrived:
+        if self.has_arrived:
             phase = self._left_in if self.machine.phase is Phase.OUTSIDE else self.machine.phase
             self._saver.rescue(phase, is_in_an_item=self._item is not _Item.NONE)
 
@@ -250,7 +203,7 @@ class Driver:
                 _USE_EPOCHS,
             )
         self.entry.join()
-        if self._has_arrived:
+        if self.has_arrived:
             position, has_broken_out = self.machine.position, self._item is not _Item.NONE
             if position.loops or has_broken_out:
                 position = position.in_next_item()
@@ -275,7 +228,7 @@ class Driver:
     def _begin_item(self, *, is_last: bool) -> bool:
         """Returns False after the last, or raises `Preemption`."""
         machine = self.machine
-        if self._has_arrived or is_last or machine.position.terms is None:
+        if self.has_arrived or is_last or machine.position.terms is None:
             with self.rescuing():
                 self._arrive()
                 self.boundary.may_admit = True
@@ -283,20 +236,20 @@ class Driver:
         else:
             self.entry.note_state()  # The run is inside this item's loop.
         self._item = _Item.NONE if is_last else _Item.BEGUN
-        self._calls_before_item, self._answers_given = self.communicator.script_calls(), 0
+        self._calls_before_item = self.communicator.script_calls()
         self.trainee.generators.seed(derive(machine.position.seed, "item", machine.position.item))
         return not is_last
 
     def _end_item(self) -> None:
         self._close_iterators()
         self.machine.check(Event.BEGIN_ITEM)
-        if not self._has_arrived:
+        if not self.has_arrived:
             with self._leaving_on_error():
                 raise ValueError("the run is in a loop of this item of epochs(), but this has none")
         self.machine.position = self.machine.position.in_next_item()
         self._item, self._left_in = _Item.NONE, Phase.OUTSIDE
-        self._checks.note_change(steps=0)
-        self._checks.compares_plain = True
+        self.checks.note_change(steps=0)
+        self.checks.compares_plain = True
 
     def _note_in_item(self, how_far: _Item) -> None:
         if self._is_in_epochs:
@@ -319,7 +272,7 @@ class Driver:
             self._begin_stage()
         position, is_joiner = self.machine.position, self.entry.standing is Standing.JOINED
         is_in_later_loop = position.loops > 1 or (position.item and not self._is_in_epochs)
-        if is_in_later_loop and not self._has_arrived:
+        if is_in_later_loop and not self.has_arrived:
             self._refuse_finished_loops()
         loop = Loop(self.communicator, self.trainee, self.machine, self.boundary, source, options)
         loop.point_after = Point.REST_OF_ITEM if self._is_in_epochs else Point.END
@@ -330,7 +283,7 @@ class Driver:
                 loop.join()
             return loop
         agreed = terms.agreed(self.communicator, source.terms, options)
-        resumes = not self._has_arrived and position.terms is not None
+        resumes = not self.has_arrived and position.terms is not None
         if resumes:
             terms.check_resumed(position, agreed)
         self._arrive()
@@ -339,7 +292,7 @@ class Driver:
 
     def _check_loop_in_item(self) -> None:
         """A joiner enters an item at its top. If it could not get here, it waits for the next."""
-        is_later_loop = self._has_arrived and self.machine.position.loops > 0
+        is_later_loop = self.has_arrived and self.machine.position.loops > 0
         if is_later_loop and self._saver.checkpoints is not None:
             raise RuntimeError(
                 "a job could not resume from a second loop in one item of epochs(). Evaluate with "

@@ -4,11 +4,13 @@ It goes through the source in stretches. After each, the workers gather their re
 again any batches that a lost worker had.
 """
 
+import contextlib
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 from ringfold.elastic.assignment import Turn, deal
+from ringfold.elastic.checks import IN_MAP
 from ringfold.elastic.driver import Driver
 from ringfold.elastic.seeds import derive
 from ringfold.elastic.sources.base import Piece, Source, Work
@@ -21,11 +23,32 @@ _BATCHES_A_WORKER = 32
 _STREAMED_BATCHES_A_WORKER = 4
 
 
-class SharedMap:
-    def __init__(self, driver: Driver, function: Callable[[Any], Any], source: Source) -> None:
+class Maps:
+    """Runs each `map` under a seed of its own."""
+
+    def __init__(self, driver: Driver) -> None:
+        self._driver = driver
+        self._place: Hashable = None
+        self._count = 0
+        """Maps are counted from the last boundary, since a joiner has made all of those too."""
+
+    def run(self, function: Callable[[Any], Any], source: Source) -> list[Any]:
+        driver, position = self._driver, self._driver.machine.position
+        driver.boundary.forget_votes()  # A notice or a joiner may come meanwhile.
+        with driver.machine.mapping(), driver.trainee.gradients.suspended():
+            place = position.step, position.item, position.loops, driver.loop is None
+            self._place, self._count = place, self._count + 1 if place == self._place else 0
+            seed = derive(position.seed, "map", *place, self._count)
+            return _SharedMap(driver, function, source, seed).run()
+
+
+class _SharedMap:
+    def __init__(
+        self, driver: Driver, function: Callable[[Any], Any], source: Source, seed: int
+    ) -> None:
         self._driver, self._function, self._source = driver, function, source
         self._communicator, self._division = driver.communicator, driver.trainee.division
-        self._is_alone, self._seed = driver.entry.is_alone, driver.next_map_seed()
+        self._is_alone, self._seed = driver.entry.is_alone, seed
         each = _STREAMED_BATCHES_A_WORKER if source.holds_batches else _BATCHES_A_WORKER
         self._count = each * len(self._costs()) * self._division.parts
         self._own_turns: Sequence[Turn] = ()
@@ -54,9 +77,9 @@ class SharedMap:
         found: dict[int, Any] = {}
         missing = self._pieces(work)
         while True:
-            own = self._compute(
-                deal(self._division.turns(missing), self._costs())[self._communicator.id]
-            )
+            turns = deal(self._division.turns(missing), self._costs())[self._communicator.id]
+            with self._driver.checks.guarding(IN_MAP) if turns else contextlib.nullcontext():
+                own = self._compute(turns)
             for results in self._gather(own, work):
                 found |= results
             if not (missing := [piece for piece in missing if piece.batch.number not in found]):

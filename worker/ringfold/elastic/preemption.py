@@ -22,12 +22,27 @@ class Preemption(SystemExit):
 
 
 class PreemptionNotice:
+    """Whether this worker has been told to leave."""
+
+    has_come = False
+    exits_at_once = False
+    """For a worker that has no step to finish."""
+
+    @contextlib.contextmanager
+    def exiting_at_once(self) -> Iterator[None]:
+        self.exits_at_once = True
+        try:
+            if self.has_come:
+                raise Preemption
+            yield
+        finally:
+            self.exits_at_once = False
+
+
+class SigtermNotice(PreemptionNotice):
     """Python runs signal handlers only for the main thread, so another gets only a `drain`."""
 
     def __init__(self) -> None:
-        self.has_come = False
-        self.exits_at_once = False
-        """For a worker that has no step to finish."""
         self._is_installed = threading.current_thread() is threading.main_thread()
         if self._is_installed:
             self._previous = signal.signal(signal.SIGTERM, self._handle)
@@ -39,16 +54,6 @@ class PreemptionNotice:
             supervision.give_notice()
         else:
             self.has_come = True
-
-    @contextlib.contextmanager
-    def exiting_at_once(self) -> Iterator[None]:
-        self.exits_at_once = True
-        try:
-            if self.has_come:
-                raise Preemption
-            yield
-        finally:
-            self.exits_at_once = False
 
     def close(self) -> None:
         if self._is_installed:

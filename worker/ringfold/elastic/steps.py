@@ -6,9 +6,10 @@ from collections.abc import Generator, Iterator
 from typing import Any
 
 from ringfold.elastic.driver import Driver
+from ringfold.elastic.entry import Standing
 from ringfold.elastic.policies.averaging import AveragedStep, AverageEveryStep
 from ringfold.elastic.sources.base import Source
-from ringfold.state.position import Options
+from ringfold.state.position import Cursor, Options
 
 logger = logging.getLogger("ringfold")
 
@@ -66,12 +67,32 @@ class Steps:
     def __len__(self) -> int:
         if self._has_ended:
             return 0
-        if (left := self._driver.steps_left(self._source, self._options)) is None:
+        if (left := self._count_left()) is None:
             raise TypeError("the number of steps that are left is not known")
         return left
 
     def __bool__(self) -> bool:
         return True
+
+    def _count_left(self) -> int | None:
+        """For a loop that is about to begin, or that is running. It makes no call."""
+        driver, source, options = self._driver, self._source, self._options
+        if driver.entry.standing is Standing.JOINING:
+            return None
+        position = driver.machine.position
+        cursor, first_epoch = position.cursor, position.first_epoch
+        if driver.loop is None and (driver.has_arrived or position.terms is None):
+            cursor = Cursor(first_epoch)
+        bounds = [] if options.max_steps is None else [options.max_steps - position.step]
+        if options.epochs is not None and not source.is_endless:
+            if source.batches is None:
+                return None
+            whole, rest = (
+                -(-(source.batches - done) // options.accumulate) for done in (0, cursor.batch)
+            )
+            later_epochs = first_epoch + options.epochs - cursor.epoch - 1
+            bounds.append(rest + later_epochs * whole)
+        return max(min(bounds), 0) if bounds else None
 
     def _warn_of_idle_workers(self) -> bool:
         communicator, count = self._driver.communicator, self._options.accumulate

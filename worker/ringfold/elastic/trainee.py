@@ -1,13 +1,14 @@
 """What the loop needs of a framework. The defaults suit one with no gradients of its own."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Protocol
 
 from ringfold.api.communicator import Communicator
 from ringfold.elastic.assignment import Division
 from ringfold.elastic.seeds import Generators
 from ringfold.state.buffers import Buffers
+from ringfold.state.comparison import digest_of
 from ringfold.state.registry import Registry
 from ringfold.values.dtypes import Spec
 
@@ -96,6 +97,24 @@ class Trainee:
     def on_its_way(self) -> contextlib.AbstractContextManager[None]:
         """Inside it, the script repeats code whose effects the state already has."""
         return contextlib.nullcontext()
+
+    def read_only_parts(self) -> Mapping[str, Any]:
+        """By name, the parts of the state that no micro-batch may change."""
+        return {}
+
+    def watch(self, where: str) -> Callable[[], None]:
+        """The function raises if one of `read_only_parts` has changed since, and says `where`."""
+
+        def digests() -> set[tuple[str, int]]:
+            parts, pack = self.read_only_parts().items(), self.registry.codec.pack
+            return {(name, digest_of(pack({name: part}))) for name, part in parts}
+
+        def verify() -> None:
+            if changed := digests() - before:
+                raise RuntimeError(f"{min(changed)[0]} was changed {where}")
+
+        before = digests()
+        return verify
 
     def check_loop(self) -> None:
         """Raises if the script has changed something that a loop cannot follow."""

@@ -1,7 +1,7 @@
 """`ringfold.Elastic`, for JAX, NumPy and any pytree."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from ringfold.api.group import Group
@@ -9,7 +9,7 @@ from ringfold.elastic.attaching import jax_replica
 from ringfold.elastic.base import BaseElastic, Folder
 from ringfold.elastic.seeds import numpy_seed
 from ringfold.elastic.trainee import Trainee
-from ringfold.state.nnx import Variables
+from ringfold.state.nnx import Variables, watch_other_streams
 from ringfold.state.trees import TreeState
 
 
@@ -31,6 +31,18 @@ class TreeTrainee(Trainee):
         with super().keeping_generators():
             yield
         self._counts.write(counts)
+
+    def read_only_parts(self) -> Mapping[str, Any]:
+        return self.state.read_only_parts()
+
+    def watch(self, where: str) -> Callable[[], None]:
+        verify_state, verify_streams = super().watch(where), watch_other_streams(self.state.value)
+
+        def verify() -> None:
+            verify_state()
+            verify_streams()
+
+        return verify
 
     def mark(self) -> None:
         self.state.mark()

@@ -38,8 +38,11 @@ class _Digests(NamedTuple):
 
 
 def digest(registry: Registry, placements: Collection[Placement] = ALL) -> int:
+    return digest_of(registry.pack(placements))
+
+
+def digest_of(packed: Packed) -> int:
     """Never 0. It finds accidents, and not forgeries."""
-    packed = registry.pack(placements)
     hashed = xxhash.xxh3_64(packed.manifest)
     for array in packed.arrays:
         hashed.update(bytes_of(array).data)

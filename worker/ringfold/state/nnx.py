@@ -4,6 +4,7 @@ Flax is not imported here, since a script that has such a model has imported it.
 """
 
 import functools
+import gc
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from ringfold.state.buffers import Buffers, Values
+from ringfold.values.portable import host_array
 
 
 def _nnx() -> Any:
@@ -35,17 +37,47 @@ def filled_in_place(own: Any, new: Any) -> Any:
     return sys.modules["jax"].tree.map(filled, own, new, is_leaf=is_object)
 
 
-def local_leaves(value: Any) -> list[bool]:
-    """For each leaf, whether a forward pass changes it on this worker alone."""
+def forward_leaves(value: Any) -> list[bool]:
+    """For each leaf, whether it is of a kind that a forward pass changes."""
     if (nnx := _nnx()) is None:
         return []
-    kinds = nnx.BatchStat, nnx.RngState, nnx.Cache, nnx.Intermediate, nnx.metrics.MetricState
+    kinds = nnx.BatchStat, nnx.RngState, nnx.Cache, nnx.Intermediate
     tree = sys.modules["jax"].tree
 
     def marked(node: Any) -> Any:
         return tree.map(lambda _: isinstance(node, kinds), node)
 
     return list(tree.leaves(tree.map(marked, value, is_leaf=_is_variable)))
+
+
+def watch_other_streams(value: Any) -> Callable[[], None]:
+    """The function raises if an `Rngs` that is not in `value` has been drawn from since.
+
+    Only those in the state are seeded for each micro-batch. Nothing leads to the others, so this
+    searches the heap.
+    """
+    if (nnx := _nnx()) is None:
+        return lambda: None
+    known = set(map(id, sys.modules["jax"].tree.leaves(value, is_leaf=_is_variable)))
+    found = (each for each in gc.get_referrers(nnx.RngCount) if type(each) is nnx.RngCount)
+    others = [each for each in found if id(each) not in known]
+
+    def counts() -> dict[int, bytes]:
+        arrays = enumerate(each.get_raw_value() for each in others)
+        return {
+            index: host_array(array).tobytes() for index, array in arrays if _is_concrete(array)
+        }
+
+    def verify() -> None:
+        if any(before.get(index, count) != count for index, count in counts().items()):
+            raise ValueError(
+                "random numbers were drawn from an nnx.Rngs that is not in the state, so they "
+                "would depend on the number of workers, and come again after a resume. Put it in "
+                "the state that Elastic is given"
+            )
+
+    before = counts()
+    return verify
 
 
 class Variables(Buffers):
@@ -78,6 +110,13 @@ class Variables(Buffers):
         nodes = sys.modules["jax"].tree.leaves(self._value(), is_leaf=_is_variable)
         kind = getattr(_nnx(), self._kind)
         return {f"{self._kind} {i}": node for i, node in enumerate(nodes) if isinstance(node, kind)}
+
+
+def _is_concrete(array: Any) -> bool:
+    """JAX's caches keep the variables that it has traced with, and a script may donate others."""
+    jax = sys.modules["jax"]
+    is_array = isinstance(array, jax.Array) and not isinstance(array, jax.core.Tracer)
+    return is_array and not array.is_deleted()
 
 
 def _is_variable(node: Any) -> bool:

@@ -22,9 +22,10 @@ class TreeState:
         self._tree.to_host(leaves)  # Refuses now what could not be sent later.
         self.specs = list(self._tree.specs)
         self._marked: tuple[list[Any], Any] = ([], None)
-        local = nnx.local_leaves(unflatten(self._tree.structure, leaves))
+        local = nnx.forward_leaves(unflatten(self._tree.structure, leaves))
         if len(local) != len(leaves):  # It has leaves that are settings, and so is no NNX model.
             local = [False] * len(leaves)
+        self._read_only = [index for index, is_local in enumerate(local) if not is_local]
         follows = [isinstance(x, int | float) or own for x, own in zip(leaves, local, strict=True)]
         items = [
             self._item("state", Placement.SAME, [not each for each in follows]),
@@ -32,6 +33,11 @@ class TreeState:
         ]
         lines = self._tree.describe()[: len(leaves)]
         self.registry = Registry(items, lines, Codec(), self._is_ready)
+
+    def read_only_parts(self) -> dict[str, Any]:
+        leaves, paths = self._leaves()[0], self._tree.paths
+        live = (index for index in self._read_only if not _is_donated(leaves[index]))
+        return {paths[index]: host_array(leaves[index]) for index in live}
 
     def mark(self) -> None:
         self._marked = flatten(self.value, copies_values=True)
@@ -41,8 +47,7 @@ class TreeState:
         current = set(map(id, flatten(self.value, copies_values=True)[0]))
         for leaf in leaves:
             is_mutable = Description.of(leaf).kind in ("numpy", "torch")
-            is_donated = hasattr(leaf, "is_deleted") and leaf.is_deleted()
-            if is_donated or (may_be_updated and is_mutable and id(leaf) in current):
+            if _is_donated(leaf) or (may_be_updated and is_mutable and id(leaf) in current):
                 return False
         self.value = nnx.filled_in_place(self.value, unflatten(structure, leaves))
         return True
@@ -87,3 +92,7 @@ class TreeState:
                     f"but {odd} has changed"
                 )
         return leaves, structure
+
+
+def _is_donated(leaf: Any) -> bool:
+    return hasattr(leaf, "is_deleted") and leaf.is_deleted()

@@ -17,6 +17,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ringfold.elastic.assignment import Turn, bounds, deal
+from ringfold.elastic.checks import IN_A_STEP
 from ringfold.elastic.loop import Loop
 from ringfold.elastic.machine import Event, Vote
 from ringfold.elastic.pace import agreed_costs
@@ -93,6 +94,7 @@ class AveragedStep:
 
     def micro_batches(self) -> Iterator[Any]:
         communicator, machine = self._communicator, self.loop.machine
+        checks = self.loop.boundary.checks
         if machine.position.step != self._step:
             raise RuntimeError("a step cannot be iterated over after the next has begun")
         machine.move(Event.BEGIN_PASS)
@@ -101,7 +103,9 @@ class AveragedStep:
         missing, is_timed = self._turns, self._passes == 0
         while True:
             dealt = self._deal(missing)
-            yield from self._compute(dealt.get(communicator.id, ()), is_timed=is_timed)
+            own = dealt.get(communicator.id, ())
+            with checks.guarding(IN_A_STEP) if own else contextlib.nullcontext():
+                yield from self._compute(own, is_timed=is_timed)
             for member, turns in dealt.items():
                 held[member] += turns
             if closed := (yield from self._average(held)):

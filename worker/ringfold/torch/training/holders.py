@@ -42,6 +42,23 @@ def tensors_in(value: Any, path: str = "") -> Iterator[tuple[str, Tensor]]:
             yield from tensors_in(item, f"{path}[{key!r}]")
 
 
+def read_only_parts(holders: Sequence[Any]) -> dict[str, Any]:
+    """Leaves out what may hold a module's buffers. Optimizers have a watch of their own."""
+    parts: dict[str, Any] = {}
+    for index, holder in enumerate(holders):
+        if isinstance(holder, Tensor):
+            parts[f"stateful[{index}]"] = holder
+        elif not isinstance(holder, nn.Module | torch.optim.Optimizer):
+            state = holder if isinstance(holder, dict) else holder.state_dict()
+            entries = state.items() if isinstance(state, dict) else [("state", state)]
+            parts |= {
+                f"stateful[{index}][{key!r}]": value
+                for key, value in entries
+                if not hasattr(state, "_metadata") and not hasattr(value, "_metadata")
+            }
+    return parts
+
+
 def _item(name: str, holder: Any, names_tensors: bool) -> Item:
     def save() -> Any:
         state: Any = holder if isinstance(holder, Tensor | dict) else holder.state_dict()

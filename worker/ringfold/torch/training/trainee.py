@@ -1,7 +1,7 @@
 """A model with its optimizers and the like, as the loop sees them."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -48,7 +48,7 @@ class TorchTrainee(Trainee):
         self.default_seed = torch.initial_seed()
         dense = [local(s.parameter) for s in slots if s.parameter.layout == torch.strided]
         self.specs = [kind_of(each).spec(each) for each in dense]
-        self._model = model
+        self._model, self._given = model, given
         self._trained = Trained(slots, self.optimizers.given)
         self._marked: Values = {}
 
@@ -67,6 +67,9 @@ class TorchTrainee(Trainee):
 
     def on_its_way(self) -> contextlib.AbstractContextManager[None]:
         return self.optimizers.ignoring_known_groups()
+
+    def read_only_parts(self) -> Mapping[str, Any]:
+        return holders.read_only_parts(self._given)
 
     def check_loop(self) -> None:
         sharding.reshard(self.modules)
