@@ -39,6 +39,15 @@ groups:
             The workers of {{ $labels.job_name }} spend {{ $value | humanizePercentage }} of their
             time waiting for {{ $labels.worker }} at {{ $labels.address }}.
 
+      # The job ends itself after two periods of this, and loses the steps since its checkpoint.
+      - alert: RingfoldCheckpointsFailing
+        expr: ringfold_checkpoints_failing == 1
+        for: 2m
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $labels.job_name }} cannot write its checkpoints. Its workers' logs say why."
+
       - alert: RingfoldFileBroken
         expr: ringfold_file_broken == 1
         for: 2m

@@ -216,7 +216,7 @@ def test_founders_must_agree_on_the_loop_and_a_joiner_that_differs_is_the_only_o
     ("options", "cause"),
     [
         ({"group": "a name"}, "must be a ringfold.Group"),
-        ({"checkpoints": 3}, "path of a folder"),
+        ({"checkpoints": 3}, "a folder or a URL"),
         ({"checkpoints": "/proc/nowhere"}, "cannot be written to /proc/nowhere"),
         ({"checkpoint_every": float("nan")}, "0 or more seconds"),
         ({"compress": "zip"}, "'bf16' or 'int8'"),

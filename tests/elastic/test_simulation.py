@@ -1,17 +1,20 @@
 """The training loop under the simulation, and a planted fault in each of its rules."""
 
 import collections
+import contextlib
 import re
 from unittest import mock
 
 import pytest
 
-from ringfold.elastic import boundary, entry, machine, pace, short_form
+from ringfold.elastic import boundary, entry, machine, pace, short_form, writers
 from ringfold.elastic.machine import TRANSITIONS, Action, Event, Phase, Point
 from ringfold.elastic.policies import averaging
 from ringfold.elastic.sources import streams
 from ringfold.state import comparison
+from ringfold.state.snapshots import Snapshot
 from tests.support.training import World
+from tests.support.training.script import Toy
 
 
 @pytest.fixture(autouse=True)
@@ -48,8 +51,8 @@ def test_every_phase_but_the_last_can_be_reached_and_left():
 def deciding(**changes):
     """`between_steps`, for votes or arguments that have been tampered with."""
 
-    def between_steps(replicas, point, step, min_workers):
-        given = {"point": point, "step": step, "min_workers": min_workers}
+    def between_steps(replicas, point, place, min_workers):
+        given = {"point": point, "place": place, "min_workers": min_workers}
         forged = {name: value for name, value in changes.items() if name not in given}
         votes = [[vote._replace(**forged) for vote in replica] for replica in replicas]
         others = {name: changes[name](value) for name, value in given.items() if name in changes}
@@ -66,12 +69,32 @@ def replacing(action, by, when=lambda replicas, point: True):
     return boundary, "between_steps", between_steps
 
 
+def at_the_end(replicas, point):
+    return point is Point.END
+
+
 def anyone_leaves(replicas, point):
     return point is not Point.END and any(vote.has_notice for each in replicas for vote in each)
 
 
 def check_without_milestones(votes, step, *, is_milestone, real=machine._check_is_due):
     return real(votes, step, is_milestone=False)
+
+
+def check_as_in_step_3(votes, step, *, is_milestone, real=machine._check_is_due):
+    return real(votes, 3, is_milestone=is_milestone)
+
+
+def giving_up_at_once(self, *, is_last_save):
+    return self.failures > 0
+
+
+def leaving_any_map(replicas, step, min_workers):
+    return Action.PART
+
+
+def view_in_place_of_copy(registry, spare):
+    return Snapshot.view(registry)
 
 
 def deal_only_once(self, turns, real=averaging.AveragedStep._deal):
@@ -105,7 +128,7 @@ def last_call_decides(self, largest, real=short_form.SharedStep._owing):
 
 LOST, WRONG, MISSED = "steps were lost|item ran again", "a wrong state", "not used once"
 PLANTED = {
-    "no check at powers of two": (deciding(step=lambda step: 3), "noticed late"),
+    "no check at powers of two": ((machine, "_check_is_due", check_as_in_step_3), "noticed late"),
     "no check within the budget": (deciding(may_check=False), "noticed late"),
     "no check after a join": (deciding(must_check=False), "noticed late"),
     "no check before a checkpoint": (
@@ -125,10 +148,20 @@ PLANTED = {
         LOST,
     ),
     "no save at the end": (
-        replacing(Action.SAVE, Action.GO, lambda _, point: point is Point.END),
+        replacing(Action.SAVE, Action.GO, at_the_end),
         WRONG,
     ),
     "no periodic saves": (deciding(save_is_due=False), LOST),
+    "a failed last save passes": (replacing(Action.FAIL, Action.GO, at_the_end), WRONG),
+    "the last holder just leaves": (replacing(Action.FAIL, Action.PART, anyone_leaves), LOST),
+    "a drain ends the job": (deciding(is_drained=False), "a drain lost the state"),
+    "only one worker tries": ((writers.Crew, "has_given_up", giving_up_at_once), "not be saved"),
+    "a map is left unsaved": ((boundary, "during_map", leaving_any_map), LOST),
+    "the state is not copied": ((Snapshot, "copy", view_in_place_of_copy), "under its writer"),
+    "any step is rewound": (
+        (Toy, "at_mark", lambda *_, may_be_updated: contextlib.nullcontext(not may_be_updated)),
+        "half a step",
+    ),
     "notices are ignored": (deciding(has_notice=False), "notice was ignored"),
     "too few go on": (replacing(Action.WAIT, Action.GO), "too few"),
     "a lost micro-batch stays lost": ((averaging.AveragedStep, "_deal", deal_only_once), MISSED),

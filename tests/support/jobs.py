@@ -84,7 +84,7 @@ def preempt():
 
 
 def await_checkpoint(elastic):
-    elastic._driver._saver.checkpoints._await_writer()
+    elastic._driver.saver.close()
 
 
 def samples_in(mean):

@@ -140,6 +140,35 @@ class Hello:
 
 
 @dataclass(frozen=True)
+class Training:
+    """How far an `Elastic` has come, and how much of that is saved."""
+
+    step: int = 0
+    """The job's, over all its runs."""
+    has_checkpoints: bool = False
+    """Whether it has somewhere to write them."""
+    are_saves_failing: bool = False
+    checkpoint_step: int = 0
+    checkpoint_age_seconds: float | None = None
+    """Both are of the newest checkpoint that is whole."""
+
+    @property
+    def can_save(self) -> bool:
+        return self.has_checkpoints and not self.are_saves_failing
+
+    @property
+    def summary(self) -> str:
+        if not self.has_checkpoints:
+            return f"step {self.step}, with nowhere to save"
+        newest = f"a checkpoint of step {self.checkpoint_step}"
+        if self.checkpoint_age_seconds is not None:
+            newest += f" that is {self.checkpoint_age_seconds:,.0f} s old"
+        elif not self.checkpoint_step:
+            newest = "no checkpoint yet"
+        return f"step {self.step}, with {newest}{'. Saves are failing' * self.are_saves_failing}"
+
+
+@dataclass(frozen=True)
 class Progress:
     """The heartbeat. It is sent about once a second, however many calls there were."""
 
@@ -154,6 +183,7 @@ class Progress:
     waited_seconds: float = 0.0
     steps: int = 0
     """The training steps that this worker has finished in an `Elastic`."""
+    training: Training | None = None
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from ringfold_protos.address import Address
 from ringfold_protos.protocol.links import MeasuredLink, ring_pairs
-from ringfold_protos.protocol.messages import PROTOCOL, Progress
+from ringfold_protos.protocol.messages import PROTOCOL, Progress, Training
 from ringfold_protos.text import printable
 
 LINK_HEADINGS = ("measured from", "to", "rate", "round trip", "on the ring")
@@ -91,6 +91,7 @@ class JobStatus:
     ring_hosts: tuple[str, ...] = ()
     """The order in which the rings visit the hosts, if they are laid from `links`."""
     straggler: Straggler | None = None
+    training: Training | None = None
 
     def link_rows(self) -> list[tuple[str, ...]]:
         """Cells under `LINK_HEADINGS`: the ring's links in order, then the rest from the slowest.

@@ -15,6 +15,7 @@ from ringfold_protos.v1.session_pb2 import JobSettings as JobSettings
 from ringfold_protos.v1.session_pb2 import Parent as Parent
 from ringfold_protos.v1.session_pb2 import Hello as Hello
 from ringfold_protos.v1.session_pb2 import Progress as Progress
+from ringfold_protos.v1.session_pb2 import Training as Training
 from ringfold_protos.v1.session_pb2 import Awaiting as Awaiting
 from ringfold_protos.v1.session_pb2 import Probed as Probed
 from ringfold_protos.v1.session_pb2 import Measured as Measured
@@ -115,7 +116,7 @@ class EndedRun(_message.Message):
     def __init__(self, job: _Optional[str] = ..., run_id: _Optional[str] = ..., lost_ranks: _Optional[_Iterable[int]] = ..., finishers: _Optional[_Iterable[str]] = ..., evicted: _Optional[_Iterable[str]] = ..., min_workers: _Optional[int] = ...) -> None: ...
 
 class JobStatus(_message.Message):
-    __slots__ = ("job", "state", "summary", "workers", "run_id", "epoch", "changes", "evictions", "min_workers", "links", "ring_hosts", "straggler")
+    __slots__ = ("job", "state", "summary", "workers", "run_id", "epoch", "changes", "evictions", "min_workers", "links", "ring_hosts", "straggler", "training")
     JOB_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
     SUMMARY_FIELD_NUMBER: _ClassVar[int]
@@ -128,6 +129,7 @@ class JobStatus(_message.Message):
     LINKS_FIELD_NUMBER: _ClassVar[int]
     RING_HOSTS_FIELD_NUMBER: _ClassVar[int]
     STRAGGLER_FIELD_NUMBER: _ClassVar[int]
+    TRAINING_FIELD_NUMBER: _ClassVar[int]
     job: str
     state: str
     summary: str
@@ -140,7 +142,8 @@ class JobStatus(_message.Message):
     links: _containers.RepeatedCompositeFieldContainer[_plan_pb2.MeasuredLink]
     ring_hosts: _containers.RepeatedScalarFieldContainer[str]
     straggler: Straggler
-    def __init__(self, job: _Optional[str] = ..., state: _Optional[str] = ..., summary: _Optional[str] = ..., workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., run_id: _Optional[str] = ..., epoch: _Optional[int] = ..., changes: _Optional[_Iterable[_Union[Change, _Mapping]]] = ..., evictions: _Optional[int] = ..., min_workers: _Optional[int] = ..., links: _Optional[_Iterable[_Union[_plan_pb2.MeasuredLink, _Mapping]]] = ..., ring_hosts: _Optional[_Iterable[str]] = ..., straggler: _Optional[_Union[Straggler, _Mapping]] = ...) -> None: ...
+    training: _session_pb2.Training
+    def __init__(self, job: _Optional[str] = ..., state: _Optional[str] = ..., summary: _Optional[str] = ..., workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., run_id: _Optional[str] = ..., epoch: _Optional[int] = ..., changes: _Optional[_Iterable[_Union[Change, _Mapping]]] = ..., evictions: _Optional[int] = ..., min_workers: _Optional[int] = ..., links: _Optional[_Iterable[_Union[_plan_pb2.MeasuredLink, _Mapping]]] = ..., ring_hosts: _Optional[_Iterable[str]] = ..., straggler: _Optional[_Union[Straggler, _Mapping]] = ..., training: _Optional[_Union[_session_pb2.Training, _Mapping]] = ...) -> None: ...
 
 class Straggler(_message.Message):
     __slots__ = ("name", "address", "seconds", "per", "share")

@@ -202,7 +202,7 @@ class Hello(_message.Message):
     def __init__(self, protocol: _Optional[int] = ..., job: _Optional[str] = ..., id: _Optional[int] = ..., name: _Optional[str] = ..., host: _Optional[str] = ..., address: _Optional[str] = ..., shares_memory: bool = ..., settings: _Optional[_Union[JobSettings, _Mapping]] = ..., timeout_seconds: _Optional[float] = ..., rank: _Optional[int] = ..., task: _Optional[int] = ..., devices: _Optional[_Iterable[int]] = ..., parent: _Optional[_Union[Parent, _Mapping]] = ..., run_id: _Optional[str] = ..., epoch: _Optional[int] = ..., launch: _Optional[str] = ..., replica: _Optional[str] = ..., index: _Optional[int] = ..., tls_obstacle: _Optional[str] = ..., token_digest: _Optional[bytes] = ...) -> None: ...
 
 class Progress(_message.Message):
-    __slots__ = ("entered", "label", "in_call", "call_seconds", "stalled_seconds", "calls", "bytes_sent", "waited_seconds", "steps")
+    __slots__ = ("entered", "label", "in_call", "call_seconds", "stalled_seconds", "calls", "bytes_sent", "waited_seconds", "steps", "training")
     ENTERED_FIELD_NUMBER: _ClassVar[int]
     LABEL_FIELD_NUMBER: _ClassVar[int]
     IN_CALL_FIELD_NUMBER: _ClassVar[int]
@@ -212,6 +212,7 @@ class Progress(_message.Message):
     BYTES_SENT_FIELD_NUMBER: _ClassVar[int]
     WAITED_SECONDS_FIELD_NUMBER: _ClassVar[int]
     STEPS_FIELD_NUMBER: _ClassVar[int]
+    TRAINING_FIELD_NUMBER: _ClassVar[int]
     entered: int
     label: str
     in_call: bool
@@ -221,7 +222,22 @@ class Progress(_message.Message):
     bytes_sent: int
     waited_seconds: float
     steps: int
-    def __init__(self, entered: _Optional[int] = ..., label: _Optional[str] = ..., in_call: bool = ..., call_seconds: _Optional[float] = ..., stalled_seconds: _Optional[float] = ..., calls: _Optional[int] = ..., bytes_sent: _Optional[int] = ..., waited_seconds: _Optional[float] = ..., steps: _Optional[int] = ...) -> None: ...
+    training: Training
+    def __init__(self, entered: _Optional[int] = ..., label: _Optional[str] = ..., in_call: bool = ..., call_seconds: _Optional[float] = ..., stalled_seconds: _Optional[float] = ..., calls: _Optional[int] = ..., bytes_sent: _Optional[int] = ..., waited_seconds: _Optional[float] = ..., steps: _Optional[int] = ..., training: _Optional[_Union[Training, _Mapping]] = ...) -> None: ...
+
+class Training(_message.Message):
+    __slots__ = ("step", "has_checkpoints", "are_saves_failing", "checkpoint_step", "checkpoint_age_seconds")
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    HAS_CHECKPOINTS_FIELD_NUMBER: _ClassVar[int]
+    ARE_SAVES_FAILING_FIELD_NUMBER: _ClassVar[int]
+    CHECKPOINT_STEP_FIELD_NUMBER: _ClassVar[int]
+    CHECKPOINT_AGE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    step: int
+    has_checkpoints: bool
+    are_saves_failing: bool
+    checkpoint_step: int
+    checkpoint_age_seconds: float
+    def __init__(self, step: _Optional[int] = ..., has_checkpoints: bool = ..., are_saves_failing: bool = ..., checkpoint_step: _Optional[int] = ..., checkpoint_age_seconds: _Optional[float] = ...) -> None: ...
 
 class Awaiting(_message.Message):
     __slots__ = ("peers",)

@@ -25,7 +25,7 @@ from ringfold_protos.protocol.timing import Timing
 from ringfold_protos.text import printable
 from ringfold_server.planning.placement import Refusal
 from ringfold_server.planning.planner import Observations, first_plan
-from ringfold_server.runs import admission
+from ringfold_server.runs import admission, rivals
 from ringfold_server.runs.actions import Action, Log, RunRecord, Send, dismiss, farewell
 from ringfold_server.runs.former_runs import FormerRuns
 from ringfold_server.runs.lobby import Lobby
@@ -84,6 +84,7 @@ class Coordinator:
         """Those that missed a roll call. They are seated anew when they are next heard."""
         self.orphans: dict[int, Hello] = {}
         """Members of runs that the store does not hold."""
+        self.orphans_progress: dict[int, Progress] = {}
         # Until orphans have had time to call back, new elastic workers could split their run.
         self._orphans_due = now + (_ORPHANS_SECONDS if policy.has_predecessor else 0)
         self.now = now
@@ -129,6 +130,8 @@ class Coordinator:
             self._review(run, now)
         elif worker in self.orphans and isinstance(message, Report):
             self._end_orphaned_run(self.orphans[worker].run_id)
+        elif worker in self.orphans and isinstance(message, Progress):
+            self.orphans_progress[worker] = message
         elif worker in self._benched and not isinstance(message, Leave):
             self._benched.remove(worker)
             self._seat(self.workers[worker], now, now)
@@ -158,6 +161,7 @@ class Coordinator:
             if not run.is_idle or run.is_over(now):
                 run.tick(now)
                 self._review(run, now)
+        self._end_rivals(now)
         held, self._held = self._held, {}
         for worker, arrived_at in held.items():
             self._seat(self.workers[worker], arrived_at, now)
@@ -288,7 +292,7 @@ class Coordinator:
             run.disconnect(worker, now)
             self._review(run, now)
         self._benched.discard(worker)
-        for seats in (self.workers, self._held, self.orphans):
+        for seats in (self.workers, self._held, self.orphans, self.orphans_progress):
             seats.pop(worker, None)
 
     def _lobby_of(self, worker: int) -> Lobby | None:
@@ -414,6 +418,21 @@ class Coordinator:
         if self.runs.pop(run.plan.run_id, None):
             run.note_end(now)
             self.former.add(run, may_wake=may_wake)
+
+    def _end_rivals(self, now: float) -> None:
+        runs = ((_job_of(run), run) for run in self.runs.values())
+        orphans = ((_job_of(h), h, self.orphans_progress.get(h.id)) for h in self.orphans.values())
+        for loser, winner in rivals.outrun(runs, orphans):
+            why = f"another run of the job is at step {winner.step}, and this one at {loser.step}"
+            for worker in loser.workers:
+                if loser.run is None:
+                    self.turn_away(worker, FailureKind.EVICTED, f"{why}, so this one stops", now)
+                elif worker in loser.run.presence:
+                    loser.run.evict(worker, f"the coordinator, since {why}", now)
+            if loser.run is not None:
+                self._release_name(loser.run)
+            if winner.run is not None:
+                self._reclaim_name(winner.run, now)
 
     # Runs that the store does not hold.
 

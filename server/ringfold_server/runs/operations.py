@@ -36,12 +36,33 @@ def drain(coordinator: Coordinator, job: str, name: str, operator: str, now: flo
         )
     if worker.replica:  # A notice to one worker applies to its replica.
         seats = [seat for seat in _seats(coordinator, job) if seat[0].replica == worker.replica]
+    if run is not None:
+        _check_state_is_kept(run, {each.id for each, _ in seats}, name, now)
     for each, its_run in seats:
         if its_run:
             its_run.drain(each.id, operator)
         else:
             coordinator.actions.append(Send((each.id,), Drain()))
     return f"gave notice to {listed(each.name for each, _ in seats)}{_shortage_in(run)}"
+
+
+def _check_state_is_kept(run: Run, leaving: set[int], name: str, now: float) -> None:
+    """Another member holds it, a joiner is about to, or a checkpoint will."""
+    others = (m.id for m in run.plan.members if m.id not in leaving and not run.is_draining(m.id))
+    reports = [run.presence[worker].progress.training for worker in leaving]
+    has_heir = any(not run.has_lost(worker, now) for worker in others)
+    if has_heir or (all(reports) and run.joiners) or all(t and t.can_save for t in reports):
+        return
+    if not all(reports):
+        why = "it has not said that it can save it, as an Elastic with checkpoints= does"
+    elif all(each and each.has_checkpoints for each in reports):
+        why = "its checkpoints are failing"
+    else:
+        why = "the job has no checkpoints= to save it to"
+    raise NotPossible(
+        f"{printable(name)} is the last holder of the job's state, and {why}. Start another worker "
+        "first, or use `ringfold stop` to give the state up"
+    )
 
 
 def _shortage_in(run: Run | None) -> str:
@@ -53,7 +74,9 @@ def _shortage_in(run: Run | None) -> str:
         return ""
     if left:
         return ". That leaves fewer than min_workers, so the others will wait for a joiner"
-    return ". That leaves no worker, so the run will end, and only a checkpoint can keep its state"
+    if run.joiners:
+        return ". A joiner takes over its state first"
+    return ". That leaves no worker, so the run will end once it has saved a checkpoint"
 
 
 def evict(coordinator: Coordinator, job: str, name: str, operator: str, now: float) -> str:

@@ -9,7 +9,14 @@ import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
-from ringfold_protos.protocol.messages import Answer, Awaiting, Probed, Progress, WorkerMessage
+from ringfold_protos.protocol.messages import (
+    Answer,
+    Awaiting,
+    Probed,
+    Progress,
+    Training,
+    WorkerMessage,
+)
 from ringfold_protos.protocol.timing import WAITING_SECONDS, Timing
 from ringfold_server.runs.pace import Pace
 
@@ -62,6 +69,15 @@ class Contact:
     pace: Pace = field(default_factory=Pace)
     awaits: tuple[int, ...] = ()
     probes: Probes = field(default_factory=Probes)
+
+
+def furthest(heartbeats: Iterable[Progress]) -> Training | None:
+    """The latest word on a run's training. Only one worker may know a checkpoint's age."""
+    return max(
+        (each.training for each in heartbeats if each.training),
+        key=lambda t: (t.checkpoint_step, t.checkpoint_age_seconds is not None, t.step),
+        default=None,
+    )
 
 
 class Presence:

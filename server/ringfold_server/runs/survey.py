@@ -1,7 +1,7 @@
 """Reads the state machines into a status."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from ringfold_protos.protocol.links import ring_pairs
@@ -15,6 +15,7 @@ from ringfold_server.planning.planner import ring_hosts
 from ringfold_server.runs.coordinator import Coordinator
 from ringfold_server.runs.lobby import Lobby
 from ringfold_server.runs.pace import find_straggler
+from ringfold_server.runs.presence import furthest
 from ringfold_server.runs.run import Run
 
 
@@ -34,7 +35,7 @@ def survey(coordinator: Coordinator, job: str, may_see: Callable[[str], bool]) -
     jobs = [
         *(_of_run(run, coordinator.now) for run in runs if run not in deserted),
         *(_of_lobby(name, lobby) for (name, _), lobby in lobbies if wanted(name, lobby.root_job)),
-        *map(_of_orphans, orphans.values()),
+        *(_of_orphans(hellos, coordinator.orphans_progress) for hellos in orphans.values()),
     ]
     ending = (r for r in runs if (r.has_ended or r in deserted) and not r.record.is_subgroup)
     ended = [*coordinator.former.ended, *(run.as_ended() for run in ending)]
@@ -86,6 +87,7 @@ def _of_run(run: Run, now: float) -> JobStatus:
         record.evictions,
         record.settings.min_workers,
         straggler=_straggler_of(run, now),
+        training=furthest(heard.values()),
     )
     return _with_links(status, run) if record.links and not record.is_subgroup else status
 
@@ -131,10 +133,12 @@ def _of_lobby(job: str, lobby: Lobby) -> JobStatus:
     return JobStatus(job, "starting", summary, workers)
 
 
-def _of_orphans(hellos: list[Hello]) -> JobStatus:
+def _of_orphans(hellos: list[Hello], heard: Mapping[int, Progress]) -> JobStatus:
     summary = "the coordinator has no record of this run, which will end at its first fault"
     workers = tuple(_of_hello(hello, "running") for hello in hellos)
-    return JobStatus(hellos[0].job, "orphaned", summary, workers, hellos[0].run_id, hellos[0].epoch)
+    first, training = hellos[0], furthest(heard[each.id] for each in hellos if each.id in heard)
+    status = JobStatus(first.job, "orphaned", summary, workers, first.run_id, first.epoch)
+    return replace(status, training=training)
 
 
 def _of_hello(hello: Hello, state: str) -> WorkerStatus:

@@ -39,7 +39,8 @@ def read_message(data: bytes) -> WorkerMessage:
         raise Malformed("a message is not a valid WorkerMessage") from None
     if isinstance(message, Progress):
         times = message.call_seconds, message.stalled_seconds, message.waited_seconds
-        _check_figures(message, *times)
+        age = message.training.checkpoint_age_seconds if message.training else None
+        _check_figures(message, *times, age or 0)
         return replace(message, label=clipped(message.label, limits.MAX_NAME_LENGTH))
     if isinstance(message, Probed | Measured):
         _check_figures(message, message.round_trip_seconds)

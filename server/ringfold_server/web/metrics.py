@@ -41,6 +41,7 @@ class _Snapshot(Collector):
     def collect(self) -> Iterator[Metric]:
         yield GaugeMetricFamily("ringfold_jobs", "Jobs and subgroups.", len(self._runs))
         yield from self._of_runs()
+        yield from self._of_checkpoints()
         yield from self._of_workers()
         yield from self._of_stragglers()
         yield self._of_ended_runs()
@@ -64,6 +65,24 @@ class _Snapshot(Collector):
             epochs.add_metric(labels, job.epoch)
             evictions.add_metric(labels, job.evictions)
         return [states, epochs, evictions, stalls]
+
+    def _of_checkpoints(self) -> list[Metric]:
+        ages = GaugeMetricFamily(
+            "ringfold_checkpoint_age_seconds", "The age of the newest checkpoint.", labels=_OF_RUN
+        )
+        unsaved = GaugeMetricFamily(
+            "ringfold_unsaved_steps", "Finished steps that are in no checkpoint.", labels=_OF_RUN
+        )
+        failing = GaugeMetricFamily(
+            "ringfold_checkpoints_failing", "1 while a save is being retried.", labels=_OF_RUN
+        )
+        for labels, job in self._runs.items():
+            if training := job.training:
+                unsaved.add_metric(labels, training.step - training.checkpoint_step)
+                failing.add_metric(labels, training.are_saves_failing)
+                if training.checkpoint_age_seconds is not None:
+                    ages.add_metric(labels, training.checkpoint_age_seconds)
+        return [ages, unsaved, failing]
 
     def _of_workers(self) -> list[Metric]:
         workers = {

@@ -81,6 +81,7 @@ def _sections(
             "section",
             tag("h2", job.job, _badge(job.state), _note(f"epoch {job.epoch}" if job.epoch else "")),
             tag("p", job.summary, class_="summary"),
+            *_training(job),
             *_straggler(job),
             tag(
                 "div",
@@ -91,6 +92,11 @@ def _sections(
         )
     if len(jobs) > _MOST_JOBS:
         yield _note(f"{len(jobs) - _MOST_JOBS} more jobs: see ringfold status, or add ?job=NAME.")
+
+
+def _training(job: JobStatus) -> Iterator[Element]:
+    if job.training:
+        yield tag("p", f"At {job.training.summary}", class_="summary")
 
 
 def _straggler(job: JobStatus) -> Iterator[Element]:

@@ -10,7 +10,6 @@ import numpy as np
 from ringfold import MismatchError, Replica
 from ringfold.api.communicator import Exchanged
 from ringfold.elastic.preemption import PreemptionNotice
-from ringfold.state.checkpoints import Key
 
 
 class Killed(BaseException):
@@ -21,39 +20,6 @@ class Killed(BaseException):
 class Call:
     signature: tuple
     payload: Any
-
-
-class Disk:
-    """One shard's checkpoints, in a folder that all workers share."""
-
-    is_busy = False
-
-    def __init__(self, files):
-        self.files = files
-        self.written = Key(0, 0, 0)
-
-    def keys(self):
-        return list(self.files)
-
-    def path(self, key):
-        return key
-
-    def read(self, key, allocate):
-        manifest, stored = self.files[key]
-        for target, source in zip(arrays := allocate(manifest), stored, strict=True):
-            target[...] = source
-        return arrays
-
-    def write(self, key, export, replaces=False):
-        if replaces or key not in self.files:
-            packed = export()
-            self.files[key] = packed.manifest, [array.copy() for array in packed.arrays]
-            self.written = key
-
-    start_writing = write
-
-    def note_whole(self, key):
-        assert key in self.files, "a checkpoint was taken for whole"
 
 
 class Worker:

@@ -73,7 +73,7 @@ class Toy(Trainee):
 
         self.division, self.generators, self.default_seed = division, Generators(), seed
         self.specs = []
-        self.model = {"uses": np.zeros(SAMPLES), "weight": np.zeros(1)}
+        self.model = {"uses": np.zeros(SAMPLES), "weight": np.zeros(1), "begun": np.zeros(1)}
         self.plain = {"best": 0}
         items = [
             Item("model", Placement.SAME, save, self.model.update),
@@ -137,7 +137,8 @@ class Job:
         self.toy = Toy(division, worker.index, lambda: self._wait(world.seconds_of_a_check))
         self.stream = Stream(self.toy.generators, script.form == "saved stream")
         self.elastic, self.is_joiner, self.steps = None, not worker.is_member, set()
-        self._arguments = worker, self.toy, worker.notice, disk, world.checkpoint_every
+        self.disk = disk and disk(self._wait)
+        self._arguments = worker, self.toy, worker.notice, self.disk, world.checkpoint_every
         self._now, self._slowness = 0, world.dice.choice([1, 1, 4])
 
     def run(self):
@@ -206,6 +207,7 @@ class Job:
 
     def _begin_step(self):
         self.witness.sees_step(self)
+        self.toy.model["begun"] = self.toy.model["begun"] + (self.elastic.step not in self.steps)
         self.steps.add(self.elastic.step)
         if self.worker.rank == 0 and self.elastic.step == self.witness.best_step:
             self.toy.plain["best"] = 1

@@ -26,7 +26,8 @@ class Witness:
 
     def begin_run(self, run):
         self._run, self._is_restart = run, self.is_over
-        self.has_killed = self.has_given_notice = False
+        self.has_killed = self.has_given_notice = self.has_broken_disk = False
+        self._has_said_lost = self._has_been_ended = False
         self._begun_step = self._finished_step = 0
         self._steps_after_notice = collections.defaultdict(set)
         self._known_joiners, self._drawers, self._ends = set(), {}, []
@@ -38,9 +39,14 @@ class Witness:
             saved = (key.step for files in world.folder or () for key in files)
             assert max(saved, default=0) < self.drifted_at, "a drift went into a checkpoint"
         self.is_over = bool(self._ends or self.drifted_at)
-        if world.folder and not self.has_killed:
+        is_quiet = not (self.has_killed or self._has_said_lost or self.is_over)
+        if is_quiet and not world.folder and not self._has_been_ended:
+            assert not self._finished_step, "steps were lost in silence"
+        if world.folder and not self.has_killed and not self._has_said_lost:
             self._saved_step = max(self._saved_step, self._finished_step)
-        elif world.folder and not world.checkpoint_every:
+        elif world.folder and not (
+            world.checkpoint_every or world.is_disk_slow or self.has_broken_disk
+        ):
             self._saved_step = max(self._saved_step, self._begun_step)
 
     def sees_step(self, job):
@@ -51,7 +57,7 @@ class Witness:
         is_enough = len(worker.members) >= worker.min_workers
         assert is_enough or step in job.steps, "too few workers trained"
         assert not self.drifted_at or step < self._noticed_by, "a drift was noticed late"
-        if worker.notice.has_come:
+        if worker.notice.has_come and not worker.notice._is_put_off:
             self._steps_after_notice[worker].add(step)
             assert len(self._steps_after_notice[worker]) < 2, "a notice was ignored"
         if worker.joiner_waits and not self._script.has_call_before_loop:
@@ -85,6 +91,9 @@ class Witness:
     def sees_exit(self, job, error):
         if job.elastic is not None:
             self._finished_step = max(self._finished_step, job.elastic.step)
+        self._has_been_ended |= isinstance(error, WorkerLostError)
+        said = " ".join([str(error), *getattr(error, "__notes__", ())])
+        self._has_said_lost |= "could not be saved" in said or "nowhere to save" in said
         if isinstance(error, AttachError):
             may_miss = (
                 self._ends or self.has_killed or job.worker.min_workers > 1 or self.drifted_at
@@ -109,6 +118,12 @@ class Witness:
             return True
         if isinstance(error, MismatchError) and "states differ" in str(error):
             return self.drifted_at
+        if "nowhere to save" in str(error):
+            is_waiting = len(job.worker.members) < job.worker.min_workers
+            assert is_waiting or not job.worker.notice.can_wait, "a drain lost the state"
+            return not self._world.folder
+        if "could not be saved" in str(error):
+            return self._world.was_unable_to_write
         may_be_short = self.has_killed or self.has_given_notice
         if isinstance(error, MismatchError):
             return job.is_joiner and self._script.has_call_before_loop and may_be_short
@@ -116,6 +131,7 @@ class Witness:
 
     def _compare(self, moment, job, epochs):
         assert not self.drifted_at, "a drift was noticed late"
+        assert job.toy.model["begun"] == job.elastic.step, "half a step was saved"
         uses, weight = (job.toy.model[name].copy() for name in ("uses", "weight"))
         if self._expected is None:
             self.states[moment] = uses, weight

@@ -9,7 +9,8 @@ import greenlet
 from ringfold import AttachError, WorkerLostError
 from ringfold.elastic.assignment import Division
 from ringfold.elastic.preemption import Preemption
-from tests.support.training.model import Disk, Killed, Run, Worker
+from tests.support.training.disk import Disk
+from tests.support.training.model import Killed, Run, Worker
 from tests.support.training.script import Job, Script
 from tests.support.training.witness import Witness
 
@@ -37,6 +38,8 @@ class World:
         self.folder = [{} for _ in range(self.replica_size)] if dice.random() < 0.7 else None
         self.checkpoint_every = dice.choice([0, 1e12])
         self.seconds_of_a_check = dice.choice([0, 1e6])
+        self.is_disk_slow, self.is_disk_full = dice.random() < 0.5, False
+        self.labels = dice.choice([1, 1, 2])
         self.most_founders = 1 if script else 4
         vars(self).update(settings)
         self.witness = Witness(self, None if script else undisturbed(self.script))
@@ -57,11 +60,15 @@ class World:
     def _run_once(self):
         dice = self.dice
         self._run = run = Run(next(self._runs), dice, self.min_workers, self.replica_size)
-        self._ids, self._jobs = itertools.count(1), {}
+        self._ids, self._jobs, self.is_disk_full = itertools.count(1), {}, False
+        self.was_unable_to_write = False
         self.witness.begin_run(run)
         for _ in range(dice.randint(self.min_workers, self.most_founders)):
             run.replicas.append(self._start_replica(is_member=True))
-        faults = [self._join] if self.drifts else [self._kill, self._give_notice, self._join]
+        faults = [self._join]
+        if not self.drifts:
+            faults = [self._kill, self._give_notice, self._join] * 2
+            faults += [self._break_disk, self._stop]
         odds = dice.choice([0.01, 0.03, 0.1])
         for _ in range(MOST_EVENTS):
             if self.faults_left and run.replicas and dice.random() < odds:
@@ -72,6 +79,7 @@ class World:
                 return
             if run.replicas and run.waiting_joiners:
                 dice.choice(dice.choice(run.replicas)).joiner_waits = True
+            self._note_disks()
             self._advance()
         raise AssertionError("the job never ends")
 
@@ -79,7 +87,9 @@ class World:
         workers = [Worker(self._run, next(self._ids), i) for i in range(self.replica_size)]
         for worker in workers:
             parts = self.replica_size if self._is_divided else 1
-            disk = self.folder and Disk(self.folder[worker.index])
+            disk = self.folder and functools.partial(
+                Disk, self.folder[worker.index], self.dice.randint(1, self.labels), self
+            )
             division = Division(worker.index % parts, parts)
             worker.is_member = is_member
             self._jobs[worker] = job = Job(self.script, worker, division, disk, self)
@@ -125,10 +135,35 @@ class World:
 
     def _give_notice(self):
         self.witness.has_given_notice = True
+        is_drain = self.dice.random() < 0.3
         for worker in self._victims(0.3):
-            worker.notice.has_come = True
-            if worker.notice.exits_at_once and worker.call:
-                self._resume(worker, Preemption())
+            notice = worker.notice
+            try:
+                if is_drain:
+                    notice.drain()
+                if not is_drain or notice.must_be_woken:
+                    notice.preempt()
+            except Preemption as preemption:
+                if worker.call:
+                    self._resume(worker, preemption)
+
+    def _stop(self):
+        self.witness.has_killed = True
+        self._end_run()
+
+    def _break_disk(self):
+        self.witness.has_broken_disk = True
+        self.is_disk_full |= self.dice.random() < 0.4
+        for worker in self._victims(0) if self.folder else ():
+            if job := self._jobs.get(worker):
+                job.disk.is_broken = True
+
+    def _note_disks(self):
+        """Whether, for some shard, no member of the run can write."""
+        if self.witness.has_broken_disk and self.folder:
+            shards = zip(*self._run.replicas, strict=True)
+            is_stuck = any(all(self._jobs[w].disk.is_broken for w in each) for each in shards)
+            self.was_unable_to_write |= self.is_disk_full or is_stuck
 
     def _join(self):
         self._run.joiners.append(self._start_replica(is_member=False))

@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from ringfold_protos.protocol.messages import Awaiting, Cause, Progress
+from ringfold_protos.protocol.messages import Awaiting, Cause, Progress, Training
 from ringfold_protos.protocol.timing import TICK_SECONDS, Timing
 
 
@@ -30,6 +30,7 @@ class Sample:
     awaited_peers: tuple[int, ...] = ()
     """Those that a `send` or a `recv` is waiting for."""
     steps: int = 0
+    training: Training | None = None
 
 
 class Waits:
@@ -58,7 +59,7 @@ class Watch:
         self._waits = waits
         self._attempt, self._movement = _Unchanged(), _Unchanged()
         self._heartbeat_at = -math.inf
-        self._has_told_of_peers = False
+        self._has_told_of_peers = self._has_told_of_training = False
 
     def look(
         self, sample: Sample, timeout: float, timing: Timing, now: float
@@ -77,12 +78,14 @@ class Watch:
         due: list[Alarm | Progress | Awaiting] = []
         if call_seconds >= timeout:
             due.append(Alarm(sample.epoch, sample.entered, Cause.TIMEOUT))
-        if now - self._heartbeat_at > timing.heartbeat - TICK_SECONDS / 2:
-            self._heartbeat_at = now
+        has_news = (sample.training is not None) != self._has_told_of_training
+        if has_news or now - self._heartbeat_at > timing.heartbeat - TICK_SECONDS / 2:
+            self._heartbeat_at, self._has_told_of_training = now, sample.training is not None
             counts = max(sample.finished, 0), sample.bytes_sent, sample.slept_seconds, sample.steps
-            due.append(
-                Progress(sample.entered, sample.label, in_call, call_seconds, stalled, *counts)
+            progress = Progress(
+                sample.entered, sample.label, in_call, call_seconds, stalled, *counts
             )
+            due.append(replace(progress, training=sample.training))
             if sample.awaited_peers or self._has_told_of_peers:
                 due.append(Awaiting(sample.awaited_peers))
             self._has_told_of_peers = bool(sample.awaited_peers)

@@ -20,9 +20,11 @@ from ringfold.collectives import tables
 from ringfold.collectives.exchange import Exchange, Parts, SiblingsMean, StrictExchange, Table
 from ringfold.collectives.requests import RankAndSize
 from ringfold.collectives.sync import State
+from ringfold.process import launchers
 from ringfold.process.settings import Replica
 from ringfold.values.dtypes import Array, scaled
 from ringfold.values.tree import Tree, flatten
+from ringfold_protos.protocol.messages import Training
 from ringfold_protos.protocol.plan import Plan
 
 __all__ = [
@@ -32,6 +34,7 @@ __all__ = [
     "Members",
     "Records",
     "State",
+    "Training",
     "everyone",
 ]
 
@@ -167,6 +170,16 @@ class GroupCommunicator:
     @property
     def joiner_waits(self) -> bool:
         return self._attachment.engine.snapshot.joiner_waits
+
+    @property
+    def lasting_job_name(self) -> str:
+        """A launcher gives a job another name each time that it is started."""
+        job = self._attachment.settings.job
+        return "default" if job == launchers.launch().job else job
+
+    def report_with(self, report: Callable[[], Training]) -> None:
+        """Each heartbeat carries what it returns, until the loop ends."""
+        self._dispatcher.tenancy.report = report
 
     def serving_loop(self, on_drain: Callable[[], None]) -> contextlib.AbstractContextManager[None]:
         """Inside it, the script's own all-reduces and barriers go on below `min_workers` too."""

@@ -93,6 +93,9 @@ def _of_job(job: JobStatus) -> Iterator[RenderableType]:
     epoch = f" in epoch {job.epoch}" if job.epoch else ""
     name = (printable(job.job), "bold")
     yield Text.assemble("job ", name, " is ", _state(job.state), f"{epoch}: ", _text(job.summary))
+    if job.training:
+        style = "bold red" if job.training.are_saves_failing else "dim"
+        yield Text.assemble(("  training: ", style), job.training.summary)
     if job.straggler:
         yield Text.assemble(("  straggler: ", "yellow"), _text(job.straggler.summary))
 

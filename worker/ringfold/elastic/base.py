@@ -27,14 +27,14 @@ from ringfold.elastic.steps import Steps, checked_weight
 from ringfold.elastic.trainee import Trainee
 from ringfold.process.settings import Replica
 from ringfold.state.checkpoints import Checkpoints
+from ringfold.state.folder import Shard
 from ringfold.state.position import Options
+from ringfold.state.store import Location
 from ringfold.values.dtypes import Array
 from ringfold.values.portable import host_array
 from ringfold.values.tree import Tree, flatten
 
 T = TypeVar("T")
-
-Folder = str | os.PathLike[str]
 
 
 class BaseElastic:
@@ -43,7 +43,7 @@ class BaseElastic:
         trainee: Trainee,
         find_replica: Callable[[], Replica | None],
         group: Group | None,
-        checkpoints: Folder | None,
+        checkpoints: Location | None,
         checkpoint_every: float,
         compress: str | None,
     ) -> None:
@@ -56,14 +56,18 @@ class BaseElastic:
             late = held.enter_context(contextlib.ExitStack())
             folder = None
             if checkpoints is not None:
-                shard = (replica.index, replica.size) if replica else (0, 1)
-                folder = Checkpoints(checkpoints, trainee.registry.lines, *shard)
-                held.callback(folder.close)
+                shard = Shard(replica.index, replica.size) if replica else Shard()
+                folder = Checkpoints(checkpoints, trainee.registry, shard)
             self._group = group or own_group(replica, held)
             communicator = GroupCommunicator(self._group, compress)
+            if folder is not None:
+                folder.job = communicator.lasting_job_name
             notice = late.enter_context(contextlib.closing(SigtermNotice()))
-            late.enter_context(communicator.serving_loop(notice.give))
-            self._serve(Driver(communicator, trainee, notice, folder, checkpoint_every), held)
+            late.enter_context(communicator.serving_loop(notice.drain))
+            driver = Driver(communicator, trainee, notice, folder, checkpoint_every)
+            late.callback(driver.saver.close)
+            communicator.report_with(driver.saver.report)
+            self._serve(driver, held)
 
     def _serve(self, driver: Driver, held: contextlib.ExitStack) -> None:
         """The simulation enters here, with a driver of its own."""
@@ -229,7 +233,7 @@ def check_options(group: Any, checkpoints: Any, checkpoint_every: Any, compress:
     if not isinstance(group, Group | None):
         raise TypeError(f"group must be a ringfold.Group, not {type(group).__name__}")
     if not isinstance(checkpoints, str | os.PathLike | None) or checkpoints == "":
-        raise TypeError(f"checkpoints must be the path of a folder, not {checkpoints!r:.60}")
+        raise TypeError(f"checkpoints must be a folder or a URL, not {checkpoints!r:.60}")
     if not isinstance(checkpoint_every, numbers.Real) or not float(checkpoint_every) >= 0:
         raise ValueError(
             f"checkpoint_every must be 0 or more seconds, not {checkpoint_every!r:.60}"

@@ -1,18 +1,22 @@
 """Between two steps: casts this worker's vote, and does what the votes call for."""
 
 import contextlib
+import itertools
 from collections.abc import Callable
+from typing import NoReturn
 
 from ringfold.api.communicator import Communicator, Records, everyone
+from ringfold.elastic import writers
 from ringfold.elastic.checks import Checks
 from ringfold.elastic.entry import Entry
-from ringfold.elastic.machine import Action, Machine, Point, Vote, between_steps
+from ringfold.elastic.machine import Action, Machine, Point, between_steps, during_map
 from ringfold.elastic.pace import PaceMeter
 from ringfold.elastic.preemption import Preemption, PreemptionNotice
 from ringfold.elastic.saving import Saver
 from ringfold.elastic.sources.base import Source
 from ringfold.elastic.trainee import Trainee
-from ringfold_protos.errors import MismatchError
+from ringfold.elastic.votes import Replicas, Vote
+from ringfold_protos.errors import EvictedError, MismatchError
 
 
 class Boundary:
@@ -44,18 +48,14 @@ class Boundary:
         return {member: self._votes.get(member, [Vote()]) for member in self._communicator.members}
 
     def vote(self, weight: float = 0.0, added_weight: float = 0.0) -> Vote:
-        saver, checks = self._saver, self.checks
-        written_step, written_item = saver.written
+        checks = self.checks
         return Vote(
             has_notice=self._notice.has_come,
+            is_drained=self._notice.can_wait,
             joiner_waits=self._communicator.joiner_waits,
             may_admit=self.may_admit,
             is_behind=self.source is not None and self.source.is_behind,
-            has_unsaved=saver.has_unsaved,
-            save_is_due=saver.is_due,
-            is_writing=saver.is_writing,
-            written_step=written_step,
-            written_item=written_item,
+            **self._saver.ballot(),
             is_checked=checks.is_checked,
             must_check=checks.must_check,
             may_check=checks.whole.has_time,
@@ -91,18 +91,45 @@ class Boundary:
 
     def cross(self, point: Point) -> None:
         """Returns once the script may go on, or raises `Preemption`."""
+        if self._notice.has_come and len(list(everyone(self.votes))) == 1:
+            self.forget_votes()  # A lone worker need not wait for the next step to tell anyone.
         self.poll_unless_heard()
-        step, min_workers = self._machine.position.step, self._communicator.min_workers
+        saver, min_workers = self._saver, self._communicator.min_workers
         while True:
-            replicas = list(self.votes.values())
-            self._saver.note_written(replicas)
-            if (action := between_steps(replicas, point, step, min_workers)) is Action.GO:
+            saver.hear(replicas := list(self.votes.values()))
+            if (action := between_steps(replicas, point, saver.place, min_workers)) is Action.GO:
                 break
-            self._perform(action)
+            self._perform(action, replicas)
             self.checks.compares_plain = False
             self.poll()
-        self.checks.compares_plain = all(vote.may_compare_plain for vote in everyone(self.votes))
+        votes = list(everyone(self.votes))
+        self.checks.compares_plain = all(vote.may_compare_plain for vote in votes)
         self._are_fresh = False
+        may_hold = point is Point.MORE and all(vote.may_hold for vote in votes if vote.folder)
+        saver.go_on(holds=may_hold or point is Point.REST_OF_ITEM)
+
+    @property
+    def has_notice(self) -> bool:
+        return self._notice.has_come
+
+    def begin_map(self) -> None:
+        self.forget_votes()  # A notice or a joiner may come meanwhile.
+        self._saver.hold_start_of_step()
+
+    def interrupt_map(self) -> None:
+        """Some worker has had notice. Returns if this one goes on, or raises `Preemption`."""
+        communicator, step = self._communicator, self._machine.position.step
+        while True:
+            votes = communicator.gather("a notice during map", self.vote())
+            self._saver.hear(replicas := list(votes.values()))
+            action = during_map(replicas, step, communicator.min_workers)
+            if action is Action.GO:
+                return
+            if action is Action.PART:
+                self._part(votes)
+            else:
+                self._saver.save_held()
+                self._saver.wait()
 
     def note_step(self) -> None:
         """It is about to begin."""
@@ -113,26 +140,54 @@ class Boundary:
         """The script has run on since they were cast."""
         self._are_fresh = False
 
-    def _perform(self, action: Action) -> None:
+    def _perform(self, action: Action, replicas: Replicas) -> None:
         match action:
             case Action.CHECK:
-                self.checks.check()
+                self.checks.check(is_thorough=all(v.may_check for v in everyone(self.votes)))
             case Action.ALIGN:
                 self.checks.align()
             case Action.ADMIT:
-                self._entry.admit()
-            case Action.SAVE | Action.SAVE_IN_BACKGROUND:
-                self._saver.save(in_background=action is Action.SAVE_IN_BACKGROUND)
+                self._admit()
+            case Action.SAVE:
+                self._saver.save(replicas)
+            case Action.SAVE_IN_BACKGROUND:
+                self._saver.save_in_background()
             case Action.PART:
-                self._part()
+                self._part(self.votes)
+            case Action.STAY:
+                self._notice.put_off()
+            case Action.FAIL:
+                self._fail(replicas)
             case Action.WAIT:
-                with self._notice.exiting_at_once():
-                    self._entry.admit()
+                self._await_joiners(is_saved=writers.newest_saved(replicas) == self._saver.place)
 
-    def _part(self) -> None:
+    def _admit(self) -> None:
+        self._entry.admit()
+        self._notice.take_up()
+
+    def _await_joiners(self, *, is_saved: bool) -> None:
+        """A worker that is preempted meanwhile cannot know whether the others are too."""
+        try:
+            with self._notice.exiting_at_once(unless_it_can_wait=not is_saved):
+                self._admit()
+        except Preemption:
+            if not is_saved:
+                raise self._saver.loss(self._saver.cause) from None
+            raise
+
+    def _fail(self, replicas: Replicas) -> NoReturn:
+        causes = self._communicator.gather_bytes("the causes", self._saver.cause.encode())
+        pairs = zip(everyone(self.votes), itertools.chain(*causes.values()), strict=False)
+        _, cause = max(pairs, key=lambda pair: (pair[0].is_superseded, bool(pair[1])))
+        if any(vote.is_superseded for replica in replicas for vote in replica):
+            self._saver.give_up()
+            raise EvictedError(cause.decode())
+        raise self._saver.loss(cause.decode())
+
+    def _part(self, votes: Records[Vote]) -> None:
         """Nobody goes until all have voted and saved, since one exit can end its siblings."""
         communicator = self._communicator
-        if not any(vote.has_notice for vote in self.votes[communicator.id]):
+        if not any(vote.has_notice for vote in votes[communicator.id]):
             communicator.gather_bytes("parting", b"")
             return
         with contextlib.suppress(Exception):  # A sibling that left first has had it evicted.

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Callable, Iterator
 
 from ringfold.api.communicator import Communicator
+from ringfold.elastic.budget import Budget
 from ringfold.elastic.trainee import Trainee
 from ringfold.state import comparison
 from ringfold.state.registry import Placement
@@ -24,30 +25,14 @@ IN_MAP = (
 )
 
 
-class _Budget:
-    def __init__(self, clock: Callable[[], float]) -> None:
-        self._clock = clock
-        self._refilled_at = clock()
-
-    @property
-    def has_time(self) -> bool:
-        return self._clock() >= self._refilled_at
-
-    @contextlib.contextmanager
-    def spending(self) -> Iterator[None]:
-        start = self._clock()
-        yield
-        self._refilled_at = max(self._refilled_at, start) + (self._clock() - start) / _SHARE_OF_TIME
-
-
 class Checks:
     """A check compares the whole state. The plain values alone are cheaper, and ride on a vote."""
 
     def __init__(
         self, communicator: Communicator, trainee: Trainee, clock: Callable[[], float]
     ) -> None:
-        self.whole, self.plain = _Budget(clock), _Budget(clock)
-        self._guard = _Budget(clock)
+        self.whole, self.plain = Budget(clock, _SHARE_OF_TIME), Budget(clock, _SHARE_OF_TIME)
+        self._guard = Budget(clock, _SHARE_OF_TIME)
         self._guarded: set[str] = set()
         self.compares_plain = False
         """Whether the next vote carries their digest. The workers agree on this."""
@@ -96,14 +81,16 @@ class Checks:
         with self.plain.spending():
             comparison.follow_rank_0(self._communicator, self._trainee.registry)
 
-    def check(self, *, adopts_anything: bool = False) -> None:
+    def check(self, *, is_thorough: bool, adopts_anything: bool = False) -> None:
         communicator, buffers = self._communicator, self._trainee.buffers
         with self.whole.spending():
             if len(communicator.members) > 1:
                 # A forward pass may have come after the last averaging.
                 buffers.take(communicator.exchange("buffers", copied=buffers.to_send()).copied)
                 steps = None if adopts_anything else self._steps
-                has_adopted = comparison.check(communicator, self._trainee.registry, steps)
+                has_adopted = comparison.check(
+                    communicator, self._trainee.registry, steps, is_thorough=is_thorough
+                )
                 if has_adopted and not adopts_anything and not self._has_warned:
                     self._has_warned = True
                     logger.warning("the workers' states differed slightly, so all take rank 0's")

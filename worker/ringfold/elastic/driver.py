@@ -63,7 +63,7 @@ class Driver:
     ) -> None:
         self.communicator, self.trainee = communicator, trainee
         self.machine = machine = Machine(Position(trainee.default_seed))
-        self._saver = saver = Saver(
+        self.saver = saver = Saver(
             communicator, trainee, machine, checkpoints, checkpoint_every, clock
         )
         self.checks = checks = Checks(communicator, trainee, clock)
@@ -90,10 +90,16 @@ class Driver:
         trainee.registry.items.insert(0, position)
         trainee.gradients.connect(communicator)
         entry.begin()
+        notice.on_preemption = self._save_unless_stepping
 
     @property
     def has_arrived(self) -> bool:
         return self.entry.standing is Standing.ARRIVED
+
+    @property
+    def has_more(self) -> bool:
+        """Whether this worker is in a loop or in `epochs`, and so will come to a boundary."""
+        return self.has_arrived and (self.loop is not None or self._is_in_epochs)
 
     @property
     def epoch(self) -> int:
@@ -158,23 +164,25 @@ class Driver:
         """Saves the last finished step if the run ends, before the script hears of that."""
         try:
             yield
-        except _RUN_ENDINGS:
-            self._rescue()
+        except _RUN_ENDINGS as ending:
+            self._rescue(ending)
             raise
 
     def close(self, error: BaseException | None) -> None:
         machine = self.machine
         try:
             if isinstance(error, _RUN_ENDINGS):
-                self._rescue()
+                self._rescue(error)
             self._close_iterators()
             if self.loop is not None:
                 self._end_loop(self.loop.source)
-            if error is None and self.has_arrived:
+            is_orderly = error is None or (isinstance(error, SystemExit) and not error.code)
+            if is_orderly and self.has_arrived:
                 # After a `break` from epochs(), a resumed job must not repeat that item's end.
                 if self._item is _Item.LOOP_HAS_ENDED:
                     machine.position = machine.position.in_next_item()
-                self._saver.save_unchecked()
+                if cause := self.saver.save_alone():
+                    raise self.saver.loss(cause)
         finally:
             self.entry.close()
             machine.phase = Phase.CLOSED
@@ -187,10 +195,25 @@ class Driver:
                 self.machine.position, first_item=first, item_count=count
             )
 
-    def _rescue(self) -> None:
-        if self.has_arrived:
-            phase = self._left_in if self.machine.phase is Phase.OUTSIDE else self.machine.phase
-            self._saver.rescue(phase, is_in_an_item=self._item is not _Item.NONE)
+    def _rescue(self, ending: BaseException) -> None:
+        if not self.has_arrived or self.saver.checkpoints is None:
+            return
+        phase = self._left_in if self.machine.phase is Phase.OUTSIDE else self.machine.phase
+        cause = self.saver.rescue(phase, is_in_an_item=self._item is not _Item.NONE)
+        saved, finished = self.saver.ledger.newest[0], self.machine.position.step
+        if cause:
+            ending.add_note(str(self.saver.loss(cause)))
+        elif saved < finished:
+            ending.add_note(
+                f"This worker had {finished} steps, but knows of a checkpoint of only {saved}: the "
+                "script may have changed the state since the last one ended"
+            )
+        self.saver.give_up()
+
+    def _save_unless_stepping(self) -> None:
+        """A step ends soon, at a boundary. An evaluation may outlast the notice."""
+        if self.machine.phase in (Phase.OUTSIDE, Phase.MAPPING):
+            self.saver.save_held()
 
     # Stages and items.
 
@@ -293,7 +316,7 @@ class Driver:
     def _check_loop_in_item(self) -> None:
         """A joiner enters an item at its top. If it could not get here, it waits for the next."""
         is_later_loop = self.has_arrived and self.machine.position.loops > 0
-        if is_later_loop and self._saver.checkpoints is not None:
+        if is_later_loop and self.saver.checkpoints is not None:
             raise RuntimeError(
                 "a job could not resume from a second loop in one item of epochs(). Evaluate with "
                 "map(), or give each loop an item of its own"
@@ -327,6 +350,6 @@ class Driver:
             yield
         except Exception as error:
             if is_joiner:
-                self._saver.give_up()
+                self.saver.give_up()
                 self.communicator.leave(error)
             raise

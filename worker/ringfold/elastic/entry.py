@@ -76,6 +76,7 @@ class Entry:
             with self._notice.exiting_at_once():
                 fault_in(self._trainee.specs)  # Or the others would wait for these page faults.
                 self._hand_over(has_state=False, admits=True)
+            self._saver.note_join()
             self.standing = Standing.JOINED
 
     def admit(self) -> None:
@@ -93,13 +94,15 @@ class Entry:
         communicator = self._communicator
         self.close()
         if self.standing is Standing.FOUNDED:
-            self._checks.check(adopts_anything=True)
+            self._checks.check(is_thorough=True, adopts_anything=True)
         elif self.standing is Standing.JOINED:
             self._meet(has_state=self._is_intact())
         elif self.standing is Standing.RESUMED:
             arrivals = communicator.gather("the resumed state", _Arrival(self._is_intact()))
             if not all(arrival.has_state for arrival in everyone(arrivals)):
                 self._resume_again()
+        if self.standing in (Standing.FOUNDED, Standing.RESUMED):
+            self._saver.find_constants()
         self.standing = Standing.ARRIVED
         if not self._machine.position.founders:
             founders = len(communicator.members)
@@ -109,10 +112,11 @@ class Entry:
         self._on_its_way.close()
 
     def _found(self) -> None:
+        self._saver.find_label()
         founding = Founding(self._communicator, self._trainee.registry, self._saver.checkpoints)
         self.standing = Standing.FOUNDED if founding.run() is None else Standing.RESUMED
+        self._saver.note_founding(has_resumed=self.standing is Standing.RESUMED)
         if self.standing is Standing.RESUMED:
-            self._saver.note_resume()
             self.note_state()
             return
         # The state comes from counterparts, but a replica's workers must share one seed too.
@@ -128,9 +132,10 @@ class Entry:
         key = Founding(self._communicator, self._trainee.registry, self._saver.checkpoints).run()
         if key is None or self._machine.position != position:
             raise RingfoldError("the checkpoint that this job resumed from is gone: start it again")
+        self._saver.note_founding(has_resumed=True)
 
     def _hand_over(self, *, has_state: bool, admits: bool) -> None:
-        handover = Handover(self._trainee.registry)
+        handover = Handover(self._trainee.registry, in_place=True)
         handover.run(self._communicator, has_state=has_state, admits=admits)
         handover.load()
 

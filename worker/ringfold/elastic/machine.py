@@ -1,4 +1,4 @@
-"""The training loop's state machine, and its one decision. Nothing here does any I/O.
+"""The training loop's state machine, and its decisions. Nothing here does any I/O.
 
 A step is a fixed list of samples. The workers compute it in parts, average the parts in one call
 that has the same outcome on all of them, and update their states alike. `commit` then moves the
@@ -13,9 +13,10 @@ import contextlib
 import enum
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
-from ringfold.elastic.pace import Pace
+from ringfold.elastic import writers
+from ringfold.elastic.votes import Replicas, Vote
+from ringfold.state.folder import Place
 from ringfold.state.position import Cursor, Position
 
 
@@ -119,46 +120,6 @@ class Machine:
             self.phase = earlier
 
 
-class Vote(NamedTuple):
-    """What one worker knows that the others do not."""
-
-    has_notice: bool = False
-    joiner_waits: bool = False
-    may_admit: bool = True
-    """False if a joiner would have to repeat a call of the script's own to get here."""
-    is_behind: bool = False
-    """Whether it has yet to read a stream as far as the others have."""
-
-    has_unsaved: bool = False
-    save_is_due: bool = False
-    is_writing: bool = False
-    written_step: int = 0
-    written_item: int = 0
-
-    is_checked: bool = True
-    """Whether the states have been compared since they last changed."""
-    must_check: bool = False
-    may_check: bool = False
-    may_compare_plain: bool = False
-    plain_digest: int = 0
-    """Of the plain values, or 0 if they are not compared this time."""
-    data_digest: int = 0
-    settings_digest: int = 0
-
-    weight: float = 0.0
-    """That of this worker's gradients."""
-    added_weight: float = 0.0
-    cost: float = 1.0
-    """This and the rest are the fields of its `Pace`."""
-    best_seconds: float = 0.0
-    usual_seconds: float = 0.0
-    worst_seconds: float = 0.0
-
-    @property
-    def pace(self) -> Pace:
-        return Pace(self.cost, self.best_seconds, self.usual_seconds, self.worst_seconds)
-
-
 class Point(enum.Enum):
     """What follows a boundary."""
 
@@ -175,25 +136,29 @@ class Action(enum.Enum):
     """Every worker takes rank 0's plain values."""
     ADMIT = enum.auto()
     SAVE = enum.auto()
+    """Everyone waits a while for a checkpoint, which is begun unless it has been."""
     SAVE_IN_BACKGROUND = enum.auto()
     PART = enum.auto()
     """The workers that have had notice leave."""
+    STAY = enum.auto()
+    """Drained workers put off leaving, since the state would go with them."""
+    FAIL = enum.auto()
+    """Finished steps cannot be saved, and the job must not seem to be well."""
     WAIT = enum.auto()
     """Too few are left, until joiners come."""
     GO = enum.auto()
 
 
-def between_steps(
-    replicas: Sequence[Sequence[Vote]], point: Point, step: int, min_workers: int
-) -> Action:
-    """`replicas` has the votes by rank and index."""
+def between_steps(replicas: Replicas, point: Point, place: Place, min_workers: int) -> Action:
     votes = [vote for replica in replicas for vote in replica]
-    staying = sum(not any(vote.has_notice for vote in replica) for replica in replicas)
+    if any(vote.is_superseded for vote in votes):
+        return Action.FAIL
+    staying = _staying(replicas)
     is_short = staying < min_workers
-    saves = (is_short or point is Point.END) and any(vote.has_unsaved for vote in votes)
-    saves_in_background = point is Point.MORE and _save_is_due(votes)
+    saves = (is_short or point is Point.END) and writers.any_owes(replicas, place)
+    saves_in_background = point is Point.MORE and not is_short and _save_is_due(votes)
     is_milestone = saves or saves_in_background or point is not Point.MORE
-    if _check_is_due(votes, step, is_milestone=is_milestone):
+    if _check_is_due(votes, place[0], is_milestone=is_milestone):
         return Action.CHECK
     if any(len({vote.plain_digest for vote in each}) > 1 for each in zip(*replicas, strict=True)):
         return Action.ALIGN
@@ -202,13 +167,40 @@ def between_steps(
         return Action.ADMIT
     if saves:
         return Action.SAVE
+    if point is Point.END:
+        is_lost = any(vote.folder for vote in votes) and writers.newest_saved(replicas) != place
+        return Action.FAIL if is_lost else Action.GO
+    if not staying and writers.newest_saved(replicas) != place:
+        return Action.STAY if any(map(_can_wait, replicas)) else Action.FAIL
+    if not is_short and any(vote.is_overdue for vote in votes) and writers.have_given_up(replicas):
+        return Action.FAIL
     if saves_in_background:
         return Action.SAVE_IN_BACKGROUND
-    if point is Point.END:
-        return Action.GO
     if staying < len(replicas):
         return Action.PART
     return Action.WAIT if is_short else Action.GO
+
+
+def during_map(replicas: Replicas, step: int, min_workers: int) -> Action:
+    """A worker that has had notice leaves in the midst of a `map`, unless that would lose steps."""
+    votes, staying = [vote for replica in replicas for vote in replica], _staying(replicas)
+    if staying == len(replicas):
+        return Action.GO
+    if staying >= min_workers:
+        return Action.PART
+    if any(vote.holds_unsaved or vote.is_writing for vote in votes):
+        return Action.SAVE
+    saved = writers.newest_saved(replicas)
+    may_part = saved is not None and saved[0] == step and not any(v.joiner_waits for v in votes)
+    return Action.PART if may_part else Action.GO
+
+
+def _staying(replicas: Replicas) -> int:
+    return sum(not any(vote.has_notice for vote in replica) for replica in replicas)
+
+
+def _can_wait(replica: Sequence[Vote]) -> bool:
+    return all(vote.is_drained for vote in replica if vote.has_notice)
 
 
 def _save_is_due(votes: Sequence[Vote]) -> bool:

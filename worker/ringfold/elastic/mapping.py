@@ -34,7 +34,7 @@ class Maps:
 
     def run(self, function: Callable[[Any], Any], source: Source) -> list[Any]:
         driver, position = self._driver, self._driver.machine.position
-        driver.boundary.forget_votes()  # A notice or a joiner may come meanwhile.
+        driver.boundary.begin_map()
         with driver.machine.mapping(), driver.trainee.gradients.suspended():
             place = position.step, position.item, position.loops, driver.loop is None
             self._place, self._count = place, self._count + 1 if place == self._place else 0
@@ -54,6 +54,7 @@ class _SharedMap:
         self._own_turns: Sequence[Turn] = ()
         """Those that this worker has yet to begin in this stretch."""
         self._next = Cursor()
+        self._has_told_of_notice = False
 
     def run(self) -> list[Any]:
         source, position, results = self._source, self._driver.machine.position, []
@@ -80,14 +81,20 @@ class _SharedMap:
             turns = deal(self._division.turns(missing), self._costs())[self._communicator.id]
             with self._driver.checks.guarding(IN_MAP) if turns else contextlib.nullcontext():
                 own = self._compute(turns)
-            for results in self._gather(own, work):
-                found |= results
+            reports = list(self._gather(own, work))
+            for report in reports:
+                found |= report["results"]
+            if any(report["has notice"] for report in reports):
+                self._driver.boundary.interrupt_map()
             if not (missing := [piece for piece in missing if piece.batch.number not in found]):
                 return [found[batch.number] for batch in work.batches]
 
     def _compute(self, turns: Sequence[Turn]) -> dict[int, Any]:
         trainee, results = self._driver.trainee, {}
         for number, turn in enumerate(turns, 1):
+            # The workers of a replica must all make the same number of forward passes.
+            if self._has_news_of_notice and self._communicator.replica is None:
+                break
             self._own_turns = turns[number:]
             piece, counts = self._division.own(turn)
             batch = self._source.load(piece)
@@ -97,11 +104,13 @@ class _SharedMap:
                 results[piece.batch.number] = result
         return results
 
-    def _gather(self, results: dict[int, Any], work: Work) -> Iterator[dict[int, Any]]:
+    def _gather(self, results: dict[int, Any], work: Work) -> Iterator[dict[str, Any]]:
         """Each worker decodes its own too, so that all return the same kinds of value."""
         terms = self._source.terms
         seen = [terms.samples, terms.batch_size, terms.seed, len(work.batches), work.digest]
-        own = portable.encode({"seen": seen, "results": results}, "map's")
+        has_news = self._has_news_of_notice
+        self._has_told_of_notice |= has_news
+        own = portable.encode({"seen": seen, "results": results, "has notice": has_news}, "map's")
         gathered = {0: [own]} if self._is_alone else self._communicator.gather_bytes("map", own)
         for data in itertools.chain.from_iterable(gathered.values()):
             theirs = portable.decode(data)
@@ -110,7 +119,13 @@ class _SharedMap:
                     "the workers' sources for map() differ. Every worker must pass the whole of "
                     "the data, in one order"
                 )
-            yield theirs["results"]
+            yield theirs
+
+    @property
+    def _has_news_of_notice(self) -> bool:
+        """After its last loop, a script runs on to its end."""
+        driver = self._driver
+        return driver.boundary.has_notice and driver.has_more and not self._has_told_of_notice
 
     def _pieces(self, work: Work) -> list[Piece]:
         return [Piece(each, 0, each.size, derive(self._seed, each.number)) for each in work.batches]

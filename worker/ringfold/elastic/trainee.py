@@ -133,6 +133,6 @@ class Trainee:
     def mark(self) -> None:
         """A step begins, and the job may have to go back here."""
 
-    def rewind(self, *, may_be_updated: bool) -> bool:
-        """Goes back to the mark, and returns whether the state is surely what it was there."""
-        return not may_be_updated
+    def at_mark(self, *, may_be_updated: bool) -> contextlib.AbstractContextManager[bool]:
+        """Yields whether, inside it, the state is surely what it was at the mark."""
+        return contextlib.nullcontext(False)

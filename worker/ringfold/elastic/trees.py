@@ -6,10 +6,11 @@ from typing import Any
 
 from ringfold.api.group import Group
 from ringfold.elastic.attaching import jax_replica
-from ringfold.elastic.base import BaseElastic, Folder
+from ringfold.elastic.base import BaseElastic
 from ringfold.elastic.seeds import numpy_seed
 from ringfold.elastic.trainee import Trainee
 from ringfold.state.nnx import Variables, watch_other_streams
+from ringfold.state.store import Location
 from ringfold.state.trees import TreeState
 
 
@@ -47,8 +48,8 @@ class TreeTrainee(Trainee):
     def mark(self) -> None:
         self.state.mark()
 
-    def rewind(self, *, may_be_updated: bool) -> bool:
-        return self.state.rewind(may_be_updated=may_be_updated)
+    def at_mark(self, *, may_be_updated: bool) -> contextlib.AbstractContextManager[bool]:
+        return self.state.at_mark()
 
 
 class Elastic(BaseElastic):
@@ -57,7 +58,7 @@ class Elastic(BaseElastic):
     Args:
         state: All that training changes, such as parameters and the optimizer's state.
         group: By default it attaches, with `min_workers=1`, or runs alone if it has no coordinator.
-        checkpoints: A folder. A new run resumes from the newest checkpoint that any founder has.
+        checkpoints: A folder or an fsspec URL. A new run resumes from the founders' newest.
         checkpoint_every: In seconds.
         compress: "bf16" or "int8", for what is averaged.
     """
@@ -67,7 +68,7 @@ class Elastic(BaseElastic):
         state: Any,
         *,
         group: Group | None = None,
-        checkpoints: Folder | None = None,
+        checkpoints: Location | None = None,
         checkpoint_every: float = 600,
         compress: str | None = None,
     ) -> None:

@@ -10,9 +10,9 @@ from lightning.pytorch.utilities import rank_zero_only
 from torch import Tensor
 
 from ringfold.api.group import Group
-from ringfold.elastic.base import Folder
 from ringfold.elastic.sources.loaders import check_can_be_shared
 from ringfold.lightning.state import TrainerProgress
+from ringfold.state.store import Location
 from ringfold.torch.training.hosted import Hosted, Options, Place, rank_in
 
 _ENDLESS = 2**40
@@ -30,7 +30,7 @@ class ElasticStrategy(ParallelStrategy):
         self,
         *,
         group: Group | None = None,
-        checkpoints: Folder | None = None,
+        checkpoints: Location | None = None,
         checkpoint_every: float = 600,
         compress: str | None = None,
     ) -> None:

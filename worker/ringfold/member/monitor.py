@@ -82,6 +82,7 @@ class Monitor:
             pump.slept_seconds,
             self._messages.awaited_peers(),
             self._tenancy.steps,
+            self._tenancy.report(),
         )
         timing = snapshot.credentials.timing if snapshot.credentials else Timing()
         for due in self._watch.look(sample, snapshot.timeout, timing, self._clock.now()):

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 
 from ringfold.process import supervision
+from ringfold_protos.protocol.messages import Training
 
 
 class Tenancy:
@@ -14,6 +15,7 @@ class Tenancy:
         """How many the loop has finished, for the heartbeats."""
         self.minds_min_workers = False
         """Whether the loop pauses below `min_workers` by itself, so that calls need not fail."""
+        self.report: Callable[[], Training | None] = lambda: None
         self._on_drain: Callable[[], None] | None = None
 
     @property
@@ -22,12 +24,12 @@ class Tenancy:
 
     @contextlib.contextmanager
     def held(self, on_drain: Callable[[], None], *, minds_min_workers: bool) -> Iterator[None]:
-        earlier = self._on_drain, self.minds_min_workers
+        earlier = self._on_drain, self.minds_min_workers, self.report
         self._on_drain, self.minds_min_workers = on_drain, minds_min_workers
         try:
             yield
         finally:
-            self._on_drain, self.minds_min_workers = earlier
+            self._on_drain, self.minds_min_workers, self.report = earlier
 
     def drain(self) -> None:
         """An operator has asked this worker to leave."""

@@ -23,6 +23,8 @@ class Note:
     """Set once the worker is in an elastic run."""
     was_drained: bool = False
     was_stopped: bool = False
+    has_lost_steps: bool = False
+    """A replacement would start from before them, and the job would seem to be well."""
 
 
 def give_notice() -> None:

@@ -1,183 +1,184 @@
-"""A folder of checkpoints, which other workers may share.
+"""One worker's folder of checkpoints, which any of the others may share.
 
-Every worker offers to write each checkpoint, and a lock in the folder lets one of them do it. So a
-shared folder gets one copy, and each private disk gets its own. A file is written aside and then
-renamed, so whatever has a checkpoint's name is whole.
+The run picks the worker that writes each, so the store has only to keep files. Workers find out
+that they share a folder by its *label*, which is a file that one of them leaves there.
 """
 
 import collections
 import contextlib
-import errno
-import fcntl
 import logging
-import os
-import re
 import secrets
-import shutil
 import threading
 import time
-from collections.abc import Callable, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from ringfold.state import checkpoint_files
-from ringfold.state.packing import Packed
-from ringfold.values.dtypes import Array
+from ringfold.state import restoring
+from ringfold.state.checkpoint_files import Damaged
+from ringfold.state.folder import File, Folder, Key, Listing, Owner, Place, Shard
+from ringfold.state.handover import Handover
+from ringfold.state.pruning import LABEL
+from ringfold.state.registry import Registry
+from ringfold.state.restoring import StoredShard, Unusable
+from ringfold.state.snapshots import Snapshot
+from ringfold.state.store import Location, Store, StoreError
+from ringfold.state.writing import Attempt, Order
 
 logger = logging.getLogger("ringfold")
 
-_KEPT = 3
-_NAME = re.compile(
-    r"step-(\d{9,15})(?:-item-(\d{1,15}))?-run-([0-9a-f]{12})(?:-shard-(\d+)-of-(\d+))?"
-    r"\.safetensors"
-)
-# Whoever holds the lock for longer may be frozen, and two writers do each other no harm.
-_LOCK_SECONDS = 20.0
-
-Export = Callable[[], Packed]
+_POLL_SECONDS = 0.05
+# Whoever has not finished by then may be frozen, and two writers do each other no harm.
+_OTHERS_WRITE_SECONDS = 20.0
 
 
-class Key(NamedTuple):
-    """Later ones sort last."""
+class Findings(NamedTuple):
+    """What a job that can resume from nothing must know, before it starts afresh."""
 
-    step: int
-    item: int
-    run: int
+    has_met_damage: bool = False
+    has_finished_files: bool = False
+    has_unfinished_files: bool = False
 
 
 class Checkpoints:
-    """The loop's thread owns it, and lends the lock to the thread that writes."""
+    """The loop's thread owns it. Making one tries a real write, and raises `OSError`."""
 
-    def __init__(
-        self, folder: str | os.PathLike[str], lines: Sequence[str], shard: int, shards: int
-    ) -> None:
-        self.folder = Path(folder).expanduser().absolute()
-        self._lines = lines
-        self._shard, self._shards = shard, shards
-        self._writer: threading.Thread | None = None
-        self._is_locked = False
-        self.written = Key(0, 0, 0)
-        """The last one that this worker wrote."""
-        self._whole: tuple[Key, ...] = ()
+    def __init__(self, location: Location, registry: Registry, shard: Shard) -> None:
+        self.job = ""
+        """Its name, which is known only once the worker has attached."""
+        self.label = secrets.randbits(32) + 1
+        """Equal on the workers that are known to share this folder."""
+        self._folder, self._registry, self._shard = Folder(Store(location)), registry, shard
+        self._store = store = self._folder.store
         try:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            self._lock_file = os.open(self.folder / f".lock-{shard}", os.O_RDWR | os.O_CREAT, 0o666)
-        except OSError as error:
-            problem = f"checkpoints cannot be written to {self.folder}: {error.strerror}"
-            raise OSError(error.errno, problem) from None
+            store.put(trial := f".trial-{secrets.token_hex(8)}", b"trial")
+            store.read(trial, 0, 1)
+            store.remove(trial)
+            self._listing = self._found = self._folder.list()
+        except StoreError as error:
+            raise OSError(f"checkpoints cannot be written to {store.url}: {error}") from error
+        self.findings = Findings()
+        self.time_of_resumed = 0.0
+        """When the checkpoint that this worker has read was written, if that is known."""
 
-    @property
-    def is_busy(self) -> bool:
-        return self._writer is not None and self._writer.is_alive()
+    def find_label(self, run: int) -> None:
+        """A folder that was copied from host to host holds no label of this run."""
+        prefix = f"{LABEL}{run:08x}-"
+        with contextlib.suppress(OSError, ValueError):  # Then this worker writes its own copies.
+            labels = [name for name in self._store.names() if name.startswith(prefix)]
+            if not labels:
+                self._store.put(f"{prefix}{self.label:x}", b"")
+            self.label = int(min(labels, default=f"{self.label:x}").removeprefix(prefix), 16)
+
+    def note_join(self, key: Key) -> None:
+        """The others wait meanwhile, so this touches the store only in the background."""
+        threading.Thread(target=self.find_label, args=[key.run], daemon=True).start()
+        further = (f for f in self._found.finished_steps if f.key.step > key.step)
+        if newest := next((file for file in further if file.key.run != key.run), None):
+            logger.error(
+                "this worker has joined a run at step %d, though it holds the newer checkpoint %s. "
+                "To resume from that, stop the job, and start it with this worker among the first",
+                key.step,
+                self._store.url_of(newest.name),
+            )
+
+    # Reading.
 
     def keys(self) -> list[Key]:
-        """Those of which this worker's shard is here."""
-        found = self._listing()
-        if other := next((shards for _, _, shards in found if shards != self._shards), None):
-            raise ValueError(
-                f"{self.folder} has checkpoints of {other} workers a replica, but this job has "
-                f"{self._shards}: use another folder"
-            )
-        return [key for key, shard, _ in found if shard == self._shard]
+        """Those of which all that this worker needs is here."""
+        self._listing = listing = self._folder.list()
+        others = self._other_jobs(listing)
+        has_finished = any(file.key not in others for file in listing.finished_steps)
+        self.findings = Findings(False, has_finished, bool(listing.unfinished))
+        shards = collections.Counter(key for key, _ in {file[:2] for file in listing.steps})
+        own = {file.key for file in listing.steps if file.shard == self._shard}
+        whole = {file.key for file in listing.steps if shards[file.key] == file.shard.total}
+        return list((own | whole) - others)
 
-    def path(self, key: Key) -> Path:
-        shard = f"-shard-{self._shard}-of-{self._shards}" if self._shards > 1 else ""
-        item = f"-item-{key.item}" if key.item else ""
-        return self.folder / f"step-{key.step:09}{item}-run-{key.run:012x}{shard}.safetensors"
+    def url_of(self, key: Key) -> str:
+        files = [file for file in self._listing.steps if file.key == key]
+        return self._store.url_of(min(files, key=lambda file: file.shard != self._shard).name)
 
-    def read(self, key: Key, allocate: Callable[[bytes], list[Array]]) -> list[Array]:
-        return checkpoint_files.read(self.path(key), self._lines, allocate)
+    def read(self, key: Key, handover: Handover) -> bool:
+        """Into `handover`, or else into the state itself. Returns False if it cannot be read.
 
-    def start_writing(self, key: Key, export: Export) -> None:
-        """Copies the state, and writes it in the background, unless another worker does."""
-        with contextlib.ExitStack() as unless_started:
-            if self.is_busy or not self._try_lock():
-                return
-            unless_started.callback(self._unlock)
-            if self.path(key).exists():
-                return
-            packed = export()
-            manifest, copies = packed.manifest, {n: a.copy() for n, a in packed.by_name().items()}
-            locked = unless_started.pop_all()
-
-        def write() -> None:
-            with locked:
-                self._write(key, manifest, copies)
-
-        self._writer = threading.Thread(target=write, name="ringfold-checkpoint")
-        self._writer.start()
-
-    def write(self, key: Key, export: Export, *, replaces: bool = False) -> None:
-        """Returns once the checkpoint is there, whoever wrote it, or once writing it has failed."""
-        self._await_writer()
-        deadline = time.monotonic() + _LOCK_SECONDS
+        Raises `ValueError` for a whole checkpoint that this job cannot use.
+        """
         try:
-            while not self._try_lock() and time.monotonic() < deadline:
-                time.sleep(0.01)
-            if replaces or not self.path(key).exists():
-                packed = export()
-                self._write(key, packed.manifest, packed.by_name())
-        finally:
-            self._unlock()
-
-    def note_whole(self, key: Key) -> None:
-        """Every shard of it is on some worker's disk."""
-        self._whole = tuple(sorted({*self._whole, key})[-_KEPT:])
-
-    def close(self) -> None:
-        self._await_writer()
-        os.close(self._lock_file)
-
-    def _write(self, key: Key, manifest: bytes, arrays: dict[str, Array]) -> None:
-        path, prefix = self.path(key), f".partial-{self._shard}-"
-        aside = self.folder / f"{prefix}{secrets.token_hex(4)}"
-        try:
-            for leftover in self.folder.glob(f"{prefix}*"):
-                if self._is_locked:
-                    shutil.rmtree(leftover, ignore_errors=True)
-            aside.mkdir()
-            checkpoint_files.write(aside / "file", self._lines, manifest, arrays)
-            (aside / "file").rename(path)
-            checkpoint_files.flush(self.folder)
-            self.written = key
-            self._prune(key.run)
-        except OSError as error:
-            logger.error("the checkpoint %s was not written: %s", path, error)
-        finally:
-            shutil.rmtree(aside, ignore_errors=True)
-
-    def _prune(self, run: int) -> None:
-        """Only this run's go, and only those older than a few of which every shard exists."""
-        shards = collections.Counter(key for key, _, _ in self._listing() if key.run == run)
-        here = {key for key, count in shards.items() if count == self._shards}
-        whole = sorted(here.union(self._whole))
-        for key in shards if len(whole) >= _KEPT else ():
-            if key < whole[-_KEPT]:
-                self.path(key).unlink(missing_ok=True)
-
-    def _listing(self) -> list[tuple[Key, int, int]]:
-        """Each file's key, its shard, and how many shards there are."""
-        matches = filter(None, map(_NAME.fullmatch, os.listdir(self.folder)))
-        return [
-            (Key(int(m[1]), int(m[2] or 0), int(m[3], 16)), int(m[4] or 0), int(m[5] or 1))
-            for m in matches
-        ]
-
-    def _await_writer(self) -> None:
-        if self._writer is not None:
-            self._writer.join()
-
-    def _try_lock(self) -> bool:
-        """This kind of lock works over NFS, goes with its process, and passes to no child."""
-        self._is_locked = False
-        try:
-            fcntl.lockf(self._lock_file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:
-            # Where the file system has no locks, every worker writes.
-            return error.errno not in (errno.EACCES, errno.EAGAIN)
-        self._is_locked = True
+            self._read(key, handover)
+        except Unusable as problem:
+            raise ValueError(f"the checkpoint {self.url_of(key)} {problem}") from None
+        except Damaged as damage:
+            if any(file.key == key for file in self._listing.unfinished):
+                logger.warning("the checkpoint %s is skipped: it is unfinished", self.url_of(key))
+            else:
+                logger.error("the checkpoint %s is damaged: %s", self.url_of(key), damage)
+                self.findings = self.findings._replace(has_met_damage=True)
+            return False
         return True
 
-    def _unlock(self) -> None:
-        if self._is_locked:
-            fcntl.lockf(self._lock_file, fcntl.LOCK_UN)
+    def _read(self, key: Key, handover: Handover) -> None:
+        registry, total = self._registry, self._files(key)[0].shard.total
+        first = self._open(key, Shard(self._shard.number % total, total))
+        self.time_of_resumed = first.contents.time
+        if total == self._shard.total and first.fits(registry, own := registry.pack().by_name()):
+            first.read(handover, own)
+            return
+        if first.contents.version > 1:
+            restoring.check_structure(first.contents.whole_lines, registry.whole_lines)
+        elif total == self._shard.total:
+            restoring.check_structure(first.contents.lines, registry.lines)
+        shards = [self._open(key, Shard(number, total)) for number in range(total)]
+        restoring.reshard(shards, self._shard.number, registry)
+
+    def _open(self, key: Key, shard: Shard) -> StoredShard:
+        """A shard has several files if a writer was lost, or was taken for lost."""
+        files = [file for file in self._files(key) if file.shard == shard]
+        if not files:
+            raise Unusable(
+                f"is sharded in another way than this job, and its shard {shard.number} is not "
+                "in this folder. Gather all its shards there"
+            )
+        readable = (file for file in files if self._folder.contents_of(file))
+        return StoredShard(self._folder, self._folder.open(next(readable, files[0]).name))
+
+    def _files(self, key: Key) -> list[File]:
+        files = (file for file in self._listing.steps if file.key == key)
+        return sorted(files, key=lambda file: file in self._listing.unfinished)
+
+    def _other_jobs(self, listing: Listing) -> set[Key]:
+        """A job that has checkpoints here resumes from those, or from ones that continue them."""
+        samples = {file.key: file for file in listing.finished_steps}
+        contents = {key: self._folder.contents_of(file) for key, file in samples.items()}
+        known = {key: each for key, each in contents.items() if each and each.lineage}
+        own = {each.lineage for each in known.values() if each.job == self.job}
+        others = {key for key, each in known.items() if own and each.lineage not in own}
+        for key in others:
+            if key > max(known.keys() - others):
+                name = self._store.url_of(samples[key].name)
+                logger.warning("the checkpoint %s is skipped: it is another job's", name)
+        return others
+
+    # Writing.
+
+    def start(
+        self, key: Key, snapshot: Snapshot, lineage: str, whole: Sequence[Place], *, replaces: bool
+    ) -> Attempt:
+        lines = self._registry.lines, self._registry.whole_lines
+        order = Order(key, self._shard, Owner(self.job, lineage), *lines, whole, replaces)
+        return Attempt(self._folder, order, snapshot, self._found.names)
+
+    def await_other_writer(self, key: Key, seconds_to_begin: float) -> bool:
+        """Returns whether this worker's shard has appeared."""
+        began_at, seconds = time.monotonic(), seconds_to_begin
+        with contextlib.suppress(OSError):
+            while time.monotonic() - began_at < seconds:
+                listing, wanted = self._folder.list(), (key, self._shard)
+                if any(file[:2] == wanted for file in listing.finished_steps):
+                    return True
+                is_begun = any(file[:2] == wanted for file in listing.unfinished)
+                seconds = seconds_to_begin + is_begun * _OTHERS_WRITE_SECONDS
+                self.pause(_POLL_SECONDS)
+        return False
+
+    def pause(self, seconds: float) -> None:
+        time.sleep(seconds)

@@ -5,17 +5,18 @@ difference grows only with the number of steps, and rank 0's value may stand for
 """
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
 
 from ringfold.api.communicator import Communicator, Records
+from ringfold.state import constants
 from ringfold.state.handover import Handover
 from ringfold.state.packing import Packed
 from ringfold.state.registry import ALL, Placement, Registry
-from ringfold.values.dtypes import Array, bytes_of, family
+from ringfold.values.dtypes import Array, family
 from ringfold_protos.errors import MismatchError
 
 # In units of the dtype's epsilon times the array's largest value. Norms, as in clipping, are sums
@@ -41,12 +42,21 @@ def digest(registry: Registry, placements: Collection[Placement] = ALL) -> int:
     return digest_of(registry.pack(placements))
 
 
-def digest_of(packed: Packed) -> int:
-    """Never 0. It finds accidents, and not forgeries."""
-    hashed = xxhash.xxh3_64(packed.manifest)
-    for array in packed.arrays:
-        hashed.update(bytes_of(array).data)
+def digest_of(packed: Packed, known: Mapping[str, str] | None = None) -> int:
+    """Never 0. `known` has the digests of any arrays that need not be read."""
+    hashed, known = xxhash.xxh3_64(packed.manifest), known or {}
+    for name, leaf in packed.by_name().items():
+        hashed.update((known.get(name) or constants.digest(leaf.fetch())).encode())
     return hashed.intdigest() >> 1 or 1
+
+
+def _gather_digests(
+    communicator: Communicator, registry: Registry, *, is_thorough: bool
+) -> Records[_Digests]:
+    same = registry.pack([Placement.SAME])
+    known = registry.constants.among(same.by_name(), is_thorough=is_thorough)
+    own = _Digests(digest_of(same, known), digest(registry, [Placement.RANK_0]))
+    return communicator.gather("the state's digests", own)
 
 
 def _differ(records: Records[Any], field: str) -> bool:
@@ -60,13 +70,18 @@ def follow_rank_0(communicator: Communicator, registry: Registry) -> None:
     _from_rank_0(communicator, registry, Placement.RANK_0).load()
 
 
-def check(communicator: Communicator, registry: Registry, steps: int | None) -> bool:
+def check(
+    communicator: Communicator, registry: Registry, steps: int | None, *, is_thorough: bool
+) -> bool:
     """Returns whether the workers had to take rank 0's state, or raises `MismatchError` on all.
 
-    `steps` have been taken since the last check. With None, no difference is too large.
+    `steps` have been taken since the last check. With None, no difference is too large. Unless it
+    `is_thorough`, only a sample of each constant is read.
     """
-    own = _Digests(digest(registry, [Placement.SAME]), digest(registry, [Placement.RANK_0]))
-    digests = communicator.gather("the state's digests", own)
+    digests = _gather_digests(communicator, registry, is_thorough=is_thorough)
+    if _differ(digests, "same") and not is_thorough:
+        # A worker that writes checkpoints may have found a change that no sample shows.
+        digests = _gather_digests(communicator, registry, is_thorough=True)
     if _differ(digests, "rank_0"):
         follow_rank_0(communicator, registry)
     if not _differ(digests, "same"):
@@ -96,11 +111,11 @@ def _from_rank_0(communicator: Communicator, registry: Registry, placement: Plac
 
 def _difference(own: Packed, first: Packed, steps: int) -> str:
     """Describes the first that rounding cannot explain, if there is one."""
-    if odd := min(own.leaves.keys() ^ first.leaves.keys(), default=None):
-        has_it = "exists" if odd in own.leaves else "is missing"
-        return f"{own.name_at(odd)} {has_it}, unlike on rank 0"
-    for path, array in own.leaves.items():
-        name, other = own.name_at(path), first.leaves[path]
+    if odd := min(own.by_path.keys() ^ first.by_path.keys(), default=None):
+        has_it = "exists" if odd in own.by_path else "is missing"
+        return f"{(own.by_path | first.by_path)[odd].heading.name} {has_it}, unlike on rank 0"
+    for path, leaf in own.by_path.items():
+        name, array, other = leaf.heading.name, leaf.fetch(), first.by_path[path].fetch()
         if (array.dtype, array.shape) != (other.dtype, other.shape):
             kinds = (f"{each.dtype}{list(each.shape)}" for each in (array, other))
             return f"{name} is {', but on rank 0 it is '.join(kinds)}"

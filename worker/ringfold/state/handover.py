@@ -9,12 +9,18 @@ from ringfold.values.dtypes import Array
 
 
 class Handover:
-    """The `State` of one `sync`. Nothing changes in the registry until `load`."""
+    """The `State` of one `sync`. Nothing changes in the registry until `load`.
 
-    def __init__(self, registry: Registry, placements: Collection[Placement] = ALL) -> None:
+    `in_place` is for a worker whose own state is worth nothing. It gives up that promise, and saves
+    the memory and the time of a copy of the model.
+    """
+
+    def __init__(
+        self, registry: Registry, placements: Collection[Placement] = ALL, *, in_place: bool = False
+    ) -> None:
         self.received: Incoming | None = None
         self._registry = registry
-        self._placements = placements
+        self._placements, self._in_place = placements, in_place
         self._incoming: Incoming | None = None
 
     def run(self, communicator: Communicator, *, has_state: bool, admits: bool = False) -> None:
@@ -34,7 +40,7 @@ class Handover:
         return state.manifest, state.arrays
 
     def allocate(self, manifest: bytes) -> list[Array]:
-        self._incoming = self._registry.codec.allocate(manifest)
+        self._incoming = self._registry.allocate(manifest, in_place=self._in_place)
         return self._incoming.arrays
 
     def result(self, received: list[Array] | None) -> None:

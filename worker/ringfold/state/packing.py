@@ -4,17 +4,27 @@ A manifest's first line has the arrays' dtypes and shapes, and its second the it
 further line is one item's value, which refers to the arrays by number.
 """
 
+import collections
+import functools
 import json
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from ringfold.values import objects
 from ringfold.values.dtypes import Array, Spec, dtype_named
+from ringfold.values.parts import Part
 from ringfold.values.pool import allocate
 from ringfold.values.portable import host_array
+
+Decode = Callable[[Any], Any]
+
+NOT_SHARDED = (
+    "each worker of a replica had values of its own in it, but it is no sharded array. So the "
+    "checkpoint resumes only with the sharding that it was saved with"
+)
 
 
 @dataclass(frozen=True)
@@ -26,6 +36,8 @@ class Named:
 
     name: str
     value: Any
+    part: Part | None = None
+    is_immutable: bool = False
 
 
 class Heading(NamedTuple):
@@ -33,39 +45,74 @@ class Heading(NamedTuple):
     dtype: str
     shape: Sequence[int]
     is_pooled: bool = False
+    name: str = ""
+
+    @property
+    def spec(self) -> Spec:
+        return Spec(tuple(self.shape), dtype_named(self.dtype))
+
+
+@dataclass(frozen=True)
+class Leaf:
+    """One array of a state. A tensor stays on its device until it is fetched."""
+
+    heading: Heading
+    value: Any
+    is_shared: bool = True
+    """Whether training may change the memory that `fetch` returns."""
+    part: Part | None = None
+    whole: Any = None
+    """The DTensor of which it is a shard."""
+
+    @classmethod
+    def of(cls, array: Array) -> "Leaf":
+        return cls(Heading(False, array.dtype.name, array.shape), array)
+
+    def fetch(self) -> Array:
+        return host_array(self.value)
+
+
+class Whole(Protocol):
+    """An array of a checkpoint that was sharded in another way than this worker's state is."""
+
+    @property
+    def heading(self) -> Heading: ...
+
+    @property
+    def differs_by_shard(self) -> bool:
+        """Whether each worker had values of its own in it, though it was not sharded."""
+
+    def read(self, part: Part | None) -> Array:
+        """With None, all of it."""
 
 
 @dataclass
 class Packed:
     manifest: bytes = b""
-    arrays: list[Array] = field(default_factory=list)
-    names: list[str] = field(default_factory=list)
-    headings: list[Heading] = field(default_factory=list)
-    leaves: dict[str, Array] = field(default_factory=dict)
-    """Every array by its path, and tied ones under each of theirs."""
-    aliases: dict[str, str] = field(default_factory=dict)
-    """The name at each path that holds a `Named`."""
+    leaves: list[Leaf] = field(default_factory=list)
+    by_path: dict[str, Leaf] = field(default_factory=dict)
+    """It has tied ones under each of their paths."""
     numbers: dict[Hashable, int] = field(default_factory=dict)
 
-    def add(self, array: Array, path: str, heading: Heading, tie: Hashable = None) -> int:
-        """Returns its number. Arrays with the same `tie`, other than None, are stored once."""
-        self.leaves[path] = array
+    def add(self, leaf: Leaf, path: str, tie: Hashable = None) -> int:
+        """Returns its number. Leaves with the same `tie`, other than None, are stored once."""
+        self.by_path[path] = leaf
         if tie is None or tie not in self.numbers:
-            self.numbers[tie] = len(self.arrays)
-            self.arrays.append(array)
-            self.names.append(self.name_at(path))
-            self.headings.append(heading)
+            self.numbers[tie] = len(self.leaves)
+            self.leaves.append(leaf)
         return self.numbers[tie]
 
-    def name_at(self, path: str) -> str:
-        return self.aliases.get(path, path)
+    @functools.cached_property
+    def arrays(self) -> list[Array]:
+        return [leaf.fetch() for leaf in self.leaves]
 
-    def by_name(self) -> dict[str, Array]:
-        """Two paths can print alike, and then every name gets its number."""
-        names = self.names
-        if len(set(names)) < len(names):
-            names = [f"{name} #{number}" for number, name in enumerate(names)]
-        return dict(zip(names, self.arrays, strict=True))
+    def by_name(self) -> dict[str, Leaf]:
+        """Two paths can print alike, and then the later ones get a number."""
+        named, seen = {}, collections.Counter[str]()
+        for leaf in self.leaves:
+            seen[name := leaf.heading.name] += 1
+            named[name if seen[name] == 1 else f"{name} #{seen[name]}"] = leaf
+        return named
 
 
 @dataclass(frozen=True)
@@ -85,43 +132,67 @@ class Codec:
 
         def encode(value: Any, path: str) -> Any:
             if isinstance(value, Named):
-                packed.aliases[path] = value.name
-                return self.encode(value.value, path, packed, is_pooled=True)
-            return self.encode(value, path, packed, is_pooled=False)
+                return self.encode(value, path, packed, is_pooled=True)
+            return self.encode(Named(path, value), path, packed, is_pooled=False)
 
         lines = [objects.encode(value, name, encode) for name, value in values.items()]
-        packed.manifest = manifest_of(packed.headings, dict(zip(values, lines, strict=True)))
+        headings = [leaf.heading for leaf in packed.leaves]
+        packed.manifest = manifest_of(headings, dict(zip(values, lines, strict=True)))
         return packed
 
-    def allocate(self, manifest: bytes) -> Incoming:
-        headings, names, *lines = manifest.split(b"\n")
-        empties = [self.empty(Heading(*heading)) for heading in json.loads(headings)]
+    def allocate(self, manifest: bytes, own: Mapping[str, Leaf]) -> Incoming:
+        """An array arrives in the memory of the leaf in `own` that has its name, if it fits."""
+
+        def target(heading: Heading) -> tuple[Any, Array]:
+            leaf = unused.pop(heading.name, None)
+            if leaf is not None and leaf.is_shared and leaf.heading.spec == heading.spec:
+                return leaf.value, leaf.fetch()
+            return self.empty(heading)
 
         def values() -> dict[str, Any]:
-            decode = self.decoder([value for value, _ in empties])
-            pairs = zip(json.loads(names), lines, strict=True)
-            return {name: objects.decode(line, decode) for name, line in pairs}
+            return values_in(manifest, self.decoder([value for value, _ in targets]))
 
-        return Incoming(manifest, [array for _, array in empties], values)
+        unused = dict(own)
+        targets = list(map(target, headings_in(manifest)))
+        return Incoming(manifest, [array for _, array in targets], values)
 
-    def encode(self, value: Any, path: str, packed: Packed, *, is_pooled: bool) -> Any:
-        if not isinstance(value, np.ndarray):
-            raise TypeError(f"a {type(value).__name__} cannot be sent")
-        array = host_array(value)
-        heading = Heading(False, array.dtype.name, array.shape, is_pooled)
-        return ["array", packed.add(array, path, heading)]
+    def encode(self, named: Named, path: str, packed: Packed, *, is_pooled: bool) -> Any:
+        if not isinstance(named.value, np.ndarray):
+            raise TypeError(f"a {type(named.value).__name__} cannot be sent")
+        array = host_array(named.value)
+        heading = Heading(False, array.dtype.name, array.shape, is_pooled, named.name)
+        return ["array", packed.add(Leaf(heading, array, not named.is_immutable, named.part), path)]
 
     def empty(self, heading: Heading) -> tuple[Any, Array]:
         """A value to receive into, and its memory."""
-        spec = Spec(tuple(heading.shape), dtype_named(heading.dtype))
+        spec = heading.spec
         array = allocate(spec) if heading.is_pooled else np.empty(spec.shape, spec.dtype)
         return array, array
 
-    def decoder(self, received: Sequence[Any]) -> Callable[[Any], Any]:
+    def decoder(self, received: Sequence[Any]) -> Decode:
         """The function undoes `encode`."""
         return lambda encoded: received[encoded[1]]
+
+    def resharder(self, wholes: Sequence[Whole], own: Packed) -> Decode:
+        """As `decoder`. A `Named` array stays a `Whole`, of which its item reads a part."""
+
+        def decode(encoded: Any) -> Any:
+            whole = wholes[encoded[1]]
+            return whole if whole.heading.is_pooled else whole.read(None)
+
+        return decode
 
 
 def manifest_of(headings: Sequence[Any], items: Mapping[str, bytes]) -> bytes:
     tables = (json.dumps(each).encode() for each in (headings, list(items)))
     return b"\n".join([*tables, *items.values()])
+
+
+def headings_in(manifest: bytes) -> list[Heading]:
+    return [Heading(*heading) for heading in json.loads(manifest.partition(b"\n")[0])]
+
+
+def values_in(manifest: bytes, decode: Decode) -> dict[str, Any]:
+    _, names, *lines = manifest.split(b"\n")
+    pairs = zip(json.loads(names), lines, strict=True)
+    return {name: objects.decode(line, decode) for name, line in pairs}

@@ -2,10 +2,13 @@
 
 import enum
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-from ringfold.state.packing import Codec, Packed
+from ringfold.state.constants import Constants
+from ringfold.state.packing import Codec, Incoming, Packed
+
+CONSTANTS = "constants"
 
 
 class Placement(enum.Enum):
@@ -32,6 +35,8 @@ class Item:
     load: Callable[[Any], None]
     is_strict: bool = True
     """Otherwise even a large difference takes rank 0's value, and is no error."""
+    loads_in_place: bool = False
+    """Whether `load` may be given the very arrays that `save` returned, with new values."""
 
 
 @dataclass
@@ -43,10 +48,23 @@ class Registry:
     codec: Codec
     is_ready: Callable[[], bool]
     """False while a device is still computing the state."""
+    whole_lines: Sequence[str] = ()
+    """As `lines`, but the same however the state is sharded."""
+    constants: Constants = field(default_factory=Constants)
 
     def pack(self, placements: Collection[Placement] = ALL) -> Packed:
         items = (item for item in self.items if item.placement in placements)
         return self.codec.pack({item.name: item.save() for item in items})
+
+    def check_can_be_sent(self) -> None:
+        """Refuses now what a joiner or a checkpoint would fail on later."""
+        for leaf in self.pack().leaves:
+            leaf.fetch()
+
+    def allocate(self, manifest: bytes, *, in_place: bool) -> Incoming:
+        items = (item for item in self.items if in_place and item.loads_in_place)
+        own = self.codec.pack({item.name: item.save() for item in items})
+        return self.codec.allocate(manifest, own.by_name())
 
     def load(self, values: Mapping[str, Any]) -> None:
         """The items that `values` leaves out stay as they are."""

@@ -4,14 +4,15 @@ import logging
 from typing import NamedTuple
 
 from ringfold.api.communicator import Communicator, everyone
-from ringfold.state.checkpoint_files import Damaged
-from ringfold.state.checkpoints import Checkpoints, Key
+from ringfold.state.checkpoints import Checkpoints
+from ringfold.state.folder import Key
 from ringfold.state.handover import Handover
 from ringfold.state.registry import Registry
 
 logger = logging.getLogger("ringfold")
 
 _NO_KEY = Key(-1, 0, 0)
+_AFRESH = "To start afresh, move the checkpoints away"
 
 
 class _Offer(NamedTuple):
@@ -19,7 +20,9 @@ class _Offer(NamedTuple):
     item: int
     run: int
     has_problem: bool
-    has_met_damage: bool
+    has_met_damage: bool = False
+    has_finished_files: bool = False
+    has_unfinished_files: bool = False
 
 
 class _Answer(NamedTuple):
@@ -37,7 +40,7 @@ class Founding:
         self._checkpoints = checkpoints
         self._keys: list[Key] = []
         self._problem: Exception | None = None
-        self._has_met_damage = False
+        self._has_lost_reader = False
         try:
             self._keys = checkpoints.keys() if checkpoints else []
         except (OSError, ValueError) as error:
@@ -47,21 +50,22 @@ class Founding:
         """Loads the state, and returns the checkpoint's key if it came from one."""
         communicator = self._communicator
         while True:
-            (key, holder), handover = self._newest_whole(), Handover(self._registry)
+            key, holder = self._newest_whole()
+            handover = Handover(self._registry, in_place=True)
             if key == _NO_KEY:
                 handover.run(communicator, has_state=False)
                 handover.load()
                 return None
             has_read = holder == communicator.id and self._read(key, handover)
-            if not self._has_every_shard("read", has_read):
-                continue
-            handover.run(communicator, has_state=has_read)
-            # The reader may have been lost before it could send anything.
-            if self._is_true_of_all("resumed", handover.received is not None):
-                if has_read and self._checkpoints:
-                    logger.warning("resuming from %s", self._checkpoints.path(key))
-                handover.load()
-                return key
+            if self._has_every_shard("read", has_read):
+                handover.run(communicator, has_state=has_read)
+                # The reader may have been lost before it could send anything.
+                if self._is_true_of_all("resumed", has_read or handover.received is not None):
+                    if has_read and self._checkpoints:
+                        logger.warning("resuming from %s", self._checkpoints.url_of(key))
+                    handover.load()
+                    return key
+            self._has_lost_reader |= holder not in communicator.members
 
     def _has_every_shard(self, name: str, has_own: bool) -> bool:
         answers = self._communicator.gather(name, _Answer(has_own)).values()
@@ -75,8 +79,7 @@ class Founding:
         communicator, keys = self._communicator, self._keys
         index = communicator.replica.index if communicator.replica else 0
         while True:
-            own = _Offer(*max(keys, default=_NO_KEY), bool(self._problem), self._has_met_damage)
-            table = communicator.gather("checkpoints", own)
+            table = communicator.gather("checkpoints", self._offer(max(keys, default=_NO_KEY)))
             if any(offer.has_problem for offer in everyone(table)):
                 raise self._problem or ValueError(
                     "another founder cannot use its checkpoints: its own error says why"
@@ -84,26 +87,38 @@ class Founding:
             by_shard = zip(*table.values(), strict=True)
             offers = [[Key(*offer[:3]) for offer in shard] for shard in by_shard]
             newest = min(map(max, offers))
-            if newest == _NO_KEY and any(offer.has_met_damage for offer in everyone(table)):
-                raise ValueError(
-                    "every checkpoint is damaged, as the log says. To start afresh, move them away"
-                )
-            if newest == _NO_KEY:
-                return newest, 0
             if all(max(shard) == newest for shard in offers):
+                if newest == _NO_KEY:
+                    self._check_can_start_afresh(list(everyone(table)))
                 return newest, communicator.members[offers[index].index(newest)]
-            keys = [key for key in keys if key <= newest]
+            if keys and max(keys) > newest and self._checkpoints:
+                name = self._checkpoints.url_of(max(keys))
+                logger.warning("the checkpoint %s is skipped: it lacks a shard", name)
+            keys = self._keys = [key for key in keys if key <= newest]
+
+    def _offer(self, key: Key) -> _Offer:
+        findings = self._checkpoints.findings if self._checkpoints else ()
+        return _Offer(*key, bool(self._problem), *findings)
+
+    def _check_can_start_afresh(self, offers: list[_Offer]) -> None:
+        """Only a job whose first checkpoint was cut short may, though it has files."""
+        if any(offer.has_met_damage for offer in offers):
+            raise ValueError(f"every checkpoint is damaged, as the log says. {_AFRESH}")
+        if self._has_lost_reader:
+            raise ValueError("the only founder that had a checkpoint was lost. Start the job again")
+        was_cut_short = any(offer.has_unfinished_files for offer in offers)
+        if any(offer.has_finished_files for offer in offers) and not was_cut_short:
+            raise ValueError(
+                "no checkpoint has all its shards where they are needed. Each worker needs its "
+                f"own, or all of them if a replica's size has changed. {_AFRESH}"
+            )
 
     def _read(self, key: Key, handover: Handover) -> bool:
         assert self._checkpoints is not None
         try:
-            handover.result(self._checkpoints.read(key, handover.allocate))
-        except Damaged as damage:
-            logger.error("the checkpoint %s is damaged: %s", self._checkpoints.path(key), damage)
+            if self._checkpoints.read(key, handover):
+                return True
             self._keys.remove(key)
-            self._has_met_damage = True
-        except ValueError as error:
+        except (OSError, ValueError) as error:
             self._problem = error
-        else:
-            return True
         return False

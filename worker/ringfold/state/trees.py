@@ -4,13 +4,19 @@ Each leaf is saved with a description, since training changes that: a Python 0 t
 array, or float32 into float64. A joiner that kept its own kinds would compute other bits.
 """
 
+import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from ringfold.state import nnx
-from ringfold.state.packing import Codec, Named
+from ringfold.state.packing import NOT_SHARDED, Codec, Named, Whole
 from ringfold.state.registry import Item, Placement, Registry
+from ringfold.values.dtypes import Array, Spec
+from ringfold.values.leaves import kind_of
 from ringfold.values.portable import Description, host_array, rebuilt
 from ringfold.values.tree import Tree, flatten, unflatten
 
@@ -32,7 +38,9 @@ class TreeState:
             self._item("plain values", Placement.RANK_0, follows),
         ]
         lines = self._tree.describe()[: len(leaves)]
-        self.registry = Registry(items, lines, Codec(), self._is_ready)
+        wholes = zip(self._tree.paths, map(_whole_spec, leaves), strict=True)
+        whole_lines = [f"{path} = {spec}" for path, spec in wholes]
+        self.registry = Registry(items, lines, Codec(), self._is_ready, whole_lines)
 
     def read_only_parts(self) -> dict[str, Any]:
         leaves, paths = self._leaves()[0], self._tree.paths
@@ -42,15 +50,20 @@ class TreeState:
     def mark(self) -> None:
         self._marked = flatten(self.value, copies_values=True)
 
-    def rewind(self, *, may_be_updated: bool) -> bool:
+    @contextlib.contextmanager
+    def at_mark(self) -> Iterator[bool]:
+        """Nothing tells whether the script has written to an array that can be changed in place."""
         leaves, structure = self._marked
-        current = set(map(id, flatten(self.value, copies_values=True)[0]))
-        for leaf in leaves:
-            is_mutable = Description.of(leaf).kind in ("numpy", "torch")
-            if _is_donated(leaf) or (may_be_updated and is_mutable and id(leaf) in current):
-                return False
-        self.value = nnx.filled_in_place(self.value, unflatten(structure, leaves))
-        return True
+        if any(_is_donated(x) or Description.of(x).kind in ("numpy", "torch") for x in leaves):
+            yield False
+            return
+        value, (present, its_structure) = self.value, flatten(self.value, copies_values=True)
+        self.value = nnx.filled_in_place(value, unflatten(structure, leaves))
+        try:
+            yield True
+        finally:
+            nnx.filled_in_place(self.value, unflatten(its_structure, present))
+            self.value = value
 
     def _item(self, name: str, placement: Placement, holds: Sequence[bool]) -> Item:
         indices = [index for index, is_held in enumerate(holds) if is_held]
@@ -64,17 +77,22 @@ class TreeState:
         leaves, saved = self._leaves()[0] if indices else [], {}
         for index in indices:
             with self._tree.blaming(index):
-                array = Named(self._tree.paths[index], host_array(leaves[index]))
-                saved[index] = [Description.of(leaves[index]), array]
+                leaf, path = leaves[index], self._tree.paths[index]
+                description, part = Description.of(leaf), kind_of(leaf).part(leaf)
+                array = Named(path, host_array(leaf), part, is_immutable=description.kind == "jax")
+                saved[index] = [description, array]
         return saved
 
     def _load(self, saved: dict[int, Any]) -> None:
         if not saved:
             return
         leaves, structure = self._leaves()
-        for index, (description, array) in saved.items():
+        for index, (fields, array) in saved.items():
             with self._tree.blaming(index):
-                leaves[index] = rebuilt(array, Description(*description), leaves[index])
+                description = Description(*fields)
+                if not isinstance(array, np.ndarray):
+                    array, description = _own_part(array, description, leaves[index])
+                leaves[index] = rebuilt(array, description, leaves[index])
         self.value = nnx.filled_in_place(self.value, unflatten(structure, leaves))
 
     def _flatten(self) -> tuple[list[Any], Tree]:
@@ -92,6 +110,18 @@ class TreeState:
                     f"but {odd} has changed"
                 )
         return leaves, structure
+
+
+def _whole_spec(leaf: Any) -> Spec:
+    spec, part = kind_of(leaf).spec(leaf), kind_of(leaf).part(leaf)
+    return replace(spec, shape=part.whole, part="") if part else spec
+
+
+def _own_part(whole: Whole, description: Description, own: Any) -> tuple[Array, Description]:
+    if whole.differs_by_shard:
+        raise ValueError(NOT_SHARDED)
+    array = whole.read(kind_of(own).part(own))
+    return array, description._replace(shape=list(array.shape), part=Description.of(own).part)
 
 
 def _is_donated(leaf: Any) -> bool:

@@ -6,6 +6,7 @@ parameters and with which are trained.
 """
 
 import json
+from collections.abc import Sequence
 from typing import Any
 
 from ringfold.state.packing import Heading, manifest_of
@@ -13,11 +14,12 @@ from ringfold.state.position import Cursor, Position, Terms
 from ringfold.values import objects
 
 
-def upgraded(manifest: bytes) -> bytes:
+def upgraded(manifest: bytes, names: Sequence[str]) -> bytes:
     progress, *rest = map(json.loads, manifest.split(b"\n"))
     headings, items = _torch_items(*rest) if len(rest) == 2 else _tree_items(*rest)
     position = objects.encode(_position(progress).saved(), "position")
-    return manifest_of(headings, {"position": position, **items})
+    named = [Heading(*each)._replace(name=name) for each, name in zip(headings, names, strict=True)]
+    return manifest_of(named, {"position": position, **items})
 
 
 def _position(progress: dict[str, Any]) -> Position:

@@ -12,8 +12,8 @@ import transformers
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from ringfold.api.group import Group
-from ringfold.elastic.base import Folder
 from ringfold.elastic.shares import Share, Weights
+from ringfold.state.store import Location
 from ringfold.torch.training.hosted import Hosted, Options, rank_in
 from ringfold.transformers.roles import Roles
 from ringfold.transformers.state import TrainerProgress
@@ -33,7 +33,7 @@ class Trainer(transformers.Trainer):
         self,
         *args: Any,
         group: Group | None = None,
-        checkpoints: Folder | None = None,
+        checkpoints: Location | None = None,
         checkpoint_every: float = 600,
         compress: str | None = None,
         **kwargs: Any,

@@ -16,6 +16,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from ringfold.values.dtypes import Array, Spec, narrowed
 from ringfold.values.kinds import Kind
+from ringfold.values.parts import Part
 
 
 class JaxArray(Kind):
@@ -26,6 +27,9 @@ class JaxArray(Kind):
         block = _Block(spec.shape, leaf.sharding)
         has_all_rows = block.shape[:1] == spec.shape[:1]
         return replace(spec, shape=block.shape, part=str(block), has_all_rows=has_all_rows)
+
+    def part(self, leaf: Any) -> Part | None:
+        return _Block(spec_of(leaf).shape, leaf.sharding).part if _spans_processes(leaf) else None
 
     def is_ready(self, leaf: Any) -> bool:
         return not _has_data(leaf) or leaf.is_deleted() or bool(_words(leaf).is_ready())
@@ -112,7 +116,8 @@ class _Block:
             raise ValueError(
                 "this process's shards form no grid: pass their data, from addressable_shards"
             )
-        self.shape = tuple(sum(stop - start for start, stop in axis) for axis in self._ranges)
+        self.part = Part.of(shape, self._ranges)
+        self.shape = self.part.shape
 
     def __str__(self) -> str:
         axes = (" and ".join(f"{a}:{b}" for a, b in axis) for axis in self._ranges)

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from ringfold.values.dtypes import Array, Spec, narrowed, numpy_dtype
+from ringfold.values.parts import Part
 
 
 class Kind:
@@ -12,6 +13,10 @@ class Kind:
 
     def spec(self, leaf: Any) -> Spec:
         return Spec.of(tuple(leaf.shape), leaf.dtype)
+
+    def part(self, leaf: Any) -> Part | None:
+        """Of an array that spans processes, what this one holds."""
+        return None
 
     def is_ready(self, leaf: Any) -> bool:
         """False while a device is still computing it."""

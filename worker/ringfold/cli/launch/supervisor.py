@@ -144,7 +144,8 @@ class _Supervisor:
         if self._stop_signal is not None:
             is_notice = self._stop_signal == signal.SIGTERM and self._is_elastic()
             self._await_all(_PREEMPTION_SECONDS if is_notice else _STOP_SECONDS)
-            return 128 + self._stop_signal if self._running or self._failed else 0
+            status = 128 + self._stop_signal if self._running or self._failed else 0
+            return next((child.finish() for child in self._with_lost_steps()), status)
         return self._fail() if self._failed and not self._has_finished() else 0
 
     def kill_all(self) -> None:
@@ -208,6 +209,9 @@ class _Supervisor:
             say("an operator stopped the run")
             self._await_all(_STOP_SECONDS)  # The others may be writing a checkpoint.
             return False
+        if note.has_lost_steps:
+            say(f"{failure}, and has lost steps that it could not save")
+            return False
         if note.was_drained:
             failure = f"worker {rank} was drained"
         if not self._is_elastic():
@@ -229,6 +233,9 @@ class _Supervisor:
 
     def _note_of(self, child: Child) -> supervision.Note:
         return supervision.read_note(self._notes / self._names[child])
+
+    def _with_lost_steps(self) -> list[Child]:
+        return [child for child in self._failed if self._note_of(child).has_lost_steps]
 
     def _is_elastic(self) -> bool:
         told = (self._note_of(child).min_workers for child in self._names)
@@ -330,6 +337,7 @@ class _Supervisor:
         status = self._status()
         lost = {rank for run in (status.ended if status else ()) for rank in run.lost_ranks}
         suspects = [each for each in self._failed if not self._note_of(each).was_drained]
+        suspects = self._with_lost_steps() or suspects
         culprit = min(suspects or self._failed, key=lambda child: self._failed[child] not in lost)
         self._stop_all(_AFTER_FAILURE_SECONDS)
         return culprit.finish()

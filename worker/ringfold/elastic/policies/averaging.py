@@ -19,11 +19,12 @@ from typing import Any
 from ringfold.elastic.assignment import Turn, bounds, deal
 from ringfold.elastic.checks import IN_A_STEP
 from ringfold.elastic.loop import Loop
-from ringfold.elastic.machine import Event, Vote
+from ringfold.elastic.machine import Event
 from ringfold.elastic.pace import agreed_costs
 from ringfold.elastic.policies.closing import Closed, close_round
 from ringfold.elastic.policies.sums import Sums
 from ringfold.elastic.sources.base import Piece, Work
+from ringfold.elastic.votes import Vote
 from ringfold.process.heap import HeapCeiling
 from ringfold.state.position import Cursor
 from ringfold.values.pool import pool

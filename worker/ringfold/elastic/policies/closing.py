@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ringfold.elastic.loop import Loop
-from ringfold.elastic.machine import Vote
+from ringfold.elastic.votes import Vote
 
 
 @dataclass(frozen=True)

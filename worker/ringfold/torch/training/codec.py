@@ -1,14 +1,14 @@
 """Packs torch's tensors beside plain values: dense ones, sparse ones, and DTensors' shards."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ringfold.state.packing import Codec, Heading, Packed
-from ringfold.torch.training.tensors import is_dtensor, sharding_of
+from ringfold.state.packing import NOT_SHARDED, Codec, Decode, Heading, Leaf, Named, Packed, Whole
+from ringfold.torch.training.tensors import is_dtensor, local, part_of, sharding_of
 from ringfold.values.dtypes import Array
 from ringfold.values.leaves import kind_of
 from ringfold.values.portable import host_array
@@ -26,30 +26,34 @@ class TensorCodec(Codec):
     def __init__(self, own: Callable[[], Iterable[Tensor]], *, by_index: bool) -> None:
         self._own, self._by_index = own, by_index
 
-    def encode(self, value: Any, path: str, packed: Packed, *, is_pooled: bool) -> Any:
-        if not isinstance(value, Tensor):
-            return super().encode(value, path, packed, is_pooled=is_pooled)
+    def encode(self, named: Named, path: str, packed: Packed, *, is_pooled: bool) -> Any:
+        if not isinstance(named.value, Tensor):
+            return super().encode(named, path, packed, is_pooled=is_pooled)
 
-        def part(tensor: Tensor, path: str) -> Any:
-            return self.encode(tensor, path, packed, is_pooled=False)
+        def dense(tensor: Tensor, suffix: str = "", whole: Any = None) -> Any:
+            order = list(range(tensor.ndim))
+            if not self._by_index:
+                order.sort(key=tensor.stride, reverse=True)
+            view, tie = tensor.permute(order), None
+            if self._by_index and tensor.numel():
+                tie = tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+            spec = kind_of(view).spec(view)
+            heading = Heading(True, spec.dtype.name, spec.shape, is_pooled, named.name + suffix)
+            is_shared = view.is_cpu and view.is_contiguous() and not view.is_conj()
+            part = part_of(whole) if self._by_index and whole is not None else None
+            leaf = Leaf(heading, view, is_shared, part, whole)
+            return ["tensor", packed.add(leaf, path + suffix, tie), order]
 
-        value = value.detach()
+        value: Any = named.value.detach()
         if is_dtensor(value):
-            shard = part(value.to_local(), path)
+            shard = dense(value.to_local(), whole=value)
             return ["dtensor", shard, sharding_of(value), value.shape, value.stride()]
-        if value.layout != torch.strided:
-            whole = value.to_sparse_coo().coalesce()
-            blocks = value.values().shape[1:3] if value.layout in _BLOCKED else None
-            parts = part(whole.indices(), f"{path}.indices"), part(whole.values(), path)
-            return ["sparse", *parts, value.shape, str(value.layout), blocks]
-        order = list(range(value.ndim))
-        if not self._by_index:
-            order.sort(key=value.stride, reverse=True)
-        array, tie = host_array(value.permute(order)), None
-        if self._by_index and array.size:
-            tie = value.device, value.data_ptr(), value.shape, value.stride(), value.dtype
-        heading = Heading(True, array.dtype.name, array.shape, is_pooled)
-        return ["tensor", packed.add(array, path, heading, tie), order]
+        if value.layout == torch.strided:
+            return dense(value)
+        is_pooled, coo = False, value.to_sparse_coo().coalesce()
+        blocks = value.values().shape[1:3] if value.layout in _BLOCKED else None
+        parts = dense(coo.indices(), ".indices"), dense(coo.values())
+        return ["sparse", *parts, value.shape, str(value.layout), blocks]
 
     def empty(self, heading: Heading) -> tuple[Any, Array]:
         if not heading.is_tensor:
@@ -60,7 +64,7 @@ class TensorCodec(Codec):
             tensor = kind_of(tensor).from_host(super().empty(heading)[1], tensor)
         return tensor, host_array(tensor)
 
-    def decoder(self, received: Sequence[Any]) -> Callable[[Any], Any]:
+    def decoder(self, received: Sequence[Any]) -> Decode:
         dtensors: dict[str, Any] = {sharding_of(t): t for t in self._own() if is_dtensor(t)}
 
         def decode(encoded: Any) -> Any:
@@ -69,16 +73,56 @@ class TensorCodec(Codec):
                     return received[number].permute(np.argsort(order).tolist())
                 case ["sparse", indices, values, shape, layout, blocks]:
                     return _sparse(decode(indices), decode(values), shape, layout, blocks)
-                case ["dtensor", local, sharding, shape, stride]:
+                case ["dtensor", shard, sharding, shape, stride]:
                     if (like := dtensors.get(sharding)) is None:
                         raise TypeError(f"sync: this worker has no DTensor that is {sharding}")
-                    where = {"shape": torch.Size(shape), "stride": tuple(stride)}
-                    return type(like).from_local(
-                        decode(local), like.device_mesh, like.placements, **where
-                    )
+                    return _sharded_like(like, decode(shard), shape, stride)
             return received[encoded[1]]
 
         return decode
+
+    def resharder(self, wholes: Sequence[Whole], own: Packed) -> Decode:
+        """A tensor is cut as this worker's of the same name is.
+
+        One that has yet to exist, as an optimizer's moment, follows one that was cut as it was.
+        """
+        by_name = {leaf.heading.name: leaf for leaf in own.leaves}
+        trained = {local(each).data_ptr() for each in self._own() if each.requires_grad}
+        models: dict[Hashable, Any] = {}
+
+        def read(whole: Whole, sharding: str, shape: Sequence[int]) -> Tensor:
+            name, keys = whole.heading.name, [(sharding, *shape), sharding or None]
+            if (leaf := by_name.get(name)) is None:
+                like = next((models[key] for key in keys if key in models), None)
+            elif (like := leaf.whole) is not None:
+                models.update(dict.fromkeys(filter(None, keys), like))
+            is_trained = leaf is not None and leaf.value.data_ptr() in trained
+            is_cut_unknown = sharding and leaf is None and like is None and models
+            if is_cut_unknown or (whole.differs_by_shard and (is_trained or sharding)):
+                raise ValueError(f"{name}: {NOT_SHARDED}")
+            array = whole.read(None if like is None else part_of(like, shape))
+            empty = torch.empty(0, dtype=getattr(torch, whole.heading.dtype), device="cpu")
+            tensor: Tensor = kind_of(empty).from_host(array, empty)
+            stride = torch.empty(shape, device="meta").stride()
+            return tensor if like is None else _sharded_like(like, tensor, shape, stride)
+
+        def decode(encoded: Any) -> Any:
+            match encoded:
+                case ["tensor", number, _]:
+                    return read(wholes[number], "", wholes[number].heading.shape)
+                case ["sparse", indices, values, shape, layout, blocks]:
+                    return _sparse(decode(indices), decode(values), shape, layout, blocks)
+                case ["dtensor", [_, number, _], sharding, shape, _]:
+                    return read(wholes[number], sharding, shape)
+            return wholes[encoded[1]].read(None)
+
+        return decode
+
+
+def _sharded_like(like: Any, shard: Tensor, shape: Sequence[int], stride: Sequence[int]) -> Tensor:
+    where = {"shape": torch.Size(shape), "stride": tuple(stride)}
+    sharded: Tensor = type(like).from_local(shard, like.device_mesh, like.placements, **where)
+    return sharded
 
 
 def _sparse(indices: Tensor, values: Tensor, shape: list[int], name: str, blocks: Any) -> Tensor:

@@ -8,8 +8,9 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from ringfold.api.group import Group
-from ringfold.elastic.base import BaseElastic, Folder
+from ringfold.elastic.base import BaseElastic
 from ringfold.elastic.sources.loaders import check_can_be_shared
+from ringfold.state.store import Location
 from ringfold.torch.training import sharding
 from ringfold.torch.training.trainee import TorchTrainee
 
@@ -28,7 +29,7 @@ class Elastic(BaseElastic):
         model: nn.Module,
         *stateful: Any,
         group: Group | None = None,
-        checkpoints: Folder | None = None,
+        checkpoints: Location | None = None,
         checkpoint_every: float = 600,
         compress: str | None = None,
     ) -> None:

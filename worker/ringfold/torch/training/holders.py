@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -12,12 +12,15 @@ from ringfold.state.packing import Named
 from ringfold.state.registry import Item, Placement, Registry
 from ringfold.torch.training.codec import TensorCodec
 from ringfold.torch.training.filling import fill
-from ringfold.torch.training.tensors import layout_of
+from ringfold.torch.training.tensors import layout_of, whole_layout_of
 
 
 def registry_of(holders: Sequence[Any], *, is_for_checkpoints: bool) -> Registry:
     """In checkpoints, the first holder's tensors have the names of its state dict."""
-    lines = [line for index, each in enumerate(holders) for line in _describe(index, each)]
+    lines, whole_lines = (
+        [line for index, each in enumerate(holders) for line in _describe(index, each, layout)]
+        for layout in (layout_of, whole_layout_of)
+    )
     items = [
         _item(f"stateful[{index}]", each, is_for_checkpoints and not index)
         for index, each in enumerate(holders)
@@ -26,7 +29,8 @@ def registry_of(holders: Sequence[Any], *, is_for_checkpoints: bool) -> Registry
     def own_tensors() -> Iterator[Tensor]:
         return (tensor for each in holders for _, tensor in tensors_in(each))
 
-    return Registry(items, lines, TensorCodec(own_tensors, by_index=is_for_checkpoints), _is_ready)
+    codec = TensorCodec(own_tensors, by_index=is_for_checkpoints)
+    return Registry(items, lines, codec, _is_ready, whole_lines)
 
 
 def tensors_in(value: Any, path: str = "") -> Iterator[tuple[str, Tensor]]:
@@ -67,7 +71,8 @@ def _item(name: str, holder: Any, names_tensors: bool) -> Item:
             state.update({k: Named(k, v) for k, v in state.items() if isinstance(v, Tensor)})
         return state
 
-    return Item(name, _placement_of(holder), save, functools.partial(_load, holder, name))
+    load, is_module = functools.partial(_load, holder, name), isinstance(holder, nn.Module)
+    return Item(name, _placement_of(holder), save, load, loads_in_place=is_module)
 
 
 def _placement_of(holder: Any) -> Placement:
@@ -85,7 +90,7 @@ def _is_ready() -> bool:
     return not torch.cuda.is_initialized() or torch.cuda.current_stream().query()
 
 
-def _describe(index: int, stateful: Any) -> Iterator[str]:
+def _describe(index: int, stateful: Any, layout: Callable[[Tensor], str]) -> Iterator[str]:
     root = f"stateful[{index}]"
     if isinstance(stateful, torch.optim.Optimizer):
         sizes = [len(group["params"]) for group in stateful.param_groups]
@@ -101,7 +106,7 @@ def _describe(index: int, stateful: Any) -> Iterator[str]:
     is_fixed = not isinstance(stateful, dict) or hasattr(stateful, "_metadata")
     for path, tensor in tensors_in(stateful, root):
         if is_fixed or isinstance(tensor, nn.Parameter):
-            yield f"{path} = {layout_of(tensor)}"
+            yield f"{path} = {layout(tensor)}"
 
 
 def _load(target: Any, path: str, state: Any) -> None:

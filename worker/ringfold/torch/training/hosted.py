@@ -11,11 +11,12 @@ from torch import nn
 from ringfold.api.communicator import GroupCommunicator
 from ringfold.api.group import Group
 from ringfold.elastic.attaching import own_group
-from ringfold.elastic.base import Folder, check_options
+from ringfold.elastic.base import check_options
 from ringfold.elastic.shares import Share, Weights
 from ringfold.elastic.short_form import SharedStep
 from ringfold.elastic.sources.base import Source
 from ringfold.state import position
+from ringfold.state.store import Location
 from ringfold.torch.training.elastic import Elastic
 from ringfold.values import objects
 from ringfold.values.dtypes import Array
@@ -27,7 +28,7 @@ Place = tuple[int, int]
 @dataclass(frozen=True)
 class Options:
     group: Group | None
-    checkpoints: Folder | None
+    checkpoints: Location | None
     checkpoint_every: float
     compress: str | None
 

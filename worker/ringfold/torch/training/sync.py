@@ -19,7 +19,7 @@ def sync(group: Group, *stateful: Any) -> None:
     with communicator.refusing("sync"):
         registry = registry_of(stateful, is_for_checkpoints=False)
         if not communicator.has_state:
-            registry.pack()  # Refuses what could not be sent later.
+            registry.check_can_be_sent()
     handover = Handover(registry)
     handover.run(communicator, has_state=communicator.has_state, admits=True)
     handover.load()

@@ -1,25 +1,34 @@
 """A model with its optimizers and the like, as the loop sees them."""
 
 import contextlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from ringfold.elastic.trainee import Trainee
 from ringfold.state.buffers import Values
+from ringfold.state.comparison import digest_of
 from ringfold.state.registry import Item, Placement
 from ringfold.torch.training import holders, sharding
 from ringfold.torch.training.averager import Averager
 from ringfold.torch.training.buckets import Slot
 from ringfold.torch.training.module_buffers import ModuleBuffers
 from ringfold.torch.training.optimizers import Optimizers
+from ringfold.torch.training.parameter_watch import Look, ParameterWatch
 from ringfold.torch.training.sparsity import sparse_tables
 from ringfold.torch.training.tensors import local
 from ringfold.torch.training.trained import Trained
 from ringfold.values.leaves import kind_of
+
+
+class _Mark(NamedTuple):
+    parameters: Look
+    plain_digest: int
+    buffers: Values
+    settings: list[dict[str, Any]]
 
 
 class TorchTrainee(Trainee):
@@ -50,7 +59,8 @@ class TorchTrainee(Trainee):
         self.specs = [kind_of(each).spec(each) for each in dense]
         self._model, self._given = model, given
         self._trained = Trained(slots, self.optimizers.given)
-        self._marked: Values = {}
+        self._parameters = ParameterWatch(given)
+        self._mark: _Mark | None = None
 
         # A parameter that only an optimizer knows is in no state dict.
         apart = [each for each in given if not isinstance(each, torch.optim.Optimizer)]
@@ -63,7 +73,7 @@ class TorchTrainee(Trainee):
             "trained", Placement.SAME, self._trained.save, self._trained.load, is_strict=False
         )
         self.registry.items = [self._resharding(model_item), trained, *rest, buffers.unsaved]
-        self.registry.pack()  # Refuses now what could not be sent later.
+        self.registry.check_can_be_sent()
 
     def on_its_way(self) -> contextlib.AbstractContextManager[None]:
         return self.optimizers.ignoring_known_groups()
@@ -76,7 +86,7 @@ class TorchTrainee(Trainee):
         self._trained.check(self._model.named_parameters())
 
     def check_step(self) -> None:
-        groups = (group for each in self.optimizers.given for group in each.param_groups)
+        groups = self._groups()
         self._trained.check(("an optimizer's parameter", p) for g in groups for p in g["params"])
 
     def settings_digest(self) -> int:
@@ -86,14 +96,43 @@ class TorchTrainee(Trainee):
         return self.optimizers.hold_schedules()
 
     def mark(self) -> None:
-        self._marked = self.buffers.copies()
+        settings = [_settings_of(group) for group in self._groups()]
+        self._mark = _Mark(
+            self._parameters.look(), self._plain_digest(), self.buffers.copies(), settings
+        )
 
-    def rewind(self, *, may_be_updated: bool) -> bool:
-        """Until the gradients are averaged, a step is taken to have changed only buffers."""
-        if not may_be_updated:
-            self.buffers.write(self._marked)
-            self.gradients.abandon()
-        return not may_be_updated
+    @contextlib.contextmanager
+    def at_mark(self, *, may_be_updated: bool) -> Iterator[bool]:
+        """Before its update a step may change buffers and learning rates, which are put back."""
+        mark, groups = self._mark, self._groups()
+        if (
+            mark is None
+            or may_be_updated
+            or self.gradients.is_accumulating
+            or len(groups) != len(mark.settings)
+            or self._parameters.have_changed_since(mark.parameters)
+            or self._plain_digest() != mark.plain_digest
+        ):
+            yield False
+            return
+
+        def put(buffers: Values, settings: Sequence[dict[str, Any]]) -> None:
+            self.buffers.write(buffers)
+            for group, each in zip(groups, settings, strict=True):
+                group.update(each)
+
+        present = self.buffers.copies(), list(map(dict, groups))
+        put(mark.buffers, mark.settings)
+        try:
+            yield True
+        finally:
+            put(*present)
+
+    def _groups(self) -> list[dict[str, Any]]:
+        return [group for each in self.optimizers.given for group in each.param_groups]
+
+    def _plain_digest(self) -> int:
+        return digest_of(self.registry.codec.pack(self.read_only_parts()))
 
     def _resharding(self, item: Item) -> Item:
         def load(state: Any) -> None:
@@ -101,6 +140,10 @@ class TorchTrainee(Trainee):
             item.load(state)
 
         return replace(item, load=load)
+
+
+def _settings_of(group: dict[str, Any]) -> dict[str, Any]:
+    return {key: x.clone() if isinstance(x, torch.Tensor) else x for key, x in group.items()}
 
 
 def _check_batch_norms(modules: Sequence[tuple[str, nn.Module]]) -> None:

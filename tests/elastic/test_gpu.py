@@ -1,0 +1,120 @@
+"""Training on a GPU, which the workers share. These are skipped on a machine that has none."""
+
+import os
+
+import numpy as np
+import pytest
+
+import ringfold
+from tests.support.cluster import TORCH
+from tests.support.jobs import admit, die, me, preempt, the_same
+
+torch = pytest.importorskip("torch")
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+IMPORTS = TORCH
+
+
+def disturb(elastic):
+    if (me(), elastic.step) == ("w0", 1):
+        die()
+    if elastic.step == 3:
+        admit(elastic, "late")
+    if elastic.step == 6:
+        preempt()
+
+
+def disturbed_and_alone(job, train):
+    """`train` takes what to do in each step, and the options of `Elastic`."""
+    saved = {"checkpoints": job.folder / "saved"}
+    team = job.start(lambda: train(disturb, **saved), 3)[1:]
+    team.append(job.joiner(lambda: train(disturb, **saved), "late"))
+    for error in team.outcomes():
+        assert isinstance(error, SystemExit) and error.code == 143, error
+    resumed = the_same(job.run(lambda: train(lambda _: None, **saved), 2))
+    return resumed, job.run(lambda: train(lambda _: None), 1)[0]
+
+
+def test_torch_with_dropout_ends_as_one_undisturbed_worker_does(job):
+    from tests.elastic import test_torch_steps as steps
+
+    def train(reach, **options):
+        stateful = steps.parts(0.3, lambda model: model.cuda())
+        return steps.train(lambda e, now: now == "before" and reach(e), stateful, **options)
+
+    steps.assert_close(*disturbed_and_alone(job, train))
+
+
+def test_a_cpu_and_a_gpu_train_one_model(job):
+    from tests.elastic import test_torch_steps as steps
+
+    def work():
+        device = "cuda" if me() == "w1" else "cpu"
+        return steps.train(stateful=steps.parts(0, lambda model: model.to(device)))
+
+    steps.assert_close(the_same(job.run(work, 2)), job.run(work, 1)[0])
+
+
+@pytest.mark.parametrize("has_own_stream", [False, True])
+def test_buckets_wait_for_the_gpu_under_autocast_and_a_fused_optimizer(job, has_own_stream):
+    def train(reach, **options):
+        torch.manual_seed(0)
+        layers = [torch.nn.Linear(2048, 2048) for _ in range(6)]
+        model = torch.nn.Sequential(*layers, torch.nn.Dropout(0.1)).cuda()
+        optimizer = torch.optim.SGD(model.parameters(), 1.0, 0.9, fused=True)
+        scaler, x = torch.amp.GradScaler("cuda"), torch.randn(8, 8192, 2048, device="cuda")
+        torch.cuda.synchronize()
+        with (
+            torch.cuda.stream(torch.cuda.Stream() if has_own_stream else None),
+            ringfold.torch.Elastic(model, optimizer, scaler, **options) as elastic,
+        ):
+            for step in elastic.steps(lambda number: x[number % 8], accumulate=4, max_steps=9):
+                reach(elastic)
+                for batch in step:
+                    with torch.autocast("cuda", torch.float16):
+                        loss = (model(batch) - batch - 1).square().mean()
+                    scaler.scale(loss).backward()
+                scaler.step(optimizer)
+                scaler.update()
+                optimizer.zero_grad()
+            return [each.bias.detach().cpu().numpy() for each in layers]
+
+    np.testing.assert_allclose(*disturbed_and_alone(job, train), rtol=0, atol=1e-4)
+
+
+def test_jax_ends_as_one_undisturbed_worker_does_and_its_state_stays_on_the_gpu(job):
+    def train(reach, **options):
+        os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+        import jax
+
+        jax.config.update("jax_enable_x64", True)
+        x = np.random.default_rng(0).normal(size=(60, 4))
+
+        @jax.jit
+        @jax.grad
+        def gradient(w, x, seed):
+            return ((x + jax.random.normal(jax.random.key(seed), x.shape)) @ w - 1).var()
+
+        with ringfold.Elastic(jax.numpy.ones(4), **options) as elastic:
+            for step in elastic.steps(ringfold.Indices(60, 6), micro_batch=2):
+                reach(elastic)
+                for rows in step:
+                    step.add(gradient(elastic.state, x[rows], step.seed))
+                elastic.state -= 0.1 * step.mean()
+        assert elastic.state.device.platform == "gpu"
+        return np.asarray(elastic.state)
+
+    np.testing.assert_allclose(*disturbed_and_alone(job, train), rtol=0, atol=1e-9)
+
+
+def test_a_jitted_step_of_the_short_form_averages_on_the_gpu(job):
+    def work():
+        os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+        import jax
+
+        with ringfold.Elastic(jax.numpy.zeros(())) as elastic:
+            update = jax.jit(lambda total, rows: total + elastic.mean(rows.mean()))
+            for rows in elastic.shares(15, 5):
+                elastic.state = update(elastic.state, rows)
+        return elastic.state.device.platform, float(elastic.state)
+
+    assert job.run(work, 2) == [("gpu", pytest.approx(21))] * 2
