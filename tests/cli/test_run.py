@@ -301,6 +301,14 @@ def test_a_job_that_is_preempted_one_worker_after_another_resumes(script, tmp_pa
     assert (finished.returncode, finished.stdout.count("finished 10.0")) == (0, 2), finished.stderr
 
 
+@pytest.mark.parametrize("pid", ["os.getpid()", "os.getppid()"])
+def test_a_job_that_has_lost_steps_fails_and_does_not_start_again(script, pid):
+    body = PREEMPTED.format(folder=None, victim="True", pid=pid)
+    finished = ringfold("run", "-n", 1, "--restarts", 5, script(body))
+    assert finished.returncode == 1 and "Set checkpoints=" in finished.stderr
+    assert "replacement" not in finished.stderr
+
+
 def test_a_command_that_always_exits_143_is_not_replaced_for_ever():
     finished = ringfold("run", "-n", 1, "--min-workers", 1, "sh", "-c", "exit 143")
     assert (finished.returncode, finished.stderr.count("replacement")) == (143, 5)

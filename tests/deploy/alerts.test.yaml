@@ -17,6 +17,8 @@ tests:
         values: 0.5x30
       - series: ringfold_straggler_ratio{job_name="well", worker="w1", address="a:1"}
         values: 0.5x5 0.15x25
+      - {series: 'ringfold_checkpoints_failing{job_name="sick"}', values: 0 1x5 0x30}
+      - {series: 'ringfold_checkpoints_failing{job_name="well"}', values: 0 1 0 1 0x30}
       - {series: 'ringfold_file_broken{file="access file"}', values: 0 1x30}
       - {series: 'ringfold_file_broken{file="token file"}', values: 0 1 0x30}
     promql_expr_test:
@@ -29,6 +31,7 @@ tests:
           - {labels: '{alertname="RingfoldStalled", job_name="sick"}', value: 1}
           - {labels: '{alertname="RingfoldWorkerEvicted", job_name="sick"}', value: 1}
           - {labels: '{alertname="RingfoldRunFailed", job_name="sick"}', value: 1}
+          - {labels: '{alertname="RingfoldCheckpointsFailing", job_name="sick"}', value: 1}
           - {labels: '{alertname="RingfoldFileBroken", file="access file"}', value: 1}
       - expr: count by (alertname, job_name, file) (ALERTS{alertstate="firing"})
         eval_time: 20m

@@ -1,5 +1,4 @@
 import os
-import resource
 import shutil
 import signal
 
@@ -9,16 +8,12 @@ import safetensors.numpy
 
 import ringfold
 from ringfold import CoordinatorLostError
-from ringfold.state import checkpoint_files
+from ringfold.state.store import Store
 from tests.elastic.regression import STEPS, check, train
 from tests.support import ROOT
-from tests.support.jobs import assert_killed, await_checkpoint, die, folder, me, the_same
+from tests.support.jobs import assert_killed, await_checkpoint, die, folder, me, steps_in, the_same
 
 SAMPLE = ROOT / "tests" / "data" / "checkpoints_v1" / "tree"
-
-
-def steps_in(path):
-    return sorted(int(file.name.split("-")[1]) for file in path.glob("*.safetensors"))
 
 
 def preempt_at(step):
@@ -26,7 +21,8 @@ def preempt_at(step):
 
 
 def save_now(elastic):
-    elastic._driver._saver.save()
+    elastic._driver.saver.save_in_background()
+    await_checkpoint(elastic)
 
 
 def resume(place=lambda: folder() / "saved", **options):
@@ -52,10 +48,10 @@ def test_a_job_whose_workers_are_all_told_resumes_from_the_founder_that_has_the_
 
 def test_a_kill_during_a_write_leaves_the_last_one_whole_and_what_is_owed_is_kept(job):
     def work():
-        def write_half(path, *contents):
-            write(path, *contents)
-            if len(steps_in(folder() / "saved")) == 1:
-                os.truncate(path, 100)
+        def write_half(store, name, size, chunks):
+            write(store, name, size, chunks)
+            if len(steps_in(folder() / "saved")) == 2:
+                os.truncate(store.url_of(name), size // 2)
                 die()
 
         def before(elastic):
@@ -64,25 +60,23 @@ def test_a_kill_during_a_write_leaves_the_last_one_whole_and_what_is_owed_is_kep
             if elastic.step in (3, 9):
                 save_now(elastic)
 
-        write, checkpoint_files.write = checkpoint_files.write, write_half
+        write, Store.write = Store.write, write_half
         train(before, checkpoints=folder() / "saved")
 
     assert_killed(*job.start(work, 2))
     first, result = the_same(job.run(resume, 2))
     assert first == 3 and list(map(len, check(result)[2:6])) == [5, 13, 4, 11]
-    assert not list(job.folder.glob("saved/.partial*"))
 
 
-def test_a_full_disk_stops_no_training_and_spoils_no_checkpoint(job):
-    def fill_disk(elastic):
-        if elastic.step == 5:
-            save_now(elastic)
-            resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
+def test_a_job_that_is_resumed_again_and_again_keeps_three(job):
+    def work(step):
+        os.environ["RINGFOLD_JOB"] = "resumed"
+        train(preempt_at(step), checkpoints=folder() / "saved")
 
-    (worker,) = job.start(lambda: train(fill_disk, checkpoints=folder() / "saved"), 1)
-    check(worker.result())
-    assert any("was not written" in line for line in worker.log())
-    assert job.run(resume, 1)[0][0] == 5
+    for step in range(5):
+        assert job.start(lambda step=step: work(step), 1)[0].outcome().code == 143
+    assert steps_in(job.folder / "saved") == [3, 4, 5]
+    assert len(list((job.folder / "saved").iterdir())) == 4  # The last run's label too.
 
 
 def test_a_shared_folder_keeps_a_runs_newest_three_and_a_damaged_one_is_passed_over(job):
@@ -164,11 +158,3 @@ def test_code_before_and_between_loops_counts_once_in_a_resumed_job(job, step):
 
     assert job.start(lambda: work(preempt_at(step)), 1).outcomes()[0].code == 143
     assert job.run(work, 2) == [(step + 1, [3.5, 0.125])] * 2
-
-
-def test_a_later_version_is_refused_by_name(tmp_path, monkeypatch):
-    with monkeypatch.context() as later:
-        later.setattr(checkpoint_files, "VERSION", 3)
-        checkpoint_files.write(tmp_path / "file", [], b"", {})
-    with pytest.raises(ValueError, match="has version 3: upgrade Ringfold"):
-        checkpoint_files.read(tmp_path / "file", [], lambda manifest: [])

@@ -173,16 +173,10 @@ def test_a_run_that_was_stopped_while_it_seemed_lost_does_not_wake(cluster):
     assert_all(errors, WorkerLostError, "an operator stopped the run")
 
 
-def test_draining_the_last_worker_comes_with_a_warning_and_is_no_failure(cluster, job):
-    def before(elastic):
-        (folder() / "training").touch()
-        wait_until(lambda: elastic._driver.boundary._notice.has_come)
-
-    team = job.start(lambda: train(before), 1)
-    wait_until((job.folder / "training").exists)
-    assert "the run will end" in cluster.coordinator.order("DrainWorker", job.name, "w0")
-    assert team[0].outcome().code == 143
-    wait_until(lambda: cluster.coordinator.history(job.name)[0].outcome == "stopped")
+def test_the_last_worker_of_a_loop_written_by_hand_is_not_drained(cluster):
+    team = cluster.team(1, min_workers=1)
+    assert_one_line_refusal(command(cluster, "drain", team.job, "w0"), "last holder of the job's")
+    assert team.run(roll_call) == [1]
 
 
 def test_a_stopped_job_resumes_from_its_last_finished_step(cluster, job):
@@ -193,10 +187,7 @@ def test_a_stopped_job_resumes_from_its_last_finished_step(cluster, job):
 
     checkpoints = job.folder / "checkpoints"
     team = job.start(lambda: train(before, checkpoints=checkpoints), 2)
-    wait_until(lambda: (job.folder / "w0").exists() and (job.folder / "w1").exists())
-    cluster.coordinator.order("StopJob", job.name)
-    wait_until(lambda: cluster.coordinator.history(job.name)[0].ended_at)
-    (job.folder / "stopped").touch()
+    job.stop_once(lambda: (job.folder / "w0").exists() and (job.folder / "w1").exists())
     assert_all(team.outcomes(), WorkerLostError, "an operator stopped the run")
 
     def resume():

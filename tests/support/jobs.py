@@ -1,6 +1,7 @@
 """Jobs whose workers make their own `Elastic`, and faults for them to suffer."""
 
 import os
+import re
 import signal
 from pathlib import Path
 
@@ -43,11 +44,27 @@ class Job:
         env |= {"JOB_FOLDER": str(self.folder), "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
         return self.cluster.worker(env).start(lambda _: function())
 
+    def stop_once(self, condition):
+        """Workers that wait for the file `stopped` then meet the end at their next call."""
+        wait_until(condition)
+        self.cluster.coordinator.order("StopJob", self.name)
+        wait_until(lambda: self.cluster.coordinator.history(self.name)[0].ended_at)
+        (self.folder / "stopped").touch()
+
+
+def steps_in(path):
+    return sorted(int(file.name.split("-")[1]) for file in path.glob("step-*"))
+
 
 def assert_killed(*workers):
     for worker in workers:
         worker.process.join(PATIENCE)
         assert worker.process.exitcode == -signal.SIGKILL, worker.outcome(0)
+
+
+def assert_failed(outcomes, kind, pattern):
+    for outcome in outcomes:
+        assert isinstance(outcome, kind) and re.search(pattern, str(outcome)), repr(outcome)
 
 
 def the_same(results):

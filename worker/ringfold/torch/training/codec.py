@@ -1,6 +1,6 @@
 """Packs torch's tensors beside plain values: dense ones, sparse ones, and DTensors' shards."""
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,12 +19,20 @@ _BLOCKED = (torch.sparse_bsr, torch.sparse_bsc)
 class TensorCodec(Codec):
     """`own` returns this worker's tensors, whose DTensors lend their meshes to those received.
 
+    `moments` returns each parameter under the path of an optimizer's state for it.
+
     With `by_index` each array is its tensor as NumPy would show it, and tied ones go once.
     Otherwise a tensor's elements go in the order in which they lie, which keeps its memory format.
     """
 
-    def __init__(self, own: Callable[[], Iterable[Tensor]], *, by_index: bool) -> None:
-        self._own, self._by_index = own, by_index
+    def __init__(
+        self,
+        own: Callable[[], Iterable[Tensor]],
+        moments: Callable[[], Mapping[str, Tensor]],
+        *,
+        by_index: bool,
+    ) -> None:
+        self._own, self._moments, self._by_index = own, moments, by_index
 
     def encode(self, named: Named, path: str, packed: Packed, *, is_pooled: bool) -> Any:
         if not isinstance(named.value, Tensor):
@@ -82,23 +90,31 @@ class TensorCodec(Codec):
         return decode
 
     def resharder(self, wholes: Sequence[Whole], own: Packed) -> Decode:
-        """A tensor is cut as this worker's of the same name is.
+        """A tensor is cut as this worker's of the same name is, and a moment as its parameter.
 
-        One that has yet to exist, as an optimizer's moment, follows one that was cut as it was.
+        Any other that has yet to exist follows one that had its sharding.
         """
-        by_name = {leaf.heading.name: leaf for leaf in own.leaves}
+        by_name, moments = {leaf.heading.name: leaf for leaf in own.leaves}, self._moments()
         trained = {local(each).data_ptr() for each in self._own() if each.requires_grad}
-        models: dict[Hashable, Any] = {}
+        successors: dict[str, Any] = {}
+
+        def model_for(name: str, sharding: str, shape: Sequence[int]) -> Any:
+            """The DTensor that it is cut like, or None if it is to be whole."""
+            if name in by_name:
+                successors.setdefault(sharding, by_name[name].whole)
+                return by_name[name].whole
+            parameter = moments.get(name.rpartition("[")[0])
+            if parameter is not None and list(parameter.shape) == list(shape):
+                return parameter if is_dtensor(parameter) else None
+            if sharding and sharding not in successors:
+                raise ValueError(f"{name} is {sharding}, and nothing shows how to cut it now")
+            return successors[sharding] if sharding else None
 
         def read(whole: Whole, sharding: str, shape: Sequence[int]) -> Tensor:
-            name, keys = whole.heading.name, [(sharding, *shape), sharding or None]
-            if (leaf := by_name.get(name)) is None:
-                like = next((models[key] for key in keys if key in models), None)
-            elif (like := leaf.whole) is not None:
-                models.update(dict.fromkeys(filter(None, keys), like))
-            is_trained = leaf is not None and leaf.value.data_ptr() in trained
-            is_cut_unknown = sharding and leaf is None and like is None and models
-            if is_cut_unknown or (whole.differs_by_shard and (is_trained or sharding)):
+            name = whole.heading.name
+            like = model_for(name, sharding, shape)
+            is_trained = name in by_name and by_name[name].value.data_ptr() in trained
+            if whole.differs_by_shard and (is_trained or sharding):
                 raise ValueError(f"{name}: {NOT_SHARDED}")
             array = whole.read(None if like is None else part_of(like, shape))
             empty = torch.empty(0, dtype=getattr(torch, whole.heading.dtype), device="cpu")

@@ -29,7 +29,15 @@ def registry_of(holders: Sequence[Any], *, is_for_checkpoints: bool) -> Registry
     def own_tensors() -> Iterator[Tensor]:
         return (tensor for each in holders for _, tensor in tensors_in(each))
 
-    codec = TensorCodec(own_tensors, by_index=is_for_checkpoints)
+    def moments() -> dict[str, Tensor]:
+        return {
+            f"stateful[{index}]['state'][{number}]": parameter
+            for index, each in enumerate(holders)
+            if isinstance(each, torch.optim.Optimizer)
+            for number, parameter in enumerate(p for g in each.param_groups for p in g["params"])
+        }
+
+    codec = TensorCodec(own_tensors, moments, by_index=is_for_checkpoints)
     return Registry(items, lines, codec, _is_ready, whole_lines)
 
 
