@@ -16,8 +16,9 @@ from hypothesis import strategies as st
 
 from ringfold.state import checkpoint_files
 from ringfold.state.checkpoints import Checkpoints
-from ringfold.state.folder import MARKER, Key, Shard
+from ringfold.state.folder import MARKER, File, Key, Shard
 from ringfold.state.handover import Handover
+from ringfold.state.ledger import Ledger
 from ringfold.state.snapshots import Snapshot
 from ringfold.state.store import Store, StoreError
 from ringfold.state.trees import TreeState
@@ -42,7 +43,7 @@ class Run:
 
     def attempt(self, step):
         snapshot, key = Snapshot.view(self.registry), Key(step, 0, self.number)
-        attempt = self.checkpoints.start(key, snapshot, self.lineage, (), replaces=False)
+        attempt = self.checkpoints.start(key, snapshot, Ledger(self.lineage))
         attempt.wait(60)
         return attempt.error
 
@@ -179,13 +180,13 @@ def test_an_outage_does_not_send_a_job_back_to_an_older_checkpoint(tmp_path, mon
 def test_a_job_keeps_three_over_its_runs_and_never_touches_or_takes_anothers(tmp_path, caplog):
     Run(tmp_path, 1.0, 1, "other", "other's").save(1, 50)
     Run(tmp_path, 1.0, 2, "job", "a namesake's").save(2)
-    Run(tmp_path, 1.0, 3, "the job that it was forked from").save(3)
+    Run(tmp_path, 1.0, 3, "a fork of it").save(3, 60)
     (tmp_path / "notes.txt").touch()
     for number in range(4, 10):
         Run(tmp_path, 1.0, number).save(number)
-    assert steps_in(tmp_path) == [1, 2, 3, 7, 8, 9, 50] and (tmp_path / "notes.txt").exists()
+    assert steps_in(tmp_path) == [1, 2, 3, 7, 8, 9, 50, 60] and (tmp_path / "notes.txt").exists()
     assert Run(tmp_path, 0.0).resume() == 9
-    assert "step-000000050" in caplog.text and "another job's" in caplog.text
+    assert "step-000000060" in caplog.text and "another job's" in caplog.text
 
 
 def test_only_checkpoints_that_have_every_shard_count_as_kept(tmp_path):
@@ -209,8 +210,21 @@ def test_what_a_killed_writer_has_left_is_no_damage_and_is_cleared(tmp_path, mon
     assert steps_in(tmp_path) == [2] and not list(tmp_path.glob(f"{MARKER}*"))
 
 
+def test_only_the_marker_of_its_own_step_excuses_a_lone_shard(tmp_path):
+    def may_start_afresh():
+        run = Run(tmp_path, 0.0, shard=Shard(0, 2))
+        run.checkpoints.keys()
+        return not any(run.checkpoints.findings)
+
+    Run(tmp_path, 1.0, shard=Shard(0, 2)).save(5)
+    (tmp_path / (MARKER + File.new("step", Key(4, 0, 1), Shard(1, 2)).name)).touch()
+    assert not may_start_afresh()
+    (tmp_path / (MARKER + File.new("step", Key(5, 0, 1), Shard(1, 2)).name)).touch()
+    assert may_start_afresh()
+
+
 def test_the_run_with_fewer_steps_finds_a_rival_in_its_folder(tmp_path):
-    behind, ahead = Run(tmp_path, 1.0, 1), Run(tmp_path, 1.0, 2)
+    behind, ahead = Run(tmp_path, 1.0, 1), Run(tmp_path, 1.0, 2, lineage="second")
     behind.save(5)
     ahead.save(9)
     assert isinstance(behind.attempt(6), Superseded) and steps_in(tmp_path) == [5, 9]

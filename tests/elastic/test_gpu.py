@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import ringfold
-from tests.support.cluster import TORCH
+from ringfold.elastic import last_step
+from tests.support.cluster import TORCH, wait_until
 from tests.support.jobs import admit, die, me, preempt, the_same
 
 torch = pytest.importorskip("torch")
@@ -118,3 +119,33 @@ def test_a_jitted_step_of_the_short_form_averages_on_the_gpu(job):
         return elastic.state.device.platform, float(elastic.state)
 
     assert job.run(work, 2) == [("gpu", pytest.approx(21))] * 2
+
+
+def test_a_frozen_base_on_the_gpu_is_written_once_and_a_stop_saves_the_last_step(job):
+    def work(seed, pauses=False):
+        last_step._COPIED_BYTES_A_SECOND = 1e-9  # As for a large model, no copy is at hand.
+        torch.manual_seed(seed)
+        base = torch.nn.Linear(2048, 2048).requires_grad_(False)
+        model = torch.nn.Sequential(base, torch.nn.Linear(2048, 8)).cuda().bfloat16()
+        optimizer, options = torch.optim.AdamW(model[1].parameters(), fused=True), {}
+        if pauses or seed:
+            options["checkpoints"] = job_folder / "saved"
+        with ringfold.torch.Elastic(model, optimizer, **options) as elastic:
+            first = elastic.step
+            for step in elastic.steps([torch.ones(2, 2048).cuda().bfloat16()] * 6):
+                if pauses and elastic.step == 3:
+                    (job_folder / "paused").touch()
+                    wait_until((job_folder / "stopped").exists)
+                for x in step:
+                    model(x).square().mean().backward()
+                optimizer.step()
+                optimizer.zero_grad()
+        return first, [each.detach().float().cpu().numpy() for each in model.parameters()]
+
+    job_folder = job.folder
+    team = job.start(lambda: work(0, pauses=True), 1)
+    job.stop_once((job.folder / "paused").exists)
+    assert isinstance(team[0].outcome(), ringfold.WorkerLostError)
+    ((first, resumed),), ((_, alone),) = (job.run(lambda s=s: work(s), 1) for s in (1, 0))
+    assert first == 3 and len(list(job.folder.glob("saved/frozen-*"))) == 1
+    the_same([resumed, alone])

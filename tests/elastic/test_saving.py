@@ -15,7 +15,7 @@ import ringfold
 from ringfold import EvictedError, RingfoldError, WorkerLostError
 from ringfold.elastic import attempts, last_step
 from ringfold.state import writing
-from ringfold.state.store import Store
+from ringfold.state.store import Store, StoreError
 from tests.elastic.regression import STEPS, check, train
 from tests.support import slow
 from tests.support.cluster import wait_until
@@ -24,6 +24,7 @@ from tests.support.jobs import (
     admit,
     assert_failed,
     await_checkpoint,
+    die,
     folder,
     me,
     preempt,
@@ -193,10 +194,51 @@ def test_a_stop_saves_no_step_that_has_half_changed_the_state(job, make, has_cop
 
     team = job.start(lambda: work(True), 2)
     job.stop_once(lambda: (job.folder / "w0").exists() and (job.folder / "w1").exists())
-    assert_failed(errors := team.outcomes(), WorkerLostError, "an operator stopped the run")
+    assert_failed(team.outcomes(), WorkerLostError, "an operator stopped the run")
     is_kept = has_copies or make is not np.zeros
-    assert is_kept or "had 5 steps, but knows of a checkpoint of only 0" in errors[0].__notes__[0]
+    assert is_kept or "finished 5 steps, but this worker could save only 0" in str(team[0].log())
     assert job.run(lambda: work(False), 1) == [(5 * is_kept, [10, 10])]
+
+
+@pytest.mark.parametrize("leaving", ["break", "exit"])
+def test_a_step_that_the_script_leaves_halfway_is_not_saved(job, leaving):
+    def work(leaving):
+        with ringfold.Elastic(np.zeros(2), checkpoints=saved()) as elastic:
+            for _ in elastic.shares(9, 1):
+                elastic.state[0] += 1
+                if (leaving, elastic.step) == ("break", 5):
+                    break
+                mean = elastic.mean(1.0)
+                if (leaving, elastic.step) == ("exit", 5):
+                    raise SystemExit(0)
+                elastic.state[1] += mean
+        return elastic.state.tolist()
+
+    job.start(lambda: work(leaving), 1).outcomes()
+    assert steps_in(job.folder / "saved") == [5] and job.run(lambda: work(None), 1) == [[9, 9]]
+
+
+def test_a_preempted_worker_saves_if_the_one_that_was_to_stay_dies_after_its_vote(job):
+    def after(elastic):
+        if (me(), elastic.step) == ("w1", 3):
+            die()
+
+    def work():
+        train(lambda e: (me(), e.step) == ("w0", 3) and preempt(), after, checkpoints=saved())
+
+    assert job.start(work, 2)[0].outcome().code == 143 and steps_in(job.folder / "saved") == [4]
+
+
+def test_a_large_state_is_copied_for_the_steps_that_will_evaluate_after_their_update(job):
+    def work():
+        last_step._COPIED_BYTES_A_SECOND = 1e-9
+        with ringfold.Elastic(np.zeros(1), checkpoints=saved()) as elastic:
+            for _ in elastic.shares(20, 1):
+                elastic.state += elastic.mean(1.0)
+                if elastic.step % 5 == 4:
+                    elastic.map(lambda _: elastic.step == 9 and preempt(), range(3))
+
+    assert job.start(work, 1)[0].outcome().code == 143 and steps_in(job.folder / "saved") == [9]
 
 
 def evaluating(where, during=lambda: None):
@@ -239,6 +281,11 @@ def test_a_notice_during_map_saves_and_leaves_at_once(job, where, step):
 
 def test_a_notice_between_loops_saves_while_the_script_runs_on(job):
     def during():
+        def fail_once(*_):
+            Store.write = write
+            raise StoreError("the connection was reset")
+
+        write, Store.write = Store.write, fail_once
         preempt()
         threading.Event().wait()
 

@@ -8,6 +8,7 @@ from unittest import mock
 import pytest
 
 from ringfold.elastic import boundary, entry, machine, pace, short_form, writers
+from ringfold.elastic.attempts import Attempts
 from ringfold.elastic.machine import TRANSITIONS, Action, Event, Phase, Point
 from ringfold.elastic.policies import averaging
 from ringfold.elastic.sources import streams
@@ -89,6 +90,10 @@ def giving_up_at_once(self, *, is_last_save):
     return self.failures > 0
 
 
+def taking_for_written(self, place, error):
+    self.note_written(place)
+
+
 def leaving_any_map(replicas, step, min_workers):
     return Action.PART
 
@@ -152,7 +157,7 @@ PLANTED = {
         WRONG,
     ),
     "no periodic saves": (deciding(save_is_due=False), LOST),
-    "a failed last save passes": (replacing(Action.FAIL, Action.GO, at_the_end), WRONG),
+    "a failed write counts": ((Attempts, "note_failure", taking_for_written), f"{LOST}|for whole"),
     "the last holder just leaves": (replacing(Action.FAIL, Action.PART, anyone_leaves), LOST),
     "a drain ends the job": (deciding(is_drained=False), "a drain lost the state"),
     "only one worker tries": ((writers.Crew, "has_given_up", giving_up_at_once), "not be saved"),

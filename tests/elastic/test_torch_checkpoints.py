@@ -55,6 +55,24 @@ def test_a_stop_saves_the_state_itself_only_if_the_step_has_left_it_whole(job, c
     the_same([resumed, fresh])
 
 
+def test_a_first_checkpoint_that_was_cut_short_leaves_the_scripts_weights_alone(job):
+    def work(steps):
+        import ringfold.torch
+
+        model = torch.nn.Linear(64, 64)
+        torch.nn.init.constant_(model.weight, steps)
+        with ringfold.torch.Elastic(model, checkpoints=folder() / "saved") as elastic:
+            first = elastic.step
+            list(elastic.shares(steps, 1))
+        return first, model.weight.unique().tolist()
+
+    job.run(lambda: work(1), 1)
+    (file,) = job.folder.glob("saved/step-*")
+    file.write_bytes(file.read_bytes().replace(b"\0\0\x80\x3f" * 64, bytes(256), 1))
+    file.with_name(f".writing-{file.name}").touch()  # As after a loss of power.
+    assert job.run(lambda: work(2), 1) == [(0, [2])]
+
+
 def test_a_frozen_base_is_written_once_but_not_a_table_that_changes_late(job):
     def work(seed, epochs):
         import ringfold.torch

@@ -22,6 +22,9 @@ class Disk:
     def keys(self):
         return list(self.files)
 
+    def is_finished(self, key):
+        return True
+
     def url_of(self, key):
         return key
 
@@ -32,8 +35,8 @@ class Disk:
         handover.result(arrays)
         return True
 
-    def start(self, key, snapshot, lineage, whole, replaces):
-        for place in whole:
+    def start(self, key, snapshot, ledger, replaces=False, tries=1):
+        for place in ledger.whole:
             assert any(key.place == place for key in self.files), "a checkpoint was taken for whole"
         return Attempt(self, key, snapshot, replaces)
 

@@ -1,7 +1,7 @@
 """Between two steps: casts this worker's vote, and does what the votes call for."""
 
 import contextlib
-import itertools
+import logging
 from collections.abc import Callable
 from typing import NoReturn
 
@@ -17,6 +17,8 @@ from ringfold.elastic.sources.base import Source
 from ringfold.elastic.trainee import Trainee
 from ringfold.elastic.votes import Replicas, Vote
 from ringfold_protos.errors import EvictedError, MismatchError
+
+logger = logging.getLogger("ringfold")
 
 
 class Boundary:
@@ -114,7 +116,7 @@ class Boundary:
 
     def begin_map(self) -> None:
         self.forget_votes()  # A notice or a joiner may come meanwhile.
-        self._saver.hold_start_of_step()
+        self._saver.note_map()
 
     def interrupt_map(self) -> None:
         """Some worker has had notice. Returns if this one goes on, or raises `Preemption`."""
@@ -124,6 +126,8 @@ class Boundary:
             self._saver.hear(replicas := list(votes.values()))
             action = during_map(replicas, step, communicator.min_workers)
             if action is Action.GO:
+                if self._notice.has_come:
+                    logger.warning("this worker has had notice, but must finish its evaluation")
                 return
             if action is Action.PART:
                 self._part(votes)
@@ -157,7 +161,7 @@ class Boundary:
             case Action.STAY:
                 self._notice.put_off()
             case Action.FAIL:
-                self._fail(replicas)
+                self._fail()
             case Action.WAIT:
                 self._await_joiners(is_saved=writers.newest_saved(replicas) == self._saver.place)
 
@@ -175,11 +179,12 @@ class Boundary:
                 raise self._saver.loss(self._saver.cause) from None
             raise
 
-    def _fail(self, replicas: Replicas) -> NoReturn:
+    def _fail(self) -> NoReturn:
+        votes = self.votes
         causes = self._communicator.gather_bytes("the causes", self._saver.cause.encode())
-        pairs = zip(everyone(self.votes), itertools.chain(*causes.values()), strict=False)
-        _, cause = max(pairs, key=lambda pair: (pair[0].is_superseded, bool(pair[1])))
-        if any(vote.is_superseded for replica in replicas for vote in replica):
+        told = [pair for m in causes for pair in zip(votes[m], causes[m], strict=True)]
+        vote, cause = max(told, key=lambda pair: (pair[0].is_superseded, bool(pair[1])))
+        if vote.is_superseded:
             self._saver.give_up()
             raise EvictedError(cause.decode())
         raise self._saver.loss(cause.decode())
@@ -187,11 +192,13 @@ class Boundary:
     def _part(self, votes: Records[Vote]) -> None:
         """Nobody goes until all have voted and saved, since one exit can end its siblings."""
         communicator = self._communicator
-        if not any(vote.has_notice for vote in votes[communicator.id]):
+        staying = {m for m, replica in votes.items() if not any(v.has_notice for v in replica)}
+        if communicator.id in staying:
             communicator.gather_bytes("parting", b"")
             return
         with contextlib.suppress(Exception):  # A sibling that left first has had it evicted.
-            communicator.gather_bytes("parting", b"")
+            if not staying <= communicator.gather_bytes("parting", b"").keys():
+                return  # One that was to keep the state has been lost since it voted.
         self._notice.has_come = True
         communicator.leave(preemption := Preemption())
         raise preemption

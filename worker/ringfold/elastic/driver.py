@@ -29,7 +29,12 @@ from ringfold.elastic.trainee import Trainee
 from ringfold.state.checkpoints import Checkpoints
 from ringfold.state.position import Options, Position
 from ringfold.state.registry import Item, Placement
-from ringfold_protos.errors import CallTimeoutError, CoordinatorLostError, WorkerLostError
+from ringfold_protos.errors import (
+    CallTimeoutError,
+    CoordinatorLostError,
+    RingfoldError,
+    WorkerLostError,
+)
 
 logger = logging.getLogger("ringfold")
 
@@ -148,6 +153,8 @@ class Driver:
             self._note_in_item(_Item.LOOP_HAS_ENDED)
         finally:
             self._end_loop(source)
+        if self.boundary.has_notice:  # It came after the last vote.
+            self.saver.save_held()
 
     def closed_with_item(self, iterator: Generator[T, None, None]) -> Iterator[T]:
         """A `break` does not end a loop while something, like a progress bar, refers to it."""
@@ -165,19 +172,22 @@ class Driver:
         try:
             yield
         except _RUN_ENDINGS as ending:
-            self._rescue(ending)
+            self._rescue_before(ending)
             raise
 
     def close(self, error: BaseException | None) -> None:
         machine = self.machine
         try:
             if isinstance(error, _RUN_ENDINGS):
-                self._rescue(error)
+                self._rescue_before(error)
             self._close_iterators()
             if self.loop is not None:
                 self._end_loop(self.loop.source)
-            is_orderly = error is None or (isinstance(error, SystemExit) and not error.code)
-            if is_orderly and self.has_arrived:
+            is_exit = isinstance(error, SystemExit) and not error.code
+            if is_exit and self._left_in is not Phase.OUTSIDE:  # It may come between two writes.
+                if problem := self._rescue():
+                    raise RingfoldError(problem)
+            elif (error is None or is_exit) and self.has_arrived:
                 # After a `break` from epochs(), a resumed job must not repeat that item's end.
                 if self._item is _Item.LOOP_HAS_ENDED:
                     machine.position = machine.position.in_next_item()
@@ -195,20 +205,26 @@ class Driver:
                 self.machine.position, first_item=first, item_count=count
             )
 
-    def _rescue(self, ending: BaseException) -> None:
+    def _rescue(self) -> str:
+        """Saves the last whole step. Returns what went wrong, if that could not be written."""
         if not self.has_arrived or self.saver.checkpoints is None:
-            return
+            return ""
         phase = self._left_in if self.machine.phase is Phase.OUTSIDE else self.machine.phase
         cause = self.saver.rescue(phase, is_in_an_item=self._item is not _Item.NONE)
         saved, finished = self.saver.ledger.newest[0], self.machine.position.step
-        if cause:
-            ending.add_note(str(self.saver.loss(cause)))
-        elif saved < finished:
-            ending.add_note(
-                f"This worker had {finished} steps, but knows of a checkpoint of only {saved}: the "
-                "script may have changed the state since the last one ended"
+        if saved < finished and not cause:
+            logger.error(
+                "the job has finished %d steps, but this worker could save only %d: the script may "
+                "have changed the state in place since the last one ended",
+                finished,
+                saved,
             )
         self.saver.give_up()
+        return cause and str(self.saver.loss(cause))
+
+    def _rescue_before(self, ending: BaseException) -> None:
+        if problem := self._rescue():
+            ending.add_note(problem)
 
     def _save_unless_stepping(self) -> None:
         """A step ends soon, at a boundary. An evaluation may outlast the notice."""

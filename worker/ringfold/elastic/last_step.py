@@ -17,7 +17,7 @@ from ringfold.state.snapshots import Snapshot
 _SHARE_FOR_COPIES, _SHARE_FOR_MARKS = 0.005, 0.02
 # With this credit, a small job can save any of its first few hundred steps.
 _CREDIT_SECONDS = 0.25
-_COPIED_BYTES_A_SECOND = 1 << 29
+_COPIED_BYTES_A_SECOND = 1 << 31
 _SMALL_BYTES = 16 << 20
 
 
@@ -38,6 +38,8 @@ class LastStep:
         self._held: Held | None = None
         self._marked: Place | None = None
         self._copying = threading.Lock()
+        self._late_map_at: int | None = None
+        self._next_late_maps: set[int] = set()
 
     @property
     def held_place(self) -> Place:
@@ -50,6 +52,18 @@ class LastStep:
             self._held = None
             self._held = Held(place, Snapshot.copy(self._trainee.registry, spare))
             return self._held
+
+    def note_late_map(self, step: int) -> None:
+        """The script evaluates after this step's update, which is too late to copy the state.
+
+        Scripts do that at even intervals, which they count from 0 or from 1.
+        """
+        earlier = [-1, 0] if self._late_map_at is None else [self._late_map_at]
+        if step != self._late_map_at:
+            self._late_map_at, self._next_late_maps = step, {2 * step - each for each in earlier}
+
+    def expects_map(self, step: int) -> bool:
+        return step in self._next_late_maps
 
     def drop(self) -> None:
         self._held = None

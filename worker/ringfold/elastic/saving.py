@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from typing import Any
 
 from ringfold.api.communicator import Communicator, Training
@@ -16,7 +16,7 @@ from ringfold.elastic.votes import Replicas
 from ringfold.process import supervision
 from ringfold.state.checkpoints import Checkpoints
 from ringfold.state.folder import Key, Place
-from ringfold.state.pruning import KEPT
+from ringfold.state.ledger import Ledger
 from ringfold.state.registry import CONSTANTS, Item, Placement
 from ringfold.state.snapshots import Snapshot
 from ringfold.state.writing import Attempt, Stale
@@ -28,25 +28,7 @@ _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.05, 5.0
 # Periodic saves may fail for so many periods longer than a last one, which gives an operator time.
 _PERIODS_OF_GRACE = 2
 _SECONDS_FOR_A_TURN = 1.0
-
-
-@dataclass(frozen=True)
-class Ledger:
-    """What a job knows of its checkpoints. Joiners and the checkpoints themselves carry it."""
-
-    lineage: str = ""
-    whole: tuple[Place, ...] = ()
-    """The newest few of which every shard was written."""
-    saved_at: float = 0.0
-    """When the newest was, in seconds since 1970."""
-
-    @property
-    def newest(self) -> Place:
-        return max(self.whole, default=(0, 0))
-
-    def with_whole(self, place: Place, saved_at: float) -> "Ledger":
-        whole = tuple(sorted({*self.whole, place})[-KEPT:])
-        return replace(self, whole=whole, saved_at=saved_at)
+_TRIES_ON_NOTICE = 10
 
 
 class Saver:
@@ -197,7 +179,7 @@ class Saver:
         """The script is past the last whole step. A signal handler may call it."""
         with self._last_step.lending() as held:
             if held and self.checkpoints is not None and not self._turn and self._holds_unsaved:
-                self._start(*held)
+                self._start(*held, tries=_TRIES_ON_NOTICE)
 
     def wait(self) -> None:
         self._attempts.wait(_WAIT_SECONDS)
@@ -206,7 +188,7 @@ class Saver:
         """The script is about to run, and may change the state."""
         while self._viewing:
             self._viewing.pop().cancel()
-        if holds and self._should_hold:
+        if (holds or self._last_step.expects_map(self.place[0])) and self._should_hold:
             self._hold()
 
     def mark(self) -> None:
@@ -214,8 +196,10 @@ class Saver:
         if self.checkpoints is not None:
             self._last_step.mark(self.place)
 
-    def hold_start_of_step(self) -> None:
-        """The script is about to evaluate inside a step, which may outlast a notice."""
+    def note_map(self) -> None:
+        """An evaluation inside a step may outlast a notice, which then needs the step's start."""
+        if self._machine.may_have_updated:
+            self._last_step.note_late_map(self.place[0])
         if self._machine.is_in_a_step and self._should_hold:
             may_be_updated = self._machine.may_have_updated
             with self._last_step.rewound(self.place, may_be_updated=may_be_updated) as is_whole:
@@ -229,7 +213,10 @@ class Saver:
 
         The states have not been compared, so rank 0's must win.
         """
-        return self._write_alone(self.place, self._view, replaces=self._communicator.rank == 0)
+        with self._last_step.lending() as held:
+            if held and held.place == self.place:  # The loop was left before the step counted.
+                return self._write_alone(*held)
+        return self._write_alone(self.place, replaces=self._communicator.rank == 0)
 
     def rescue(self, phase: Phase, *, is_in_an_item: bool) -> str:
         """The run has ended. Saves the last whole step, and returns the cause if that fails."""
@@ -238,13 +225,13 @@ class Saver:
         self._trainee.gradients.abandon()
         # An item's own code runs again after a resume, so its changes must not be saved.
         if phase is Phase.BETWEEN_STEPS or (phase is Phase.OUTSIDE and not is_in_an_item):
-            return self._write_alone(self.place, self._view)
+            return self._write_alone(self.place)
         may_be_updated = phase in AFTER_AVERAGING
         with self._last_step.rewound(self.place, may_be_updated=may_be_updated) as is_whole:
             if is_whole and phase is not Phase.OUTSIDE:
-                return self._write_alone(self.place, self._view)
+                return self._write_alone(self.place)
         with self._last_step.lending() as held:
-            return self._write_alone(held.place, lambda: held.snapshot) if held else ""
+            return self._write_alone(*held) if held else ""
 
     def loss(self, cause: str) -> RingfoldError:
         """The error for a job that ends with steps that are saved nowhere."""
@@ -268,28 +255,27 @@ class Saver:
             self.wait()
 
     def _write_alone(
-        self, place: Place, take: Callable[[], Snapshot], *, replaces: bool = False
+        self, place: Place, copy: Snapshot | None = None, *, replaces: bool = False
     ) -> str:
+        """Without a `copy`, it writes the state as it is."""
         checkpoints, attempts = self.checkpoints, self._attempts
         self.close()
         if checkpoints is None or max(attempts.written, self.ledger.newest) >= place:
             return ""
-        if checkpoints.await_other_writer(Key(*place, self.run), self._turn * _SECONDS_FOR_A_TURN):
-            attempts.note_written(place)
-        attempts.failures = 0
-        while attempts.written < place and not attempts.is_superseded:
-            if attempts.seconds_past_patience >= 0:
-                break
-            checkpoints.pause(_pause_after(attempts.failures, _WAIT_SECONDS))
-            attempt = self._start(place, take(), replaces=replaces)
+        key, attempts.failures = Key(*place, self.run), 0
+        is_saved = checkpoints.await_other_writer(key, self._turn * _SECONDS_FOR_A_TURN)
+        while not (is_saved or attempts.is_superseded or attempts.seconds_past_patience >= 0):
+            attempt = self._start(place, copy or self._view(), replaces=replaces)
             self.close()
             attempt.cancel()
-            if isinstance(attempt.error, Stale) and take != self._view:
+            if copy and isinstance(attempt.error, Stale):
                 return str(attempt.error)
-        if attempts.written < place:
-            return self.cause
-        self.ledger = self.ledger.with_whole(place, time.time())
-        return ""
+            pause = _pause_after(attempts.failures, _WAIT_SECONDS)
+            is_saved = attempts.written >= place or checkpoints.await_other_writer(key, pause)
+            checkpoints.pause(0 if is_saved else pause)
+        if is_saved:
+            self.ledger = self.ledger.with_whole(place, time.time())
+        return "" if is_saved else self.cause
 
     # Snapshots.
 
@@ -309,12 +295,10 @@ class Saver:
     def _view(self) -> Snapshot:
         return Snapshot.view(self._registry)
 
-    def _start(self, place: Place, snapshot: Snapshot, *, replaces: bool = False) -> Attempt:
+    def _start(self, place: Place, snapshot: Snapshot, **options: Any) -> Attempt:
         assert self.checkpoints is not None
-        self._tried, key, ledger = max(self._tried, place), Key(*place, self.run), self.ledger
-        attempt = self.checkpoints.start(
-            key, snapshot, ledger.lineage, ledger.whole, replaces=replaces
-        )
+        self._tried = max(self._tried, place)
+        attempt = self.checkpoints.start(Key(*place, self.run), snapshot, self.ledger, **options)
         self._attempts.add(attempt)
         return attempt
 
@@ -331,4 +315,4 @@ class Saver:
 
 
 def _pause_after(failures: int, longest: float) -> float:
-    return failures and min(_FIRST_PAUSE_SECONDS * math.pow(2, min(failures, 20)), longest)
+    return min(_FIRST_PAUSE_SECONDS * math.pow(2, min(failures, 20)), longest) if failures else 0

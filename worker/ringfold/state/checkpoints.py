@@ -10,13 +10,13 @@ import logging
 import secrets
 import threading
 import time
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from ringfold.state import restoring
 from ringfold.state.checkpoint_files import Damaged
-from ringfold.state.folder import File, Folder, Key, Listing, Owner, Place, Shard
+from ringfold.state.folder import File, Folder, Key, Listing, Owner, Shard
 from ringfold.state.handover import Handover
+from ringfold.state.ledger import Ledger
 from ringfold.state.pruning import LABEL
 from ringfold.state.registry import Registry
 from ringfold.state.restoring import StoredShard, Unusable
@@ -36,7 +36,7 @@ class Findings(NamedTuple):
 
     has_met_damage: bool = False
     has_finished_files: bool = False
-    has_unfinished_files: bool = False
+    """Other than the shards of a checkpoint that was cut short."""
 
 
 class Checkpoints:
@@ -54,9 +54,10 @@ class Checkpoints:
             store.read(trial, 0, 1)
             store.remove(trial)
             self._listing = self._found = self._folder.list()
+            self._jobs(self._found)  # A joiner needs these headers while the others wait for it.
         except StoreError as error:
             raise OSError(f"checkpoints cannot be written to {store.url}: {error}") from error
-        self.findings = Findings()
+        self.findings, self._has_touched_state = Findings(), False
         self.time_of_resumed = 0.0
         """When the checkpoint that this worker has read was written, if that is known."""
 
@@ -66,13 +67,15 @@ class Checkpoints:
         with contextlib.suppress(OSError, ValueError):  # Then this worker writes its own copies.
             labels = [name for name in self._store.names() if name.startswith(prefix)]
             if not labels:
-                self._store.put(f"{prefix}{self.label:x}", b"")
+                self._store.put(f"{prefix}{self.label:x}", self.job.encode())
             self.label = int(min(labels, default=f"{self.label:x}").removeprefix(prefix), 16)
 
     def note_join(self, key: Key) -> None:
         """The others wait meanwhile, so this touches the store only in the background."""
+        others = self._other_jobs(self._found)
         threading.Thread(target=self.find_label, args=[key.run], daemon=True).start()
-        further = (f for f in self._found.finished_steps if f.key.step > key.step)
+        own = (file for file in self._found.finished_steps if file.key not in others)
+        further = (file for file in own if file.key.step > key.step)
         if newest := next((file for file in further if file.key.run != key.run), None):
             logger.error(
                 "this worker has joined a run at step %d, though it holds the newer checkpoint %s. "
@@ -87,12 +90,21 @@ class Checkpoints:
         """Those of which all that this worker needs is here."""
         self._listing = listing = self._folder.list()
         others = self._other_jobs(listing)
-        has_finished = any(file.key not in others for file in listing.finished_steps)
-        self.findings = Findings(False, has_finished, bool(listing.unfinished))
+        for key in sorted(others):
+            if all(file.key in others or file.key < key for file in listing.steps):
+                logger.warning(
+                    "the checkpoint %s is skipped: it is another job's", self.url_of(key)
+                )
+        finished = (f for f in listing.steps if f.key not in others and self.is_finished(f.key))
+        self.findings = Findings(has_finished_files=any(finished))
         shards = collections.Counter(key for key, _ in {file[:2] for file in listing.steps})
         own = {file.key for file in listing.steps if file.shard == self._shard}
         whole = {file.key for file in listing.steps if shards[file.key] == file.shard.total}
         return list((own | whole) - others)
+
+    def is_finished(self, key: Key) -> bool:
+        """False if a writer of some shard was cut off, as far as this folder shows."""
+        return all(file.key != key for file in self._listing.unfinished)
 
     def url_of(self, key: Key) -> str:
         files = [file for file in self._listing.steps if file.key == key]
@@ -108,7 +120,7 @@ class Checkpoints:
         except Unusable as problem:
             raise ValueError(f"the checkpoint {self.url_of(key)} {problem}") from None
         except Damaged as damage:
-            if any(file.key == key for file in self._listing.unfinished):
+            if not self.is_finished(key) and not self._has_touched_state:
                 logger.warning("the checkpoint %s is skipped: it is unfinished", self.url_of(key))
             else:
                 logger.error("the checkpoint %s is damaged: %s", self.url_of(key), damage)
@@ -128,6 +140,7 @@ class Checkpoints:
         elif total == self._shard.total:
             restoring.check_structure(first.contents.lines, registry.lines)
         shards = [self._open(key, Shard(number, total)) for number in range(total)]
+        self._has_touched_state = True
         restoring.reshard(shards, self._shard.number, registry)
 
     def _open(self, key: Key, shard: Shard) -> StoredShard:
@@ -146,25 +159,29 @@ class Checkpoints:
         return sorted(files, key=lambda file: file in self._listing.unfinished)
 
     def _other_jobs(self, listing: Listing) -> set[Key]:
-        """A job that has checkpoints here resumes from those, or from ones that continue them."""
+        """A job that has checkpoints here resumes only from those. Version 1 names no job."""
+        jobs = self._jobs(listing)
+        return {key for key, job in jobs.items() if job != self.job and self.job in jobs.values()}
+
+    def _jobs(self, listing: Listing) -> dict[Key, str]:
         samples = {file.key: file for file in listing.finished_steps}
         contents = {key: self._folder.contents_of(file) for key, file in samples.items()}
-        known = {key: each for key, each in contents.items() if each and each.lineage}
-        own = {each.lineage for each in known.values() if each.job == self.job}
-        others = {key for key, each in known.items() if own and each.lineage not in own}
-        for key in others:
-            if key > max(known.keys() - others):
-                name = self._store.url_of(samples[key].name)
-                logger.warning("the checkpoint %s is skipped: it is another job's", name)
-        return others
+        return {key: each.job for key, each in contents.items() if each and each.job}
 
     # Writing.
 
     def start(
-        self, key: Key, snapshot: Snapshot, lineage: str, whole: Sequence[Place], *, replaces: bool
+        self,
+        key: Key,
+        snapshot: Snapshot,
+        ledger: Ledger,
+        *,
+        replaces: bool = False,
+        tries: int = 1,
     ) -> Attempt:
-        lines = self._registry.lines, self._registry.whole_lines
-        order = Order(key, self._shard, Owner(self.job, lineage), *lines, whole, replaces)
+        owner, registry = Owner(self.job, ledger.lineage), self._registry
+        lines = registry.lines, registry.whole_lines
+        order = Order(key, self._shard, owner, *lines, ledger.whole, replaces, tries)
         return Attempt(self._folder, order, snapshot, self._found.names)
 
     def await_other_writer(self, key: Key, seconds_to_begin: float) -> bool:

@@ -134,9 +134,7 @@ class Folder:
         self.store.remove(MARKER + file.name)
 
     def was_begun_by(self, owner: Owner, file: File) -> bool:
-        """A writer that was killed at once has left an empty marker, and no file."""
-        expected, marker = str(owner).encode(), MARKER + file.name
-        return not self.store.size(marker) or self.store.read(marker, 0, 4096) == expected
+        return self.store.holds(MARKER + file.name, str(owner))
 
     def remove_unfinished(self, file: File) -> None:
         self.store.remove(file.name)

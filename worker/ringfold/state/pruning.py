@@ -46,4 +46,6 @@ def prune(folder: Folder, owner: Owner, written: Key, shard: Shard, whole: Seque
 
     for name in listing.names if shard.number == 0 else ():
         if name.startswith(LABEL) and not name.startswith(f"{LABEL}{written.run:08x}"):
-            folder.store.remove(name)
+            with contextlib.suppress(NoSuchFile):
+                if folder.store.holds(name, owner.job):
+                    folder.store.remove(name)

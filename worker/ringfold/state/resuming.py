@@ -22,7 +22,6 @@ class _Offer(NamedTuple):
     has_problem: bool
     has_met_damage: bool = False
     has_finished_files: bool = False
-    has_unfinished_files: bool = False
 
 
 class _Answer(NamedTuple):
@@ -51,7 +50,9 @@ class Founding:
         communicator = self._communicator
         while True:
             key, holder = self._newest_whole()
-            handover = Handover(self._registry, in_place=True)
+            # If an unfinished checkpoint fails, the job may yet start from the script's own state.
+            is_finished = self._checkpoints is None or self._checkpoints.is_finished(key)
+            handover = Handover(self._registry, in_place=is_finished)
             if key == _NO_KEY:
                 handover.run(communicator, has_state=False)
                 handover.load()
@@ -106,8 +107,7 @@ class Founding:
             raise ValueError(f"every checkpoint is damaged, as the log says. {_AFRESH}")
         if self._has_lost_reader:
             raise ValueError("the only founder that had a checkpoint was lost. Start the job again")
-        was_cut_short = any(offer.has_unfinished_files for offer in offers)
-        if any(offer.has_finished_files for offer in offers) and not was_cut_short:
+        if any(offer.has_finished_files for offer in offers):
             raise ValueError(
                 "no checkpoint has all its shards where they are needed. Each worker needs its "
                 f"own, or all of them if a replica's size has changed. {_AFRESH}"

@@ -81,6 +81,11 @@ class Store:
         with self._translating(f"reading {self.url_of(name)}"):
             return bytes(self._fs.cat_file(self._path(name), start=start, end=start + count))
 
+    def holds(self, name: str, text: str) -> bool:
+        """Whether `put` wrote that text, or was killed before it could write any."""
+        data = text.encode()
+        return not self.size(name) or self.read(name, 0, len(data) + 1) == data
+
     @contextlib.contextmanager
     def reading(self, name: str) -> Iterator["Reader"]:
         with self._translating(f"reading {self.url_of(name)}"):

@@ -21,6 +21,7 @@ from ringfold.values.dtypes import bytes_of
 logger = logging.getLogger("ringfold")
 
 _STALLED_SECONDS = 30.0
+_PAUSE_SECONDS = 0.5
 
 
 class Stale(StoreError):
@@ -42,6 +43,8 @@ class Order:
     """The newest checkpoints of which every shard is in some worker's folder."""
     replaces: bool = False
     """Whether another worker's file of this step must give way."""
+    tries: int = 1
+    """More are for when the loop's thread is busy with the script, and cannot try again itself."""
 
 
 class Attempt:
@@ -78,16 +81,25 @@ class Attempt:
         self._is_cancelled = True
 
     def _run(self, snapshot: Snapshot) -> None:
-        folder, order = self._folder, self._order
-        try:
-            listing = folder.list()
-            self._check_for_rival(listing)
-            twins = [f for f in listing.finished_steps if f[:2] == (order.key, order.shard)]
-            if order.replaces or not twins:
-                self._write_checkpoint(snapshot, listing)
-        except Exception as error:
-            self.error = error.with_traceback(None)  # Its frames would keep the snapshot alive.
-            return
+        for tries_left in reversed(range(self._order.tries)):
+            try:
+                self._save(snapshot)
+                self.error = None
+            except Exception as error:
+                self.error = error.with_traceback(None)  # Its frames keep the snapshot alive.
+            if not tries_left or isinstance(self.error, Stale | Superseded | None):
+                return
+            logger.warning(
+                "the checkpoint of step %d is tried again: %s", self.place[0], self.error
+            )
+            time.sleep(_PAUSE_SECONDS)
+
+    def _save(self, snapshot: Snapshot) -> None:
+        folder, order, listing = self._folder, self._order, self._folder.list()
+        self._check_for_rival(listing)
+        twins = [file for file in listing.finished_steps if file[:2] == (order.key, order.shard)]
+        if order.replaces or not twins:
+            self._write_checkpoint(snapshot, listing)
         try:
             for twin in twins if order.replaces else ():
                 folder.store.remove(twin.name)
@@ -101,7 +113,8 @@ class Attempt:
         for file in listing.finished_steps:
             is_further = file.key.run != own.run and file.key.step > own.step
             is_new = file.name not in self._found
-            if is_further and is_new and self._folder.belongs_to(self._order.owner, file):
+            contents = self._folder.contents_of(file) if is_further and is_new else None
+            if contents is not None and contents.job == self._order.owner.job:
                 raise Superseded(
                     f"another run of this job has written {store.url_of(file.name)}, and is "
                     f"further than this one, which stops at step {own.step}"
