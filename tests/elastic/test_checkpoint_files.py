@@ -194,6 +194,8 @@ def test_only_checkpoints_that_have_every_shard_count_as_kept(tmp_path):
     second.save(1)
     first.save(1, 2, 3, 4, 5)
     assert steps_in(tmp_path) == [1, 1, 2, 3, 4, 5]
+    second.save(3, 4, 5)
+    assert steps_in(tmp_path) == [3, 3, 4, 4, 5, 5]
     Run(tmp_path, 1.0, 2).save(6, 7, 8)  # The job has resumed on one worker.
     assert steps_in(tmp_path) == [6, 7, 8]
 

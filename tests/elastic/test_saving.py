@@ -23,6 +23,7 @@ from tests.support.commands import ringfold as command
 from tests.support.jobs import (
     admit,
     assert_failed,
+    assert_killed,
     await_checkpoint,
     die,
     folder,
@@ -200,7 +201,7 @@ def test_a_stop_saves_no_step_that_has_half_changed_the_state(job, make, has_cop
     assert job.run(lambda: work(False), 1) == [(5 * is_kept, [10, 10])]
 
 
-@pytest.mark.parametrize("leaving", ["break", "exit"])
+@pytest.mark.parametrize("leaving", ["break", SystemExit, KeyboardInterrupt])
 def test_a_step_that_the_script_leaves_halfway_is_not_saved(job, leaving):
     def work(leaving):
         with ringfold.Elastic(np.zeros(2), checkpoints=saved()) as elastic:
@@ -209,8 +210,8 @@ def test_a_step_that_the_script_leaves_halfway_is_not_saved(job, leaving):
                 if (leaving, elastic.step) == ("break", 5):
                     break
                 mean = elastic.mean(1.0)
-                if (leaving, elastic.step) == ("exit", 5):
-                    raise SystemExit(0)
+                if isinstance(leaving, type) and elastic.step == 5:
+                    raise leaving
                 elastic.state[1] += mean
         return elastic.state.tolist()
 
@@ -226,7 +227,10 @@ def test_a_preempted_worker_saves_if_the_one_that_was_to_stay_dies_after_its_vot
     def work():
         train(lambda e: (me(), e.step) == ("w0", 3) and preempt(), after, checkpoints=saved())
 
-    assert job.start(work, 2)[0].outcome().code == 143 and steps_in(job.folder / "saved") == [4]
+    last, heir = job.start(work, 2)
+    assert last.outcome().code == 143 and steps_in(job.folder / "saved") == [4]
+    assert f"step 4 is saved in {job.folder / 'saved'}" in str(last.log())
+    assert_killed(heir)
 
 
 def test_a_large_state_is_copied_for_the_steps_that_will_evaluate_after_their_update(job):

@@ -188,8 +188,23 @@ FOCUS = {
     "no check after a join": DRIFT,
     "no check at powers of two": DRIFT,
     "joiners come after leavers": {"most_founders": 1, "min_workers": 1, "faults_left": 30},
-    "nothing is owed at the end": {"form": "shares", "faults_left": 8},
+    "nothing is owed at the end": {"form": "shares", "faults_left": 8, "faults": ["kill"]},
     "the last call decides": {"form": "shares", "faults_left": 8},
+    "any step is rewound": {
+        "faults": ["stop"],
+        "faults_left": 8,
+        "seconds_of_a_check": 1e6,
+        "checkpoint_every": 1e12,
+    },
+    "joiners repeat the script's calls": {"faults": ["join"], "faults_left": 8},
+    "no periodic saves": {
+        "faults": ["kill"],
+        "faults_left": 8,
+        "checkpoint_every": 0,
+        "is_disk_slow": False,
+    },
+    "a map is left unsaved": {"faults": ["give_notice"], "faults_left": 8},
+    "plain values stay apart": {"faults_left": 0},
     "work for those behind": {"form": "stream", "most_founders": 1, "min_workers": 1},
 }
 

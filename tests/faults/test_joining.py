@@ -54,6 +54,19 @@ def test_a_joiner_delays_nobody_and_then_receives_the_state(cluster):
     assert team.run(lambda group: group.all_gather(own_bit(group)).tolist()) == [[1, 2, 4]] * 3
 
 
+def test_a_joiner_gets_the_lowest_ranks_state_though_a_helper_differs_in_two_elements(cluster):
+    def hold(group):
+        kept = group.sync(state(7))
+        kept["weights"][[1, -1]] += group.rank
+        while group.size < 3:
+            group.sync(kept)
+
+    team = cluster.team(2, min_workers=2).start(hold)
+    late = joiner(cluster, team, "w2")
+    assert late.run(lambda group: summary(group.sync(state(0)))) == summary(state(7))
+    team.results()
+
+
 def test_a_joiner_whose_state_does_not_fit_is_refused_alone(cluster):
     team = cluster.team(2, min_workers=2)
     late = joiner(cluster, team, "w2").start(lambda g: g.sync(state(0) | {"rate": np.ones(2)}))

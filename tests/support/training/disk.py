@@ -7,7 +7,7 @@ from ringfold.state.writing import Stale
 class Disk:
     """One worker's way to its shard's `files`. Workers with other labels do not know they share."""
 
-    findings, time_of_resumed = (), 0.0
+    findings, time_of_resumed, url = (), 0.0, "the disk"
 
     def __init__(self, files, label, world, pause):
         self.files, self.label, self.world, self.pause = files, label, world, pause

@@ -39,6 +39,7 @@ class World:
         self.checkpoint_every = dice.choice([0, 1e12])
         self.seconds_of_a_check = dice.choice([0, 1e6])
         self.is_disk_slow, self.is_disk_full = dice.random() < 0.5, False
+        self.faults = ["kill", "give_notice", "join"] * 2 + ["break_disk", "stop"]
         self.labels = dice.choice([1, 1, 2])
         self.most_founders = 1 if script else 4
         vars(self).update(settings)
@@ -65,15 +66,12 @@ class World:
         self.witness.begin_run(run)
         for _ in range(dice.randint(self.min_workers, self.most_founders)):
             run.replicas.append(self._start_replica(is_member=True))
-        faults = [self._join]
-        if not self.drifts:
-            faults = [self._kill, self._give_notice, self._join] * 2
-            faults += [self._break_disk, self._stop]
+        faults = ["join"] if self.drifts else self.faults
         odds = dice.choice([0.01, 0.03, 0.1])
         for _ in range(MOST_EVENTS):
             if self.faults_left and run.replicas and dice.random() < odds:
                 self.faults_left -= 1
-                dice.choice(faults)()
+                getattr(self, f"_{dice.choice(faults)}")()
             if not self._jobs:
                 self.witness.end_run()
                 return

@@ -28,7 +28,8 @@ from ringfold_protos.protocol.messages import Cause
 _NO_DIGEST = bytes(16)
 _HASHED_AT_ONCE_BYTES = 32 << 20
 _POLL_SECONDS = 0.001
-# Each source exports and hashes its whole state, and a few are enough to fill a joiner's link.
+_SAMPLED_ELEMENTS = 256
+# Each source exports its whole state, and a few are enough to fill a joiner's link.
 _MOST_SOURCES = 4
 
 
@@ -106,45 +107,58 @@ def sync_rounds(
     if not receivers:
         return None
 
-    first, candidates = holders[0], holders[:_MOST_SOURCES]
-    digest, manifest = _NO_DIGEST, b""
+    first, candidates, is_receiver = holders[0], holders[:_MOST_SOURCES], layout.rank in receivers
+    manifest, outline = b"", _NO_DIGEST
     arrays: list[Array] = []
     if layout.rank in candidates:
-        digest, manifest, arrays = yield from _export(state, is_needed=layout.rank == first)
-    # Nothing makes the holders' states equal, so only those that match the first's may help.
-    digests = yield from tables.gather_rows(wiring, np.frombuffer(digest, np.uint8))
-    sources = [rank for rank in candidates if (digests[rank] == digests[first]).all()]
-    if layout.rank in sources:
-        if layout.rank == first:
-            for stage in (np.array([len(manifest)], np.int64), np.frombuffer(manifest, np.uint8)):
-                yield _pass_along(layout, [first], receivers, [stage])
-        yield _pass_along(layout, sources, receivers, arrays)
-    if layout.rank not in receivers:
-        return None
+        outline, manifest, arrays = yield from _export(state, is_needed=layout.rank == first)
+    # Nothing makes the holders' states equal, so only those that look like the first's may help.
+    outlines = yield from tables.gather_rows(wiring, np.frombuffer(outline, np.uint8))
+    sources = [rank for rank in candidates if (outlines[rank] == outlines[first]).all()]
+    if layout.rank == first:
+        for stage in (np.array([len(manifest)], np.int64), np.frombuffer(manifest, np.uint8)):
+            yield _pass_along(layout, [first], receivers, [stage])
+    if is_receiver:
+        yield _pass_along(layout, [first], receivers, [length := np.zeros(1, np.int64)])
+        yield _pass_along(layout, [first], receivers, [text := np.zeros(length[0], np.uint8)])
+        arrays = state.allocate(manifest := text.tobytes())
 
-    yield _pass_along(layout, [first], receivers, [length := np.zeros(1, np.int64)])
-    yield _pass_along(layout, [first], receivers, [text := np.zeros(length[0], np.uint8)])
-    yield _pass_along(layout, sources, receivers, arrays := state.allocate(text.tobytes()))
-    if (yield from _digest(text.tobytes(), arrays)) != digests[first].tobytes():
+    while True:
+        if is_receiver or layout.rank in sources:
+            yield _pass_along(layout, sources, receivers, arrays)
+        # Both ends hash at the same time, which halves what that adds to the run's wait.
+        digest = _NO_DIGEST
+        if is_receiver or layout.rank == first:
+            digest = yield from _digest(manifest, arrays)
+        digests = yield from tables.gather_rows(wiring, np.frombuffer(digest, np.uint8))
+        wrong = [rank for rank in receivers if (digests[rank] != digests[first]).any()]
+        if not wrong or sources == [first]:
+            break
+        sources = [first]
+    if layout.rank in wrong:
         chain = [first, *receivers]
         raise AttemptAborted(Cause.LINK, [wiring.place_of(chain[chain.index(layout.rank) - 1])])
-    return arrays
+    return arrays if is_receiver else None
 
 
 def _export(
     state: State, *, is_needed: bool
 ) -> Generator[Pause, None, tuple[bytes, bytes, list[Array]]]:
-    """The digest, the manifest and the arrays."""
+    """The digest of the manifest and of a sample of the arrays, and then those themselves."""
     try:
         while not state.is_ready():
             yield Pause(_POLL_SECONDS)
         manifest, arrays = state.export()
-        return (yield from _digest(manifest, arrays)), manifest, arrays
     except Exception as error:
         if not is_needed:
             return _NO_DIGEST, b"", []
         # This worker's own sync would have returned, had nobody asked for the state.
         raise AttemptAborted(Cause.UNSENDABLE, problem=f"{type(error).__name__}: {error}") from None
+    outline = xxhash.xxh3_128(manifest)
+    for array in arrays:
+        sample = array.reshape(-1)[:: array.size // _SAMPLED_ELEMENTS + 1]
+        outline.update(b"%d " % array.nbytes + sample.tobytes())
+    return outline.digest(), manifest, arrays
 
 
 def _pass_along(

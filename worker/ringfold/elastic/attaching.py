@@ -24,6 +24,12 @@ def own_group(replica: Replica | None, held: contextlib.ExitStack) -> Group:
         return held.enter_context(
             attach(str(own.address), workers=1, min_workers=1, network=network)
         )
+    if environment.text("RINGFOLD_COORDINATOR") is None and replica is not None:
+        raise environment.SettingError(
+            "a sharded model needs a coordinator, even for one replica. Start `ringfold "
+            "coordinator`, and set RINGFOLD_COORDINATOR, RINGFOLD_JOB and RINGFOLD_WORKERS, which "
+            "counts the replicas"
+        )
     min_workers = environment.integer("RINGFOLD_MIN_WORKERS")
     return held.enter_context(
         attach(min_workers=1 if min_workers is None else min_workers, replica=replica)

@@ -199,6 +199,8 @@ class Boundary:
         with contextlib.suppress(Exception):  # A sibling that left first has had it evicted.
             if not staying <= communicator.gather_bytes("parting", b"").keys():
                 return  # One that was to keep the state has been lost since it voted.
+        if not staying:
+            self._saver.announce()
         self._notice.has_come = True
         communicator.leave(preemption := Preemption())
         raise preemption

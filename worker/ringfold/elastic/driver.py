@@ -178,7 +178,7 @@ class Driver:
     def close(self, error: BaseException | None) -> None:
         machine = self.machine
         try:
-            if isinstance(error, _RUN_ENDINGS):
+            if isinstance(error, (*_RUN_ENDINGS, KeyboardInterrupt)):
                 self._rescue_before(error)
             self._close_iterators()
             if self.loop is not None:
@@ -219,6 +219,7 @@ class Driver:
                 finished,
                 saved,
             )
+        self.saver.announce()
         self.saver.give_up()
         return cause and str(self.saver.loss(cause))
 

@@ -22,7 +22,6 @@ from ringfold.state import comparison
 from ringfold.state.handover import Handover
 from ringfold.state.resuming import Founding
 from ringfold.values.dtypes import family
-from ringfold.values.pool import fault_in
 from ringfold_protos.errors import MismatchError, RingfoldError
 
 
@@ -74,7 +73,7 @@ class Entry:
     def join(self) -> None:
         if self.standing is Standing.JOINING:
             with self._notice.exiting_at_once():
-                fault_in(self._trainee.specs)  # Or the others would wait for these page faults.
+                self._trainee.reserve_for_state()
                 self._hand_over(has_state=False, admits=True)
             self._saver.note_join()
             self.standing = Standing.JOINED

@@ -1,9 +1,10 @@
 """One worker's part in a run's checkpoints: it votes on them, and writes when it is its turn."""
 
+import logging
 import math
 import time
 from collections.abc import Callable
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
 from ringfold.api.communicator import Communicator, Training
@@ -22,12 +23,15 @@ from ringfold.state.snapshots import Snapshot
 from ringfold.state.writing import Attempt, Stale
 from ringfold_protos.errors import RingfoldError
 
+logger = logging.getLogger("ringfold")
+
 # The others wait in a call meanwhile, which must not time out.
 _WAIT_SECONDS = 0.5
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.05, 5.0
 # Periodic saves may fail for so many periods longer than a last one, which gives an operator time.
 _PERIODS_OF_GRACE = 2
-_SECONDS_FOR_A_TURN = 1.0
+# Without calls, a worker waits so long for each that comes before it to begin writing.
+_SECONDS_FOR_A_TURN, _MOST_TURNS = 1.0, 8
 _TRIES_ON_NOTICE = 10
 
 
@@ -61,7 +65,7 @@ class Saver:
         self._is_failing = False
         constants = self._registry.constants
         self._registry.items += [
-            Item("ledger", Placement.OWN, lambda: asdict(self.ledger), self._load_ledger),
+            Item("ledger", Placement.OWN, self._save_ledger, self._load_ledger),
             Item(CONSTANTS, Placement.OWN, constants.save, constants.load),
         ]
 
@@ -233,6 +237,12 @@ class Saver:
         with self._last_step.lending() as held:
             return self._write_alone(*held) if held else ""
 
+    def announce(self) -> None:
+        """Whoever sees a job end early wants to know first what it has kept."""
+        if self.checkpoints is not None and (step := self.ledger.newest[0]):
+            url = self.checkpoints.url
+            logger.warning("step %d is saved in %s: start the job again to resume", step, url)
+
     def loss(self, cause: str) -> RingfoldError:
         """The error for a job that ends with steps that are saved nowhere."""
         step, saved = self.place[0], self.ledger.newest[0]
@@ -263,7 +273,9 @@ class Saver:
         if checkpoints is None or max(attempts.written, self.ledger.newest) >= place:
             return ""
         key, attempts.failures = Key(*place, self.run), 0
-        is_saved = checkpoints.await_other_writer(key, self._turn * _SECONDS_FOR_A_TURN)
+        is_saved = checkpoints.await_other_writer(
+            key, min(self._turn, _MOST_TURNS) * _SECONDS_FOR_A_TURN
+        )
         while not (is_saved or attempts.is_superseded or attempts.seconds_past_patience >= 0):
             attempt = self._start(place, copy or self._view(), replaces=replaces)
             self.close()
@@ -301,6 +313,10 @@ class Saver:
         attempt = self.checkpoints.start(Key(*place, self.run), snapshot, self.ledger, **options)
         self._attempts.add(attempt)
         return attempt
+
+    def _save_ledger(self) -> dict[str, Any]:
+        """Without its time, which each worker reads off a clock of its own."""
+        return {"lineage": self.ledger.lineage, "whole": self.ledger.whole}
 
     def _load_ledger(self, fields: dict[str, Any]) -> None:
         self.ledger = Ledger(**fields)

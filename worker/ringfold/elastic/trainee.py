@@ -11,6 +11,7 @@ from ringfold.state.buffers import Buffers
 from ringfold.state.comparison import digest_of
 from ringfold.state.registry import Registry
 from ringfold.values.dtypes import Spec
+from ringfold.values.pool import fault_in
 
 
 class Passes(Protocol):
@@ -93,6 +94,10 @@ class Trainee:
     def keeping_generators(self) -> Iterator[None]:
         with self.generators.seeded(0):
             yield
+
+    def reserve_for_state(self) -> None:
+        """A joiner does it before it enters, or the others would wait for its page faults."""
+        fault_in(self.specs)
 
     def on_its_way(self) -> contextlib.AbstractContextManager[None]:
         """Inside it, the script repeats code whose effects the state already has."""

@@ -49,6 +49,7 @@ class Checkpoints:
         """Equal on the workers that are known to share this folder."""
         self._folder, self._registry, self._shard = Folder(Store(location)), registry, shard
         self._store = store = self._folder.store
+        self.url = store.url
         try:
             store.put(trial := f".trial-{secrets.token_hex(8)}", b"trial")
             store.read(trial, 0, 1)

@@ -7,14 +7,15 @@ further line is one item's value, which refers to the arrays by number.
 import collections
 import functools
 import json
-from collections.abc import Callable, Hashable, Mapping, Sequence
+import mmap
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from ringfold.values import objects
-from ringfold.values.dtypes import Array, Spec, dtype_named
+from ringfold.values.dtypes import Array, Spec, bytes_of, dtype_named
 from ringfold.values.parts import Part
 from ringfold.values.pool import allocate
 from ringfold.values.portable import host_array
@@ -50,6 +51,11 @@ class Heading(NamedTuple):
     @property
     def spec(self) -> Spec:
         return Spec(tuple(self.shape), dtype_named(self.dtype))
+
+    @property
+    def layout(self) -> Hashable:
+        """Equal if the memory of one can serve the other."""
+        return self.is_tensor, self.dtype, tuple(self.shape), self.is_pooled
 
 
 @dataclass(frozen=True)
@@ -127,6 +133,16 @@ class Incoming:
 class Codec:
     """For plain values and NumPy's arrays. A subclass adds a framework's."""
 
+    def __init__(self) -> None:
+        self._reserved: dict[Hashable, list[tuple[Any, Array]]] = {}
+
+    def reserve(self, headings: Iterable[Heading]) -> None:
+        """For the next `allocate`. New memory takes longer to fault in than to fill."""
+        for heading in headings:
+            value, array = self.empty(heading)
+            bytes_of(array)[:: mmap.PAGESIZE] = 0
+            self._reserved.setdefault(heading.layout, []).append((value, array))
+
     def pack(self, values: Mapping[str, Any]) -> Packed:
         packed = Packed()
 
@@ -147,12 +163,12 @@ class Codec:
             leaf = unused.pop(heading.name, None)
             if leaf is not None and leaf.is_shared and leaf.heading.spec == heading.spec:
                 return leaf.value, leaf.fetch()
-            return self.empty(heading)
+            return each.pop() if (each := reserved.get(heading.layout)) else self.empty(heading)
 
         def values() -> dict[str, Any]:
             return values_in(manifest, self.decoder([value for value, _ in targets]))
 
-        unused = dict(own)
+        unused, reserved, self._reserved = dict(own), self._reserved, {}
         targets = list(map(target, headings_in(manifest)))
         return Incoming(manifest, [array for _, array in targets], values)
 

@@ -15,16 +15,16 @@ def prune(folder: Folder, owner: Owner, written: Key, shard: Shard, whole: Seque
     """`whole` has checkpoints whose other shards may be in other folders.
 
     Nothing goes that is newer than `written`, or that is not surely the owner's. Where the workers
-    of a replica share a folder, each removes the files of its own shard.
+    of a replica share a folder, each removes its own shard's files, and the last to finish all.
     """
 
     def is_duty(file: File) -> bool:
-        return file.shard.number % shard.total == shard.number
+        return shards[written] == shard.total or file.shard.number % shard.total == shard.number
 
     listing = folder.list()
     older = [file for file in listing.finished_steps if file.key.place <= written.place]
-    own = [file for file in older if is_duty(file) and folder.belongs_to(owner, file)]
     shards = collections.Counter(key for key, _ in {file[:2] for file in older})
+    own = [file for file in older if is_duty(file) and folder.belongs_to(owner, file)]
     here = {file.key.place for file in own if shards[file.key] == file.shard.total}
     places = sorted(place for place in here.union(whole) if place <= written.place)
     for file in own if len(places) >= KEPT else ():

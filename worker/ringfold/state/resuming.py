@@ -104,7 +104,9 @@ class Founding:
     def _check_can_start_afresh(self, offers: list[_Offer]) -> None:
         """Only a job whose first checkpoint was cut short may, though it has files."""
         if any(offer.has_met_damage for offer in offers):
-            raise ValueError(f"every checkpoint is damaged, as the log says. {_AFRESH}")
+            raise ValueError(
+                f"every checkpoint is damaged. Restore the files that the log names. {_AFRESH}"
+            )
         if self._has_lost_reader:
             raise ValueError("the only founder that had a checkpoint was lost. Start the job again")
         if any(offer.has_finished_files for offer in offers):

@@ -226,9 +226,8 @@ class _Supervisor:
             self._replacements.add(self._start(rank, len(self._replacements) + 1))
             return True
         goes_on = self._may_go_on(status)
-        say(
-            f"{failure}; the others carry on" if goes_on else f"{failure}, and the job cannot go on"
-        )
+        end = "which ends the run" if note.was_drained else "and the job cannot go on"
+        say(f"{failure}; the others carry on" if goes_on else f"{failure}, {end}")
         return goes_on
 
     def _note_of(self, child: Child) -> supervision.Note:

@@ -32,6 +32,7 @@ class TensorCodec(Codec):
         *,
         by_index: bool,
     ) -> None:
+        super().__init__()
         self._own, self._moments, self._by_index = own, moments, by_index
 
     def encode(self, named: Named, path: str, packed: Packed, *, is_pooled: bool) -> Any:

@@ -11,6 +11,7 @@ from torch import nn
 from ringfold.elastic.trainee import Trainee
 from ringfold.state.buffers import Values
 from ringfold.state.comparison import digest_of
+from ringfold.state.packing import Heading
 from ringfold.state.registry import Item, Placement
 from ringfold.torch.training import holders, sharding
 from ringfold.torch.training.averager import Averager
@@ -74,6 +75,17 @@ class TorchTrainee(Trainee):
         )
         self.registry.items = [self._resharding(model_item), trained, *rest, buffers.unsaved]
         self.registry.check_can_be_sent()
+
+    def reserve_for_state(self) -> None:
+        """An optimizer that has yet to step has no moments, so their number is a guess."""
+        super().reserve_for_state()
+        for group in self._groups():
+            moments = 2 if "betas" in group else int(bool(group.get("momentum")))
+            trained = (
+                local(p) for p in group["params"] if p.requires_grad and p.layout == torch.strided
+            )
+            specs = [kind_of(each).spec(each) for each in trained] * moments
+            self.registry.codec.reserve(Heading(True, s.dtype.name, s.shape) for s in specs)
 
     def on_its_way(self) -> contextlib.AbstractContextManager[None]:
         return self.optimizers.ignoring_known_groups()
