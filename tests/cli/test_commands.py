@@ -66,7 +66,8 @@ def test_a_port_that_is_taken_or_unanswered_gets_one_line(cluster, tmp_path):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{closed.getsockname()[1]}"
-        assert_one_line_refusal(ringfold("run", "-n", 2, "--coordinator", address, "true"), address)
+        env = {"RINGFOLD_COORDINATOR": address, "RINGFOLD_TIMEOUT": "0.1"}
+        assert_one_line_refusal(ringfold("run", "-n", 2, "true", env=env), address)
 
 
 def test_version():

@@ -43,6 +43,47 @@ def test_a_command_runs_against_a_named_coordinator(cluster):
     assert finished.stdout == f"[0] {address}\n"
 
 
+@pytest.mark.parametrize("options", [["--hosts", 2], ["--min-workers", 4]])
+def test_launchers_wait_for_their_coordinator_and_start_one_job_together(cluster, script, options):
+    def launch():
+        command = [*RINGFOLD, "run", "-n", "2", *map(str, options), path]
+        env = os.environ | {"RINGFOLD_COORDINATOR": coordinator.address}
+        return subprocess.Popen(command, env=env, stdout=-1, stderr=-1, text=True)
+
+    path = script("""
+        with ringfold.attach() as group:
+            print(group.rank, len(set(group.members)), group.all_reduce(1))
+    """)
+    (coordinator := cluster.own_coordinator()).kill()
+    with launch() as first, launch() as second:
+        try:
+            assert all("waiting up to 600 s" in each.stderr.readline() for each in (first, second))
+            coordinator.start()
+            outputs = [each.communicate(timeout=100)[0] for each in (first, second)]
+        finally:
+            first.kill(), second.kill()
+    lines = sorted(line[4:] for line in "".join(outputs).splitlines())
+    assert lines == [f"{rank} 4 4" for rank in range(4)]
+    assert first.returncode == second.returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("visible", "expected"),
+    [("4,5,6,7,8", ["4,5", "6,7"]), ("GPU-a", ["GPU-a"] * 2), (None, ["0", "1"]), ("", ["", ""])],
+)
+def test_each_worker_sees_its_own_gpus(cluster, tmp_path, monkeypatch, visible, expected):
+    (driver := tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 2; echo 5")
+    driver.chmod(0o755)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    env = {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    env |= {"RINGFOLD_COORDINATOR": cluster.coordinator.address}
+    env |= {} if visible is None else {"CUDA_VISIBLE_DEVICES": visible}
+    finished = ringfold(
+        "run", "-n", 2, "sh", "-c", "echo $CUDA_VISIBLE_DEVICES$LOCAL_RANK", env=env
+    )
+    assert sorted(finished.stdout.splitlines()) == [f"[{r}] {x}" for r, x in enumerate(expected)]
+
+
 @pytest.mark.parametrize(
     ("failure", "status"), [("sys.exit(7)", 7), ("os.kill(os.getpid(), signal.SIGKILL)", 137)]
 )
@@ -267,9 +308,11 @@ PREEMPTED = """
 
 def test_a_preempted_worker_is_replaced_with_no_flag(script, tmp_path):
     body = PREEMPTED.format(folder=str(tmp_path), victim='name == "worker-0"', pid="os.getpid()")
-    finished = ringfold("run", "-n", 2, script(body))
+    body += '    print(name, "has", os.environ["CUDA_VISIBLE_DEVICES"])'
+    finished = ringfold("run", "-n", 2, script(body), env={"CUDA_VISIBLE_DEVICES": "8,9"})
     assert finished.returncode == 0, finished.stderr
     assert finished.stdout.count("finished with worker-1 worker-0.1\n") == 2
+    assert "worker-0.1 has 8\n" in finished.stdout
 
 
 @pytest.mark.slow

@@ -29,7 +29,7 @@ def test_a_job_moves_from_one_host_to_the_other_and_is_stopped(cluster, tmp_path
         return [w["address"] for job in jobs for w in job["workers"] if w["rank"] is not None]
 
     def launch(host):
-        command = "run", "-n", "2", "--coordinator", hosts.addresses[0], script, "3000"
+        command = "run", "-n", "2", script, "3000"
         launcher = subprocess.Popen(
             [*in_namespace(hosts.names[host]), *RINGFOLD, *command], env=os.environ | env
         )

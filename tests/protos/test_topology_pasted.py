@@ -94,7 +94,7 @@ PASTES = {
     "devices of a mesh": f"array([{printed(DEVICES[4:])},\n{printed(DEVICES[:4])}], dtype=object)",
     "devices of old JAX": printed(DEVICES).replace("process_index", "host_id"),
     "devices of one slice": printed(devices(SLICE, MULTISLICE)),
-    "devices by line": "\n".join(devices(SLICE, STR)),
+    "devices by line": "[" + "\n".join(devices(SLICE, STR)) + "]",
     "devices as strings": json.dumps(devices(SLICE, STR)),
 }
 
@@ -163,7 +163,9 @@ REFUSALS = [
     (printed(LIST[:8])[:-1], "cut off at its start or end"),
     (printed(LIST)[1:], "cut off at its start or end"),
     (printed([*LIST[:8], "..."]), "cut off at its start or end"),
-    ("\n".join(LIST[:8]) + "\nTpuD", "cut off at its start or end"),
+    ("\n".join(LIST[:8]) + "\nTpuD", "without brackets"),
+    ("\n".join(LIST[:8]), "nothing shows that no device is cut off"),
+    (f"{printed(LIST[:4])}\n{LIST[4]}", "cut off at the start or end"),
     (printed([*LIST[:4], "...", *LIST[12:]]), r"'\.\.\.' stands between"),
     (printed(LIST).replace("(1,1,3)", "(1,1)"), "damaged: 'TpuDevice.id=15"),
     (printed(LIST[4:8]), "process 0 is missing"),

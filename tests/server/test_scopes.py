@@ -260,6 +260,13 @@ def test_an_access_file_reads_the_same_however_it_was_saved(encoding):
     [
         ("", "a table .tokens.NAME."),
         ("[tokens", "not TOML.*end of document"),
+        pytest.param("a." * 12000 + "a = 1", "more parts", id="dotted key"),
+        pytest.param('"a".' * 12000 + "a = 1", "more parts", id="quoted dotted key"),
+        pytest.param("".join(f"[t{n}]\n" for n in range(9999)), "far more tables", id="tables"),
+        pytest.param("a = " + "[" * 99999, "far more tables", id="nesting"),
+        pytest.param(GOOD + "n = " + "9" * 5000, "very long number", id="number"),
+        pytest.param('"\\' * 500_000, "not TOML", id="quotes"),
+        pytest.param(GOOD.replace("é-*", "a.b.c.d.e") + "# f.g.h.i.j\nx", "not TOML", id="dots"),
         (GOOD.replace("tokens", "token"), "a table .tokens.NAME."),
         (GOOD.replace("jobs", "job"), "keys must be sha256, jobs and role"),
         (GOOD.replace("['é-*']", "'*'"), "jobs must be a list"),
@@ -271,6 +278,22 @@ def test_an_access_file_reads_the_same_however_it_was_saved(encoding):
 def test_what_is_wrong_with_an_access_file_is_named(text, cause):
     with pytest.raises(RingfoldError, match=cause):
         parse_access_file(text.encode())
+
+
+def test_nothing_in_an_access_files_place_ends_the_following_of_it(tmp_path):
+    def parse(content):
+        if content == b"fatal":
+            raise MemoryError
+        return parse_access_file(content)
+
+    (path := tmp_path / "access").write_text(GOOD)
+    watched = Watched("access file", parse, path)
+    for spoil in (os.mkfifo, lambda path: path.write_text("fatal")):
+        path.unlink()
+        spoil(path)
+        assert not watched.refresh() and not watched.refresh() and watched.problem
+    path.write_text("[tokens]")
+    assert not watched.refresh() and watched.refresh() and watched.value == {}
 
 
 def test_it_does_not_start_on_an_access_file_that_it_cannot_use(tmp_path):

@@ -94,10 +94,13 @@ def _check_gaps(gaps: list[str]) -> None:
     opening = before[len(before.rstrip("['\"")) :]
     closing = after[: len(after) - len(after.lstrip("],'\""))]
     frame = "".join([opening, *between, closing])
-    # Without brackets, whatever follows the last device could be the start of another.
-    has_loose_end = "[" not in opening and after.strip("'\"`>)")
-    if frame.count("[") != frame.count("]") or has_loose_end:
+    if frame.count("[") != frame.count("]"):
         raise TopologyError(f"the list of devices is cut off at its start or end: {_WHOLE_LIST}")
+    if "[" not in opening or "]" not in closing:
+        raise TopologyError(
+            "without brackets round them, nothing shows that no device is cut off at the start or "
+            "end: paste what print(jax.devices()) writes"
+        )
 
 
 def _check_whole(devices: list[_Device], mesh_shape: list[int]) -> None:

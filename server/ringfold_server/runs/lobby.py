@@ -8,6 +8,7 @@ a round trip takes.
 
 import collections
 from collections.abc import Callable
+from dataclasses import replace
 
 from ringfold_protos.protocol.messages import Hello, Probe, Probed, Target
 from ringfold_protos.text import printable
@@ -79,6 +80,8 @@ class Lobby:
         if not self.has_room_for(hello.replica):
             raise Refusal(f"the job already has its {self.settings.workers} replicas")
         admission.check_index_is_free(hello, self._replicas.get(hello.replica, {}).values())
+        if self.settings.elastic and not self.parent and hello.rank in self._ranks:
+            hello = replace(hello, rank=None)  # Each launcher of such a job counts from 0.
         if hello.rank is not None:
             self._check_rank(hello.rank)
         if not self._fits_trial(hello):
@@ -138,4 +141,7 @@ class Lobby:
         if not 0 <= rank < self.settings.workers:
             raise Refusal(f"rank {rank} is not among the ranks 0 to {self.settings.workers - 1}")
         if rank in self._ranks:
-            raise Refusal(f"rank {rank} is already held by {printable(self._ranks[rank].name)}")
+            raise Refusal(
+                f"rank {rank} is already held by {printable(self._ranks[rank].name)}. If several "
+                "`ringfold run`s start this job together, give each --hosts"
+            )

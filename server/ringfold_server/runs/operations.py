@@ -120,9 +120,7 @@ def _find(coordinator: Coordinator, job: str, name: str) -> list[Seat]:
         )
     if not (seats := list(_seats(coordinator, job))):
         raise _no_job(job)
-    found = [
-        seat for seat in seats if name in (seat[0].name, printable(seat[0].name), seat[0].address)
-    ]
+    found = [seat for seat in seats if name in _names_of(seat[0])]
     if len(found) > 1:
         addresses = listed(worker.address for worker, _ in found)
         raise NotPossible(
@@ -135,6 +133,11 @@ def _find(coordinator: Coordinator, job: str, name: str) -> list[Seat]:
         f"job {printable(job)} has no worker named {printable(name)}. "
         f"Its workers are {listed(worker.name for worker, _ in seats)}"
     )
+
+
+def _names_of(worker: Member | Hello) -> set[str]:
+    """A launcher's worker may be named without the "@HOST:PID" that follows."""
+    return {worker.name, printable(worker.name), worker.name.partition("@")[0], worker.address}
 
 
 def _seats(coordinator: Coordinator, job: str) -> Iterator[Seat]:

@@ -44,6 +44,13 @@ Grants = dict[bytes, Grant]
 
 _ROLES = {role.name.lower(): role for role in Role}
 _KEYS = ("sha256", "jobs", "role")
+_LONGEST_ERROR = 300
+_MARKS_A_TOKEN, _SPARE_MARKS = 12, 2000
+# A string that is never closed matches too, which keeps the search linear.
+_STRING_OR_COMMENT = re.compile(
+    r'"""(?:\\[\s\S]|[^"\\]|""?(?=[^"]))*+"{0,5}|"(?:\\.|[^"\\\n])*+"?'
+    r"|'''(?:[^']|''?(?=[^']))*+'{0,5}|'[^'\n]*+'?|#.*+"
+)
 
 
 def digest(token: str) -> bytes:
@@ -52,10 +59,11 @@ def digest(token: str) -> bytes:
 
 def parse_access_file(content: bytes) -> Grants:
     """No error quotes a value, in case someone has put a token itself there."""
+    _check_is_cheap(text := decoded(content))
     try:
-        document = tomllib.loads(decoded(content))
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise RingfoldError(f"it is not TOML: {error}") from None
+        document = tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise RingfoldError(f"it is not TOML: {clipped(str(error), _LONGEST_ERROR)}") from None
     if not isinstance(document.get("tokens"), dict) or len(document) > 1:
         raise RingfoldError("it must hold a table [tokens.NAME] for each token, and nothing else")
     grants: Grants = {}
@@ -66,6 +74,18 @@ def parse_access_file(content: bytes) -> Grants:
             raise RingfoldError(f"[tokens.{name}] has the sha256 of [tokens.{grants[token].name}]")
         grants[token] = grant
     return grants
+
+
+def _check_is_cheap(text: str) -> None:
+    """tomllib takes about a kilobyte for each table, and the square of a dotted key's length."""
+    bare = _STRING_OR_COMMENT.sub("s", text)
+    if re.search(r"\.(?:[^.=,\]\n]*+\.){3}", bare):
+        raise RingfoldError("a key has more parts than tokens.NAME.role")
+    tokens = sum(1 for _ in re.finditer(r"[0-9a-fA-F]{64}", text))
+    if sum(map(bare.count, "[{=.")) > _MARKS_A_TOKEN * tokens + _SPARE_MARKS:
+        raise RingfoldError("it has far more tables and keys than its tokens need")
+    if re.search(r"[=,\[]\s*+[-+0-9][\w.:+-]{100}", bare):
+        raise RingfoldError("it holds a very long number, where every value is text")
 
 
 def _parse_table(name: str, table: Any) -> tuple[bytes, Grant]:

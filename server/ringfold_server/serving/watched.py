@@ -47,7 +47,7 @@ class Watched(Generic[T]):
         self._judged = self._seen
         try:
             self.value, self.problem = self._parsed(self._seen), ""
-        except RingfoldError as error:
+        except Exception as error:  # Whatever is wrong with this version, the next must be read.
             self.problem = f"{error}. Its last good version stays in force"
             logger.error("%s", self.problem)
             return False
@@ -58,6 +58,9 @@ class Watched(Generic[T]):
         """The contents, or why there are none."""
         contents = []
         for path in self._paths:
+            # Opening a pipe that has taken the file's place would wait for ever.
+            if self._can_change and os.path.exists(path) and not os.path.isfile(path):
+                return "it is no longer a regular file"
             try:
                 with path.open("rb") as file:
                     contents.append(file.read(MAX_CREDENTIAL_FILE_BYTES + 1))

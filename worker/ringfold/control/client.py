@@ -22,6 +22,10 @@ _EXPLAINED = (
 )
 
 
+class NoAnswer(RingfoldError):
+    """The coordinator may yet come up."""
+
+
 def fetch_status(coordinator: Address, network: Network, job: str = "") -> Status:
     reply = _call(coordinator, network, "GetStatus", coordinator_pb2.PlanRequest(job=job))
     return wire.decode(reply, coordinator_pb2.Status, Status)
@@ -56,5 +60,6 @@ def _call(
         except grpc.RpcError as error:
             if error.code() in _EXPLAINED:
                 raise RingfoldError(error.details()) from None
-            unanswered = f"no coordinator answers at {coordinator} ({error.details()})"
-            raise RingfoldError(lasting_obstacle(error, coordinator) or unanswered) from None
+            if obstacle := lasting_obstacle(error, coordinator):
+                raise RingfoldError(obstacle) from None
+            raise NoAnswer(f"no coordinator answers at {coordinator} ({error.details()})") from None

@@ -6,6 +6,7 @@ import math
 import os
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -14,12 +15,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from ringfold.cli.launch import gpus
 from ringfold.cli.launch.child import Child, relay, say
-from ringfold.control.client import fetch_status
+from ringfold.control.client import NoAnswer, fetch_status
 from ringfold.control.private_coordinator import PrivateCoordinator
 from ringfold.elastic.preemption import EXIT_STATUS as PREEMPTED
 from ringfold.process import environment, launchers, supervision
-from ringfold.process.settings import Network, resolve_network
+from ringfold.process.settings import DEFAULT_TIMEOUT_SECONDS, Network, resolve_network
 from ringfold_protos.address import Address
 from ringfold_protos.errors import RingfoldError
 from ringfold_protos.protocol.status import EndedRun, Status
@@ -48,7 +50,13 @@ class Job:
     min_workers: int | None = None
     restarts: int = 0
     coordinator: Address | None = None
+    hosts: int = 1
     marks_output: bool = True
+
+    @property
+    def founders(self) -> int:
+        """How many workers start the run, over all its launchers."""
+        return max(self.workers * self.hosts, self.min_workers or 0)
 
 
 def supervise(job: Job) -> int:
@@ -66,12 +74,28 @@ def supervise(job: Job) -> int:
             )
         else:
             network = resolve_network(None)
-            before = fetch_status(job.coordinator, network)  # A wrong address fails here, once.
+            before = _await_coordinator(job.coordinator, network)
             earlier_runs = {run.run_id for run in before.ended}
             supervisor = _Supervisor(job, command, job.coordinator, network, earlier_runs, notes)
         stack.enter_context(supervisor.passing_signals())
         stack.callback(supervisor.kill_all)
         return supervisor.run()
+
+
+def _await_coordinator(address: Address, network: Network) -> Status:
+    """It may start after its workers, as after a reboot. A wrong token fails here, and only once."""
+    timeout = environment.number("RINGFOLD_TIMEOUT") or DEFAULT_TIMEOUT_SECONDS
+    deadline, has_said_so = time.monotonic() + timeout, False
+    while True:
+        try:
+            return fetch_status(address, network)
+        except NoAnswer:
+            if not time.monotonic() + _ASK_SECONDS < deadline:
+                raise
+        if not has_said_so:
+            say(f"waiting up to {timeout:g} s for the coordinator at {address}")
+        has_said_so = True
+        time.sleep(_ASK_SECONDS)
 
 
 def _last_run(status: Status | None) -> EndedRun | None:
@@ -127,8 +151,11 @@ class _Supervisor:
         """The names of those that have exited with status 0."""
         self._stop_signal: int | None = None
         self._ask_at = 0.0
+        self._gpus = gpus.visible()
 
     def run(self) -> int:
+        if self._gpus and len(self._gpus) % self._job.workers:
+            say(f"{len(self._gpus)} GPUs do not divide evenly among {self._job.workers} workers")
         for rank in range(self._job.workers):
             self._start(rank)
         while self._running and self._stop_signal is None:
@@ -173,19 +200,25 @@ class _Supervisor:
 
     def _start(self, rank: int, replacement: int = 0) -> Child:
         label = f"{rank}.{replacement}" if replacement else str(rank)
+        job, name = self._job, f"worker-{label}"
+        if job.coordinator is not None:  # Other launchers have a worker-0 too.
+            name += f"@{socket.gethostname()}:{os.getpid()}"
         variables = {
             "RINGFOLD_COORDINATOR": str(self._coordinator),
-            "RINGFOLD_WORKERS": str(self._job.workers),
-            "RINGFOLD_MIN_WORKERS": str(self._job.min_workers or ""),
-            "RINGFOLD_RANK": str(rank),
-            "RINGFOLD_NAME": f"worker-{label}",
+            "RINGFOLD_WORKERS": str(job.founders),
+            "RINGFOLD_MIN_WORKERS": str(job.min_workers or ""),
+            # No launcher knows its place among several, so the coordinator then gives the ranks.
+            "RINGFOLD_RANK": str(rank) if job.hosts == 1 else "",
+            "RINGFOLD_NAME": name,
             "RINGFOLD_TOKEN": self._current_network().token or "",
             "RINGFOLD_TLS_CA": str(self._network.tls_ca or ""),
-            supervision.VARIABLE: str(self._notes / f"worker-{label}"),
+            supervision.VARIABLE: str(self._notes / name),
             "PYTHONUNBUFFERED": "1",
         }
+        if self._gpus:
+            variables[gpus.VARIABLE] = ",".join(gpus.share_of(rank, job.workers, self._gpus))
         child = Child(self._command, os.environ | variables)
-        self._running[child], self._names[child] = rank, variables["RINGFOLD_NAME"]
+        self._running[child], self._names[child] = rank, name
         child.relay_output(f"[{label}] " if self._job.marks_output else "")
         return child
 
@@ -263,13 +296,14 @@ class _Supervisor:
         """On a shared coordinator, other launchers add workers, and scripts name their jobs."""
         is_shared = self._job.coordinator is not None
         if status is None or (is_shared and not status.jobs and not status.ended):
-            return self._has_enough()
+            elsewhere = self._job.founders - self._job.workers
+            return self._has_enough(len(self._running) + elsewhere)
         is_live = any(job.state not in ("starting", "ended") for job in status.jobs)
         has_started = bool(is_live or status.ended or self._successes)
         return (is_shared and is_live) or (has_started and self._has_enough())
 
-    def _has_enough(self, finishers: int = 0) -> bool:
-        survivors = max(len(self._running) + len(self._successes), finishers)
+    def _has_enough(self, in_whole_job: int = 0) -> bool:
+        survivors = max(len(self._running) + len(self._successes), in_whole_job)
         return survivors >= (self._min_workers or 0)
 
     def _has_finished(self) -> bool:
