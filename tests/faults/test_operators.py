@@ -258,6 +258,7 @@ def test_the_launcher_replaces_nobody_that_was_drained_or_stopped(cluster, tmp_p
             launcher.kill()
     assert "worker 1 was drained; the others carry on" in said
     assert launcher.returncode == 1 and "replacement" not in rest
+    assert "[0] ringfold: an operator stopped the run" in rest and "Traceback" not in rest
     assert [run.outcome for run in coordinator.history(name)] == ["stopped"]
 
 
@@ -267,7 +268,7 @@ def test_a_replacement_gets_the_token_that_is_in_the_launchers_file_by_then(clus
         "import os, pathlib, sys\n"
         "print(os.environ['RINGFOLD_TOKEN'])\n"
         "pathlib.Path('token').write_text('new')\n"
-        "sys.exit(os.environ['RINGFOLD_NAME'] == 'worker-0')\n"
+        "sys.exit(os.environ['RINGFOLD_NAME'].startswith('worker-0@'))\n"
     )
     options = "-n1", "--min-workers=1", "--restarts=1", "--coordinator", cluster.coordinator.address
     env = {"RINGFOLD_TOKEN_FILE": "token", "RINGFOLD_JOB": cluster.new_job()}

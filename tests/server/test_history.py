@@ -11,9 +11,11 @@ from ringfold_protos.protocol.plan import Plan
 from ringfold_server.runs.actions import NoteChange, NoteOutcome
 from ringfold_server.storage import history
 from ringfold_server.storage.store import Store
+from tests.elastic.regression import train
 from tests.faults.calls import roll_call
 from tests.support.cluster import wait_until
 from tests.support.commands import assert_one_line_refusal, ringfold
+from tests.support.jobs import Job, preempt
 
 
 def ending(coordinator, team):
@@ -88,12 +90,48 @@ def test_a_job_that_is_killed_whole_ends_without_waiting_for_its_timeout(cluster
     assert ending(cluster.coordinator, team) == ("failed", "w0 died; w1 died")
 
 
+def test_a_restart_brings_back_no_job_that_has_crashed_or_that_ended_meanwhile(cluster):
+    coordinator = cluster.own_coordinator("--dead-after", 2)
+    crashed, finished, alive = (cluster.team(2) for _ in range(3))
+    for worker in crashed:
+        worker.kill()
+    assert ending(coordinator, crashed)[0] == "failed"
+    cluster.team(1)  # The coordinator has ticked, and written its store, by the time this starts.
+    coordinator.kill()
+    finished.run(lambda group: group.close())
+    coordinator.start()
+    assert not coordinator.jobs(crashed.job)
+    assert [job.state for job in coordinator.jobs(finished.job)] in (["silent"], [])
+    assert ending(coordinator, finished)[0] == "unknown" and not coordinator.jobs(finished.job)
+    assert ending(coordinator, crashed)[0] == "failed"
+    wait_until(lambda: [job.state for job in coordinator.jobs(alive.job)] == ["running"])
+    rerun = cluster.team(2, job=crashed.job)
+    assert coordinator.order("EvictWorker", rerun.job, "w1") == "evicted w1"
+
+
+def test_a_job_that_is_preempted_and_saves_has_not_failed(cluster, tmp_path):
+    job = Job(cluster, tmp_path)
+    team = job.start(lambda: train(lambda _: preempt(), checkpoints=tmp_path), 2)
+    team.job = job.name
+    assert [each.code for each in team.outcomes()] == [143] * 2
+    assert ending(cluster.coordinator, team)[0] == "preempted"
+
+
+@pytest.mark.parametrize("outcome", ["stopped", "failed"])
+def test_a_job_that_ends_before_all_have_attached_is_in_the_history(cluster, outcome):
+    coordinator, job = cluster.coordinator, cluster.new_job()
+    worker = cluster.attach(job=job, workers=2)
+    wait_until(lambda: coordinator.jobs(job))
+    coordinator.order("StopJob", job) if outcome == "stopped" else worker.kill()
+    (run,) = wait_until(lambda: coordinator.history(job))
+    assert run.outcome == outcome and "when 1 of 2 workers had attached" in run.reason
+    assert run.reason in ringfold("history", "--coordinator", coordinator.address).stdout
+
+
 def test_a_silent_run_is_lost_until_it_wakes(cluster):
     coordinator = cluster.own_coordinator("--dead-after", 1)
     (worker,) = team = cluster.team(1, min_workers=1, timeout=1)
-    coordinator.kill()
     worker.signal(signal.SIGSTOP)
-    coordinator.start()
     assert ending(coordinator, team) == ("lost", "w0 fell silent")
     worker.signal(signal.SIGCONT)
     wait_until(lambda: coordinator.history()[0].outcome == "running")

@@ -20,6 +20,8 @@ TOKEN = "secret"
 HOSTILE = '<img src=x onerror="document.title=1">[red]\x1b[2J\n'
 SHOWN = HOSTILE.replace("\x1b", "\\x1b").replace("\n", "\\n")
 
+OFFLINE = ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1", "--no-proxy-server"]
+
 
 @pytest.fixture(scope="module")
 def coordinator(lasting_cluster):
@@ -112,6 +114,7 @@ def test_metrics(coordinator, stuck, failed):
     found = samples(coordinator, stuck.job)
     assert (found["ringfold_epoch", None], found["ringfold_evictions_total", None]) == (2, 1)
     assert found["ringfold_stalled_seconds", None] >= 1
+    assert 'ringfold_links{encryption="on one host"' in coordinator.get("/metrics")[1]
     wait_until(lambda: samples(coordinator, stuck.job)["ringfold_calls_total", SHOWN] == 1)
     wait_until(lambda: samples(coordinator, stuck.job)["ringfold_sent_bytes_total", "w0"] > 0)
     wait_until(
@@ -138,10 +141,9 @@ def test_the_page_is_live_self_contained_and_keeps_names_as_text(
 ):
     from playwright.sync_api import expect, sync_playwright
 
-    offline = ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1", "--no-proxy-server"]
     url = f"http://{coordinator.site}/"
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=offline)
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=OFFLINE)
         page = browser.new_page(http_credentials={"username": "any", "password": TOKEN})
         requests, errors = [], []
         page.on("request", lambda request: requests.append(request.url))
@@ -163,6 +165,41 @@ def test_the_page_is_live_self_contained_and_keeps_names_as_text(
         expect(page.locator("#history tr", has_text="newcomer")).to_contain_text("finished")
         assert page.locator("img").count() == 0
         assert (page.title(), errors, set(requests)) == ("Ringfold", [], {url})
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")
+def test_the_page_fits_a_phone_and_says_why_it_is_stale(cluster, tmp_path):
+    from playwright.sync_api import expect, sync_playwright
+
+    (token := tmp_path / "token").write_text("old")
+    coordinator = cluster.own_coordinator("--token-file", token, "--http", "127.0.0.1:0")
+    coordinator.token = "old"
+    live = cluster.team(2, job="still-running")
+    for number in range(5):
+        cluster.team(1, job=f"fine-tuning-{number}").run(lambda group: group.close())
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=OFFLINE)
+        page = browser.new_page(
+            http_credentials={"username": "any", "password": "old"},
+            viewport={"width": 390, "height": 600},
+        )
+        page.goto(f"http://{coordinator.site}/")
+        expect(page.locator("#history tbody tr")).to_have_count(5)
+        run = coordinator.jobs(live.job)[0].run_id[:8]
+        expect(page.locator("h2", has_text=live.job)).to_contain_text(
+            f"run {run}, links on one host"
+        )
+        assert page.evaluate("document.documentElement.scrollWidth") == 390
+        assert page.locator("#history td").first.bounding_box()["height"] < 30  # It is one line.
+
+        page.locator("#history td").last.scroll_into_view_if_needed()
+        token.write_text("new")
+        notice = page.locator("#connection")
+        expect(notice).to_contain_text(re.compile(r"token was refused.* \d+ s old"), timeout=30_000)
+        assert page.evaluate("scrollY") > 0
+        expect(notice).to_be_in_viewport()
+        coordinator.kill()
+        expect(notice).to_contain_text("does not answer", timeout=30_000)
 
 
 def test_a_trace_is_whole_even_after_a_kill(cluster, tmp_path):

@@ -6,6 +6,8 @@ from ringfold_protos.protocol.timing import Timing
 SERVICE = "ringfold.v1.Coordinator"
 RECONNECT_SECONDS = 1.0
 """The longest that a worker pauses between attempts to reach the coordinator."""
+RETURN_SECONDS = 5 * RECONNECT_SECONDS
+"""By then a worker has found a restarted coordinator. One pause is not enough on a busy host."""
 
 Options = list[tuple[str, int]]
 

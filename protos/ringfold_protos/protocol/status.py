@@ -78,7 +78,7 @@ class Straggler:
 class JobStatus:
     job: str
     state: str
-    """One of "starting", "running", "stuck", "recovering", "ended" and "orphaned"."""
+    """One of "starting", "running", "stuck", "recovering", "silent", "ended" and "orphaned"."""
     summary: str
     """One sentence. For a stuck job, it names the call and who is missing."""
     workers: tuple[WorkerStatus, ...]
@@ -92,6 +92,17 @@ class JobStatus:
     """The order in which the rings visit the hosts, if they are laid from `links`."""
     straggler: Straggler | None = None
     training: Training | None = None
+    encryption: str = ""
+    """Of a run's links: "encrypted", "in the clear" or "on one host"."""
+
+    @property
+    def run_label(self) -> str:
+        """Which of the job's runs this is, as the history names it, and how its bytes travel."""
+        parts = (
+            self.run_id and f"run {self.run_id[:8]}",
+            self.encryption and f"links {self.encryption}",
+        )
+        return ", ".join(filter(None, parts))
 
     def link_rows(self) -> list[tuple[str, ...]]:
         """Cells under `LINK_HEADINGS`: the ring's links in order, then the rest from the slowest.

@@ -116,7 +116,7 @@ class EndedRun(_message.Message):
     def __init__(self, job: _Optional[str] = ..., run_id: _Optional[str] = ..., lost_ranks: _Optional[_Iterable[int]] = ..., finishers: _Optional[_Iterable[str]] = ..., evicted: _Optional[_Iterable[str]] = ..., min_workers: _Optional[int] = ...) -> None: ...
 
 class JobStatus(_message.Message):
-    __slots__ = ("job", "state", "summary", "workers", "run_id", "epoch", "changes", "evictions", "min_workers", "links", "ring_hosts", "straggler", "training")
+    __slots__ = ("job", "state", "summary", "workers", "run_id", "epoch", "changes", "evictions", "min_workers", "links", "ring_hosts", "straggler", "training", "encryption")
     JOB_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
     SUMMARY_FIELD_NUMBER: _ClassVar[int]
@@ -130,6 +130,7 @@ class JobStatus(_message.Message):
     RING_HOSTS_FIELD_NUMBER: _ClassVar[int]
     STRAGGLER_FIELD_NUMBER: _ClassVar[int]
     TRAINING_FIELD_NUMBER: _ClassVar[int]
+    ENCRYPTION_FIELD_NUMBER: _ClassVar[int]
     job: str
     state: str
     summary: str
@@ -143,7 +144,8 @@ class JobStatus(_message.Message):
     ring_hosts: _containers.RepeatedScalarFieldContainer[str]
     straggler: Straggler
     training: _session_pb2.Training
-    def __init__(self, job: _Optional[str] = ..., state: _Optional[str] = ..., summary: _Optional[str] = ..., workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., run_id: _Optional[str] = ..., epoch: _Optional[int] = ..., changes: _Optional[_Iterable[_Union[Change, _Mapping]]] = ..., evictions: _Optional[int] = ..., min_workers: _Optional[int] = ..., links: _Optional[_Iterable[_Union[_plan_pb2.MeasuredLink, _Mapping]]] = ..., ring_hosts: _Optional[_Iterable[str]] = ..., straggler: _Optional[_Union[Straggler, _Mapping]] = ..., training: _Optional[_Union[_session_pb2.Training, _Mapping]] = ...) -> None: ...
+    encryption: str
+    def __init__(self, job: _Optional[str] = ..., state: _Optional[str] = ..., summary: _Optional[str] = ..., workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., run_id: _Optional[str] = ..., epoch: _Optional[int] = ..., changes: _Optional[_Iterable[_Union[Change, _Mapping]]] = ..., evictions: _Optional[int] = ..., min_workers: _Optional[int] = ..., links: _Optional[_Iterable[_Union[_plan_pb2.MeasuredLink, _Mapping]]] = ..., ring_hosts: _Optional[_Iterable[str]] = ..., straggler: _Optional[_Union[Straggler, _Mapping]] = ..., training: _Optional[_Union[_session_pb2.Training, _Mapping]] = ..., encryption: _Optional[str] = ...) -> None: ...
 
 class Straggler(_message.Message):
     __slots__ = ("name", "address", "seconds", "per", "share")

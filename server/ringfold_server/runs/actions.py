@@ -62,6 +62,8 @@ class RunRecord:
     """The operator, from the command to stop on."""
     token_digests: tuple[bytes, ...] = ()
     """Of the tokens that its members attached with, which they may use for as long as it lasts."""
+    was_deserted: bool = False
+    """Whether its members all seemed to have exited, which a restarted coordinator cannot see."""
 
     @property
     def root_job(self) -> str:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
 from ringfold_protos.limits import MAX_JOBS, MAX_WORKERS
+from ringfold_protos.protocol import history
 from ringfold_protos.protocol.messages import (
     DialBack,
     DialBackFailed,
@@ -20,24 +21,20 @@ from ringfold_protos.protocol.messages import (
     WorkerMessage,
 )
 from ringfold_protos.protocol.plan import Plan
-from ringfold_protos.protocol.rpc import RECONNECT_SECONDS
+from ringfold_protos.protocol.rpc import RETURN_SECONDS
 from ringfold_protos.protocol.timing import Timing
 from ringfold_protos.text import printable
 from ringfold_server.planning.placement import Refusal
 from ringfold_server.planning.planner import Observations, first_plan
 from ringfold_server.runs import admission, rivals
 from ringfold_server.runs.actions import Action, Log, RunRecord, Send, dismiss, farewell
+from ringfold_server.runs.false_starts import FalseStarts, Job
 from ringfold_server.runs.former_runs import FormerRuns
 from ringfold_server.runs.lobby import Lobby
 from ringfold_server.runs.measuring import Measuring
 from ringfold_server.runs.run import Run
 
-# One pause between attempts to reconnect is not enough on a busy host.
-_ORPHANS_SECONDS = 5 * RECONNECT_SECONDS
 _FORGOTTEN = "the coordinator has lost its record of the run"
-
-Job = tuple[str, str]
-"""A job's name, and the launch that it belongs to if that name covers several."""
 
 
 @dataclass(frozen=True)
@@ -74,6 +71,7 @@ class Coordinator:
         }
         self.former = FormerRuns((record for record in records if record.is_over), self.actions)
         self.lobbies: dict[Job, Lobby] = {}
+        self.false_starts = FalseStarts(random_bytes, self.actions)
         self.workers: dict[int, Hello] = {}
         """The connected ones. Each is in a lobby, in a run, held, benched, or an orphan."""
         self._named = {_job_of(run): run for run in self.runs.values() if run.record.owns_name}
@@ -86,7 +84,7 @@ class Coordinator:
         """Members of runs that the store does not hold."""
         self.orphans_progress: dict[int, Progress] = {}
         # Until orphans have had time to call back, new elastic workers could split their run.
-        self._orphans_due = now + (_ORPHANS_SECONDS if policy.has_predecessor else 0)
+        self._orphans_due = now + (RETURN_SECONDS if policy.has_predecessor else 0)
         self.now = now
         """The time of the latest tick."""
 
@@ -162,6 +160,7 @@ class Coordinator:
                 run.tick(now)
                 self._review(run, now)
         self._end_rivals(now)
+        self.false_starts.tick(now)
         held, self._held = self._held, {}
         for worker, arrived_at in held.items():
             self._seat(self.workers[worker], arrived_at, now)
@@ -261,6 +260,7 @@ class Coordinator:
                 self._benched.add(worker)
             return False
         self.lobbies[job] = lobby
+        self.false_starts.cancel(job)
         self.actions.append(Send((hello.id,), Welcome(present=len(lobby.waiting))))
         if lobby.is_full and not lobby.parent and len(lobby.waiting) > 1:
             self.actions.extend(lobby.call_roll(now))
@@ -303,7 +303,8 @@ class Coordinator:
         if lobby := self._lobby_of(worker):
             lobby.remove(worker, now)
             if not lobby.waiting:
-                del self.lobbies[_job_of(self.workers[worker])]
+                del self.lobbies[job := _job_of(self.workers[worker])]
+                self.false_starts.suspect(job, lobby, now)
 
     # The life of a run.
 
@@ -387,12 +388,13 @@ class Coordinator:
             self._start(job, now)
 
     def _close_lobby(self, job: Job, kind: FailureKind, message: str) -> None:
-        waiting = self.lobbies.pop(job).waiting
-        self.actions.extend(dismiss(worker, kind, message) for worker in waiting)
+        lobby = self.lobbies.pop(job)
+        self.actions.extend(dismiss(worker, kind, message) for worker in lobby.waiting)
+        self.false_starts.note(job, lobby, history.FAILED, message)
 
     def _review(self, run: Run, now: float, *, name_wanted: bool = False) -> None:
         """Frees a run's name, and then forgets the run, as soon as each is right."""
-        if run.is_deserted(now):
+        if run.seems_over(now):
             run.note_end(now)
         if run.is_over(now):
             self._forget(run, now, may_wake=not (run.has_ended or run.is_deserted(now)))

@@ -29,6 +29,7 @@ class Lobby:
         self.parent = first.parent
         self.root_job = first.root_job
         self.waiting: dict[int, Hello] = {}
+        self.most_waiting = 0
         self.accepting: set[int] = set()
         self.round_trip_seconds = 0.0
         self.measuring: Measuring | None = None
@@ -89,6 +90,7 @@ class Lobby:
             everyone = [*self.waiting.values(), hello]
             self._trial = Placement(self.settings, place_founders(self.settings, everyone))
         self.waiting[hello.id] = hello
+        self.most_waiting = max(self.most_waiting, len(self.waiting))
         self._is_prepared = False
         if hello.rank is not None:
             self._ranks[hello.rank] = hello

@@ -6,6 +6,7 @@ is what the workers' errors and the history call whoever gave the command.
 
 from collections.abc import Iterator, Sequence
 
+from ringfold_protos.protocol import history
 from ringfold_protos.protocol.messages import Drain, FailureKind, Hello
 from ringfold_protos.protocol.plan import Member
 from ringfold_protos.text import listed, printable
@@ -104,8 +105,11 @@ def stop(coordinator: Coordinator, job: str, operator: str, now: float) -> str:
     if not runs and not others:
         raise _no_job(job)
     failure = stop_failure(operator)
+    lobbies = {key: lobby for key, lobby in coordinator.lobbies.items() if lobby.root_job == job}
     for hello in others:
         coordinator.turn_away(hello.id, failure.kind, failure.message, now)
+    for key, lobby in lobbies.items():
+        coordinator.false_starts.note(key, lobby, history.STOPPED, failure.message)
     for run in runs:
         run.stop(operator, now)
     return f"stopped job {printable(job)}"
@@ -154,7 +158,7 @@ def _runs(coordinator: Coordinator, job: str, *, with_subgroups: bool) -> Sequen
         for run in coordinator.runs.values()
         if run.record.root_job == job
         and (with_subgroups or not run.record.is_subgroup)
-        and not (run.has_ended or run.is_deserted(coordinator.now))
+        and not (run.has_ended or run.seems_over(coordinator.now))
     ]
 
 

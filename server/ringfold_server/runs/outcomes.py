@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping
 
 from ringfold_protos.protocol import history
+from ringfold_protos.protocol.messages import PREEMPTION
 from ringfold_protos.protocol.status import EndedRun
 from ringfold_protos.text import listed
 from ringfold_server.runs.actions import Departure, RunRecord
@@ -22,7 +23,11 @@ def ended_run(record: RunRecord, leavers: Collection[Departure]) -> EndedRun:
 
 
 def outcome_of(
-    record: RunRecord, leavers: Collection[Departure], has_exited: Mapping[int, bool]
+    record: RunRecord,
+    leavers: Collection[Departure],
+    has_exited: Mapping[int, bool],
+    *,
+    was_heard: bool,
 ) -> tuple[str, str]:
     """The outcome and its reason. `has_exited` covers the members that went without a word."""
     if record.has_ended:
@@ -40,10 +45,14 @@ def outcome_of(
         for member in record.plan.members
         if member.id in has_exited
     ]
+    drained = {each.id for each in record.drained}
+    undrained = [each for each in leavers if each.id not in drained]
     if finishers and (record.settings.elastic or not fates):
         outcome = history.FINISHED
-    elif not has_exited and {each.id for each in leavers} <= {each.id for each in record.drained}:
-        outcome = history.STOPPED
+    elif not has_exited and all(each.reason.endswith(PREEMPTION) for each in undrained):
+        outcome = history.PREEMPTED if undrained else history.STOPPED
+    elif has_exited and not was_heard:
+        return history.UNKNOWN, "none of its workers has called since the coordinator restarted"
     else:
         outcome = history.FAILED if all(has_exited.values()) else history.LOST
     if finishers:

@@ -35,6 +35,7 @@ from ringfold_protos.protocol.messages import (
     WorkerMessage,
 )
 from ringfold_protos.protocol.plan import Member, Plan
+from ringfold_protos.protocol.rpc import RETURN_SECONDS
 from ringfold_protos.protocol.status import Change, EndedRun
 from ringfold_protos.protocol.timing import Timing
 from ringfold_protos.text import listed, printable
@@ -91,6 +92,8 @@ class Run:
         self._actions = actions
         self._waiting_room = WaitingRoom(self.measuring)
         self._is_end_noted = False
+        self._unheard_since: float | None = now
+        """When it was read from the store, until one of its members calls."""
         self._retries = Retries()
         self._round_trip_seconds = record.plan.round_trip_seconds
         self._warned_call: int | None = None
@@ -122,6 +125,13 @@ class Run:
         """Whether its members all seem to have exited. Its record stays, in case they have not."""
         is_empty = self.presence.empty_for(now) >= eviction.CALLBACK_SECONDS
         return is_empty and all(self._has_exited(worker, now) for worker in self.presence.absent)
+
+    def seems_over(self, now: float) -> bool:
+        """To an operator. It may also have ended while the coordinator was down."""
+        if self._unheard_since is None or self.is_deserted(now):
+            return self.is_deserted(now)
+        patience = max(self._timing.dead_after, RETURN_SECONDS)
+        return self.record.was_deserted or now - self._unheard_since >= patience
 
     def as_ended(self) -> EndedRun:
         return outcomes.ended_run(self.record, self.leavers.values())
@@ -160,6 +170,7 @@ class Run:
     # Events.
 
     def start(self, now: float) -> None:
+        self._unheard_since = None
         for member in self.plan.members:
             self.presence.connect(member.id, now)
         reason = f"started with {listed(self.plan.names)}"
@@ -172,8 +183,11 @@ class Run:
         if not self._is_end_noted:
             self._is_end_noted = True
             has_exited = {w: self._has_exited(w, now) for w in self.presence.absent}
-            outcome = outcomes.outcome_of(self.record, self.leavers.values(), has_exited)
+            leavers, was_heard = self.leavers.values(), self._unheard_since is None
+            outcome = outcomes.outcome_of(self.record, leavers, has_exited, was_heard=was_heard)
             self._note(NoteOutcome(self.plan, *outcome))
+            if has_exited and self.is_deserted(now):
+                self.record, self._unsaved = replace(self.record, was_deserted=True), True
 
     def add_joiner(self, hello: Hello, now: float) -> None:
         self._survey_links_of(hello, now)
@@ -184,6 +198,9 @@ class Run:
         if not (self.presence.connected or self.has_ended):
             self._is_end_noted = False
             self._note(NoteOutcome(self.plan, history.RUNNING))
+        if self.record.was_deserted:
+            self.record, self._unsaved = replace(self.record, was_deserted=False), True
+        self._unheard_since = None
         self.presence.connect(hello.id, now)
         self._remember_tokens([hello])
         self._send([hello.id], Welcome())

@@ -30,7 +30,7 @@ def survey(coordinator: Coordinator, job: str, may_see: Callable[[str], bool]) -
         if wanted(hello.job, hello.root_job):
             orphans[hello.job].append(hello)
     runs = [run for run in coordinator.runs.values() if wanted(run.plan.job, run.record.root_job)]
-    deserted = {run for run in runs if run.is_deserted(coordinator.now)}
+    deserted = {run for run in runs if run.seems_over(coordinator.now)}
     lobbies = coordinator.lobbies.items()
     jobs = [
         *(_of_run(run, coordinator.now) for run in runs if run not in deserted),
@@ -88,8 +88,16 @@ def _of_run(run: Run, now: float) -> JobStatus:
         record.settings.min_workers,
         straggler=_straggler_of(run, now),
         training=furthest(heard.values()),
+        encryption=_encryption_of(run),
     )
     return _with_links(status, run) if record.links and not record.is_subgroup else status
+
+
+def _encryption_of(run: Run) -> str:
+    setting, has_hosts = run.record.settings.encryption, len({m.host for m in run.plan.members}) > 1
+    if setting.applies(between_hosts=has_hosts):
+        return "encrypted"
+    return "in the clear" if has_hosts else "on one host"
 
 
 def _straggler_of(run: Run, now: float) -> Straggler | None:
@@ -116,6 +124,8 @@ def _state_and_summary(run: Run, call: Progress | None, late: list[Member]) -> t
         return "ended", failure.message if failure else run.record.verdict.reason
     if run.freeze is not None:
         return "recovering", run.reason
+    if not run.presence.connected:
+        return "silent", "none of its workers is connected"
     if call is None:
         return "running", f"{len(run.presence.connected)} of {len(run.plan.members)} workers heard"
     awaited = listed(member.name for member in late) or "its links, as every worker has made it"

@@ -58,13 +58,18 @@ class _Snapshot(Collector):
         stalls = GaugeMetricFamily(
             "ringfold_stalled_seconds", "How long a call has moved no byte.", labels=_OF_RUN
         )
+        links = GaugeMetricFamily(
+            "ringfold_links", "1 for how its bytes travel.", labels=[*_OF_RUN, "encryption"]
+        )
         for labels, job in self._runs.items():
+            if job.encryption:
+                links.add_metric([*labels, job.encryption], 1)
             heard = (worker.progress for worker in job.workers if worker.progress)
             stalls.add_metric(labels, max((each.stalled_seconds for each in heard), default=0))
             states.add_metric([*labels, job.state], 1)
             epochs.add_metric(labels, job.epoch)
             evictions.add_metric(labels, job.evictions)
-        return [states, epochs, evictions, stalls]
+        return [states, epochs, evictions, stalls, links]
 
     def _of_checkpoints(self) -> list[Metric]:
         ages = GaugeMetricFamily(

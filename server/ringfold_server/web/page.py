@@ -79,7 +79,13 @@ def _sections(
                 drawing = [_note("No room to draw this mesh: see ringfold topology plot.")]
         yield tag(
             "section",
-            tag("h2", job.job, _badge(job.state), _note(f"epoch {job.epoch}" if job.epoch else "")),
+            tag(
+                "h2",
+                job.job,
+                _badge(job.state),
+                _note(f"epoch {job.epoch}" if job.epoch else ""),
+                _note(job.run_label),
+            ),
             tag("p", job.summary, class_="summary"),
             *_training(job),
             *_straggler(job),
@@ -159,7 +165,7 @@ def _ended_runs(history: History) -> Iterator[Element]:
     rows = [
         tag(
             "tr",
-            tag("td", run.job, title=f"run {run.run_id}"),
+            tag("td", run.job, _note(f" run {run.run_id[:8]}")),
             tag("td", _badge(run.outcome)),
             tag("td", local_time(run.ended_at), class_="time"),
             tag("td", run.reason),

@@ -131,6 +131,7 @@ class Engine:
             failure = event.failure if isinstance(event, Verdict | Dismissal) else None
             if failure and failure.kind is FailureKind.STOPPED:
                 supervision.tell_launcher(was_stopped=True)
+                supervision.end_in_one_line(failure.message)
             self._inbox[event] = None
             self._pump.interrupt()
             with contextlib.suppress(RuntimeError):

@@ -93,6 +93,8 @@ def _of_job(job: JobStatus) -> Iterator[RenderableType]:
     epoch = f" in epoch {job.epoch}" if job.epoch else ""
     name = (printable(job.job), "bold")
     yield Text.assemble("job ", name, " is ", _state(job.state), f"{epoch}: ", _text(job.summary))
+    if job.run_label:
+        yield Text(f"  {printable(job.run_label)}", "dim")
     if job.training:
         style = "bold red" if job.training.are_saves_failing else "dim"
         yield Text.assemble(("  training: ", style), job.training.summary)

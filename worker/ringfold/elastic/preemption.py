@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 
 from ringfold.process import supervision
 from ringfold.process.forking import kept_from_children
+from ringfold_protos.protocol.messages import PREEMPTION
 
 logger = logging.getLogger("ringfold")
 
@@ -21,7 +22,7 @@ class Preemption(SystemExit):
         super().__init__(status)
 
     def __str__(self) -> str:
-        return "it was given notice by SIGTERM"
+        return PREEMPTION
 
 
 class PreemptionNotice:

@@ -7,9 +7,11 @@ coordinator's status, that can be read while the coordinator is down or a token 
 import contextlib
 import json
 import signal
+import sys
 import threading
 from dataclasses import dataclass
 from pathlib import Path
+from types import TracebackType
 from typing import Any
 
 from ringfold.process import environment
@@ -30,6 +32,18 @@ class Note:
 def give_notice() -> None:
     """A drain does to a process what a scheduler's preemption does."""
     signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
+
+
+def end_in_one_line(cause: str) -> None:
+    """An operator's stop is no bug, so its error needs no traceback if nobody catches it."""
+
+    def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+        if cause in str(error):
+            print("ringfold:", cause, *getattr(error, "__notes__", ()), file=sys.stderr)
+        else:
+            earlier(kind, error, trace)
+
+    earlier, sys.excepthook = sys.excepthook, hook
 
 
 def tell_launcher(**news: Any) -> None:

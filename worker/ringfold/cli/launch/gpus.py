@@ -1,7 +1,7 @@
 """Gives each worker of a host its own GPUs.
 
-Frameworks take GPU 0, or all that they can see. LOCAL_RANK is no remedy, since Accelerate then wraps
-the model in DDP. So each worker sees only its own.
+Frameworks take GPU 0, or all that they can see. LOCAL_RANK is no remedy, since Accelerate then
+wraps the model in DDP. So each worker sees only its own.
 """
 
 import contextlib

@@ -83,7 +83,7 @@ def supervise(job: Job) -> int:
 
 
 def _await_coordinator(address: Address, network: Network) -> Status:
-    """It may start after its workers, as after a reboot. A wrong token fails here, and only once."""
+    """It may start after its workers, as after a reboot. A wrong token fails here, at once."""
     timeout = environment.number("RINGFOLD_TIMEOUT") or DEFAULT_TIMEOUT_SECONDS
     deadline, has_said_so = time.monotonic() + timeout, False
     while True:
