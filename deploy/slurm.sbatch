@@ -23,13 +23,31 @@ trap 'kill "$coordinator" 2>/dev/null && wait "$coordinator" || true; rm -r "$fo
 read -r _ _ RINGFOLD_COORDINATOR <"$folder/output"
 export RINGFOLD_COORDINATOR
 
+# Frameworks take GPU 0, or all that they see. So unless Slurm has bound them already, a node's
+# tasks each see an equal part of its GPUs, or take them in turn if there are too few.
+task() {
+  local gpus tasks each
+  IFS=, read -ra gpus <<<"${CUDA_VISIBLE_DEVICES-}"
+  IFS=, read -ra tasks <<<"$SLURM_GTIDS"
+  if ((${#gpus[@]} > 1)) && [[ -z ${SLURM_GPUS_PER_TASK-}${SLURM_GPU_BIND-} ]]; then
+    each=$((${#gpus[@]} > ${#tasks[@]} ? ${#gpus[@]} / ${#tasks[@]} : 1))
+    CUDA_VISIBLE_DEVICES=$(IFS=, && echo "${gpus[*]:SLURM_LOCALID * each % ${#gpus[@]}:each}")
+  fi
+  exec python "$@"
+}
+
+# From Slurm 22.05 to 23.11, srun does not inherit --cpus-per-task.
+[[ -z ${SLURM_CPUS_PER_TASK-} ]] || export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK
 # These flags leave an elastic job's survivors alone when a task or a node is lost.
-srun --no-kill --kill-on-bad-exit=0 --wait=0 python "$@" &
+srun --no-kill --kill-on-bad-exit=0 --wait=0 bash -c "$(declare -f task); task \"\$@\"" task "$@" &
 step=$!
 
 # The job ends with this script, so the script passes SIGTERM on and waits for the tasks to save.
+# One element of an array has the array's own id, which would name them all.
+job=${SLURM_ARRAY_JOB_ID:+${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID}
+job=${job:-$SLURM_JOB_ID}
 was_signalled=false
-trap 'was_signalled=true; scancel --signal=TERM "$SLURM_JOB_ID" 2>/dev/null || true' TERM
+trap 'was_signalled=true; scancel --signal=TERM "$job" 2>/dev/null || true' TERM
 while kill -0 "$step" 2>/dev/null; do wait "$step" || true; done # A signal interrupts a wait.
 trap - TERM
 wait "$step" && exit 0
@@ -55,7 +73,7 @@ if no_task_failed_by_itself && survivors_finished; then
 fi
 
 # A job that exits during its GraceTime counts as failed, and Slurm would not requeue it.
-if ! $was_signalled && [[ $(scontrol show job "$SLURM_JOB_ID") == *PreemptTime=[0-9]* ]]; then
+if ! $was_signalled && [[ $(scontrol show job "$job") == *PreemptTime=[0-9]* ]]; then
   sleep infinity
 fi
 exit "$status"

@@ -352,6 +352,14 @@ def test_a_job_that_has_lost_steps_fails_and_does_not_start_again(script, pid):
     assert "replacement" not in finished.stderr
 
 
+def test_an_evicted_worker_that_hangs_is_killed_and_replaced(script):
+    body = PREEMPTED.format(folder=None, victim='name == "worker-0"', pid="time.sleep(999)")
+    env = {"RINGFOLD_TIMEOUT": "8"}
+    finished = ringfold("run", "-n", 2, "--restarts", 1, script(body), env=env)
+    assert finished.returncode == 0 and "worker 0 was evicted and has not exited" in finished.stderr
+    assert finished.stdout.count("finished with worker-1 worker-0.1\n") == 2
+
+
 def test_a_command_that_always_exits_143_is_not_replaced_for_ever():
     finished = ringfold("run", "-n", 1, "--min-workers", 1, "sh", "-c", "exit 143")
     assert (finished.returncode, finished.stderr.count("replacement")) == (143, 5)

@@ -91,6 +91,29 @@ def test_the_example_trains(slurm):
     assert len(reports) == 4 and len(set(reports)) == 1
 
 
+@pytest.mark.parametrize(
+    ("option", "shown"),
+    [("--ntasks-per-node=2", ["4,5 -", "6,7 -"]), ("--cpus-per-task=2", ["4,5,6,7 2"])],
+)
+def test_each_task_has_its_own_gpus_and_its_cpus(slurm, option, shown):
+    line = "has ${CUDA_VISIBLE_DEVICES} ${SRUN_CPUS_PER_TASK:--}"
+    program = f"import os; os.system('echo {line}')"
+    options = "--nodes=1", "--ntasks-per-node=1", option
+    job = slurm.submit(*options, SCRIPT, "-c", program, env={"CUDA_VISIBLE_DEVICES": "4,5,6,7"})
+    assert slurm.outcome(job) == ("COMPLETED", 0)
+    assert sorted(re.findall("has (.*)", slurm.output(job))) == shown
+
+
+def test_sigterm_to_the_last_element_of_an_array_spares_the_others(slurm):
+    program = "import os, time; os.system('touch began-$SLURM_ARRAY_TASK_ID'); time.sleep(99)"
+    options = "--array=0-1", "--nodes=1", "--ntasks-per-node=1"
+    job = slurm.submit(*options, SCRIPT, "-c", program)
+    wait_until(lambda: len(list(slurm.folder.glob("began-*"))) == 2)
+    slurm.call("scancel", "--signal=TERM", "--batch", f"{job}_1")
+    wait_until(lambda: f"{job}_1" not in slurm.call("squeue", "-h", "-o", "%i"))
+    assert slurm.call("squeue", "-h", "-o", "%i %T") == f"{job}_0 RUNNING\n"
+
+
 @pytest.mark.parametrize("order", ["kill-0", "terminate-3"])
 def test_a_job_that_loses_a_task_completes(slurm, order):
     job = start_training(slurm)

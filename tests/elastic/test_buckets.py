@@ -10,7 +10,6 @@ import pytest
 
 import ringfold
 from ringfold.state import store
-from tests.support import slow
 from tests.support.buckets import S3Server, needs_s3
 from tests.support.cluster import wait_until
 from tests.support.jobs import await_checkpoint, die, folder, preempt
@@ -84,9 +83,8 @@ def test_a_job_survives_a_kill_after_each_request_of_its_uploads(job, s3):
     assert {"create_multipart_upload", "upload_part", "complete_multipart_upload"} < methods
 
 
-@pytest.mark.parametrize("seconds", [3, slow(60)])
 @pytest.mark.timeout(400)
-def test_a_job_outlasts_a_store_that_is_down(job, s3, seconds):
+def test_a_job_outlasts_a_store_that_is_down_for_a_minute(job, s3):
     """One job trains on through the outage, and another is preempted in the midst of it."""
 
     def periodic(elastic):
@@ -103,19 +101,19 @@ def test_a_job_outlasts_a_store_that_is_down(job, s3, seconds):
             wait_until((folder() / "down").exists)
             preempt()
 
-    env, url, ups = s3.env, f"s3://bucket/outage-{seconds}", []
+    env, url, ups = s3.env, "s3://bucket/outage", []
     (one,) = job.start(lambda: train(env, url, periodic, 10**9, checkpoint_every=1), 1)
     (other,) = job.start(lambda: train(env, f"{url}-last", preempted), 1)
     wait_until(lambda: (job.folder / "training").exists() and (job.folder / "waiting").exists())
     s3.close()
     (job.folder / "down").touch()
-    time.sleep(seconds)
+    time.sleep(60)
     assert not one.has_answered() and not other.has_answered()
     s3.start()
     (job.folder / "up").touch()
     assert one.result(200) == 0 and other.outcome(200).code == 143
     assert job.run(lambda: train(env, f"{url}-last"), 1) == [2]
-    assert seconds < 60 or any("was not written" in line for line in one.log())
+    assert any("was not written" in line for line in one.log())
 
 
 @pytest.mark.parametrize(

@@ -94,6 +94,8 @@ class JobStatus:
     training: Training | None = None
     encryption: str = ""
     """Of a run's links: "encrypted", "in the clear" or "on one host"."""
+    evicted: tuple[str, ...] = ()
+    """As that of an `EndedRun`."""
 
     @property
     def run_label(self) -> str:

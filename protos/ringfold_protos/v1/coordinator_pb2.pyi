@@ -116,7 +116,7 @@ class EndedRun(_message.Message):
     def __init__(self, job: _Optional[str] = ..., run_id: _Optional[str] = ..., lost_ranks: _Optional[_Iterable[int]] = ..., finishers: _Optional[_Iterable[str]] = ..., evicted: _Optional[_Iterable[str]] = ..., min_workers: _Optional[int] = ...) -> None: ...
 
 class JobStatus(_message.Message):
-    __slots__ = ("job", "state", "summary", "workers", "run_id", "epoch", "changes", "evictions", "min_workers", "links", "ring_hosts", "straggler", "training", "encryption")
+    __slots__ = ("job", "state", "summary", "workers", "run_id", "epoch", "changes", "evictions", "min_workers", "links", "ring_hosts", "straggler", "training", "encryption", "evicted")
     JOB_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
     SUMMARY_FIELD_NUMBER: _ClassVar[int]
@@ -131,6 +131,7 @@ class JobStatus(_message.Message):
     STRAGGLER_FIELD_NUMBER: _ClassVar[int]
     TRAINING_FIELD_NUMBER: _ClassVar[int]
     ENCRYPTION_FIELD_NUMBER: _ClassVar[int]
+    EVICTED_FIELD_NUMBER: _ClassVar[int]
     job: str
     state: str
     summary: str
@@ -145,7 +146,8 @@ class JobStatus(_message.Message):
     straggler: Straggler
     training: _session_pb2.Training
     encryption: str
-    def __init__(self, job: _Optional[str] = ..., state: _Optional[str] = ..., summary: _Optional[str] = ..., workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., run_id: _Optional[str] = ..., epoch: _Optional[int] = ..., changes: _Optional[_Iterable[_Union[Change, _Mapping]]] = ..., evictions: _Optional[int] = ..., min_workers: _Optional[int] = ..., links: _Optional[_Iterable[_Union[_plan_pb2.MeasuredLink, _Mapping]]] = ..., ring_hosts: _Optional[_Iterable[str]] = ..., straggler: _Optional[_Union[Straggler, _Mapping]] = ..., training: _Optional[_Union[_session_pb2.Training, _Mapping]] = ..., encryption: _Optional[str] = ...) -> None: ...
+    evicted: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, job: _Optional[str] = ..., state: _Optional[str] = ..., summary: _Optional[str] = ..., workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., run_id: _Optional[str] = ..., epoch: _Optional[int] = ..., changes: _Optional[_Iterable[_Union[Change, _Mapping]]] = ..., evictions: _Optional[int] = ..., min_workers: _Optional[int] = ..., links: _Optional[_Iterable[_Union[_plan_pb2.MeasuredLink, _Mapping]]] = ..., ring_hosts: _Optional[_Iterable[str]] = ..., straggler: _Optional[_Union[Straggler, _Mapping]] = ..., training: _Optional[_Union[_session_pb2.Training, _Mapping]] = ..., encryption: _Optional[str] = ..., evicted: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Straggler(_message.Message):
     __slots__ = ("name", "address", "seconds", "per", "share")

@@ -89,6 +89,7 @@ def _of_run(run: Run, now: float) -> JobStatus:
         straggler=_straggler_of(run, now),
         training=furthest(heard.values()),
         encryption=_encryption_of(run),
+        evicted=run.as_ended().evicted,
     )
     return _with_links(status, run) if record.links and not record.is_subgroup else status
 

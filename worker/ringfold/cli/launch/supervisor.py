@@ -12,16 +12,16 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from ringfold.cli.launch import gpus
 from ringfold.cli.launch.child import Child, relay, say
-from ringfold.control.client import NoAnswer, fetch_status
+from ringfold.cli.launch.overview import ASK_SECONDS, Overview, last_run
 from ringfold.control.private_coordinator import PrivateCoordinator
 from ringfold.elastic.preemption import EXIT_STATUS as PREEMPTED
-from ringfold.process import environment, launchers, supervision
-from ringfold.process.settings import DEFAULT_TIMEOUT_SECONDS, Network, resolve_network
+from ringfold.process import supervision
+from ringfold.process.settings import Network, resolve_network
 from ringfold_protos.address import Address
 from ringfold_protos.errors import RingfoldError
 from ringfold_protos.protocol.status import EndedRun, Status
@@ -29,7 +29,6 @@ from ringfold_protos.protocol.status import EndedRun, Status
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 _OTHER_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
 _POLL_SECONDS = 0.02
-_ASK_SECONDS = 0.5
 # After a failure the other workers get time to report it. After a signal they get time to save.
 _REPORT_SECONDS = 2.0
 _STOP_SECONDS = 10.0
@@ -69,40 +68,13 @@ def supervise(job: Job) -> int:
             assert own.process.stderr is not None
             stack.callback(relay(own.process.stderr, sys.stderr, "[coordinator] ").join)
             stack.callback(own.close)
-            supervisor = _Supervisor(
-                job, command, own.address, Network(token=own.token), set(), notes
-            )
+            overview = Overview(own.address, Network(token=own.token), is_shared=False)
         else:
-            network = resolve_network(None)
-            before = _await_coordinator(job.coordinator, network)
-            earlier_runs = {run.run_id for run in before.ended}
-            supervisor = _Supervisor(job, command, job.coordinator, network, earlier_runs, notes)
+            overview = Overview(job.coordinator, resolve_network(None), is_shared=True)
+        supervisor = _Supervisor(job, command, overview, notes)
         stack.enter_context(supervisor.passing_signals())
         stack.callback(supervisor.kill_all)
         return supervisor.run()
-
-
-def _await_coordinator(address: Address, network: Network) -> Status:
-    """It may start after its workers, as after a reboot. A wrong token fails here, at once."""
-    timeout = environment.number("RINGFOLD_TIMEOUT") or DEFAULT_TIMEOUT_SECONDS
-    deadline, has_said_so = time.monotonic() + timeout, False
-    while True:
-        try:
-            return fetch_status(address, network)
-        except NoAnswer:
-            if not time.monotonic() + _ASK_SECONDS < deadline:
-                raise
-        if not has_said_so:
-            say(f"waiting up to {timeout:g} s for the coordinator at {address}")
-        has_said_so = True
-        time.sleep(_ASK_SECONDS)
-
-
-def _last_run(status: Status | None) -> EndedRun | None:
-    """The run that ended last, unless another is still going."""
-    if status is None or any(job.state not in ("starting", "ended") for job in status.jobs):
-        return None
-    return status.ended[-1] if status.ended else None
 
 
 def _executable(command: Sequence[str]) -> list[str]:
@@ -120,24 +92,13 @@ def _executable(command: Sequence[str]) -> list[str]:
 class _Supervisor:
     """Watches the workers that it starts, and replaces those of an elastic job.
 
-    `earlier_runs` had ended before this launch, and so say nothing about it. `notes` is a folder
-    for what the workers tell it.
+    `notes` is a folder for what the workers tell it.
     """
 
-    def __init__(
-        self,
-        job: Job,
-        command: list[str],
-        coordinator: Address,
-        network: Network,
-        earlier_runs: set[str],
-        notes: Path,
-    ) -> None:
-        self._earlier_runs = earlier_runs
+    def __init__(self, job: Job, command: list[str], overview: Overview, notes: Path) -> None:
         self._job = job
         self._command = command
-        self._coordinator = coordinator
-        self._network = network
+        self._overview = overview
         self._notes = notes
         self._running: dict[Child, int] = {}
         self._replacements: set[Child] = set()
@@ -167,6 +128,7 @@ class _Supervisor:
                 self.kill_all()
                 self._failed |= self._running
                 self._running.clear()
+            self._kill_evicted()
             time.sleep(_POLL_SECONDS)
         if self._stop_signal is not None:
             is_notice = self._stop_signal == signal.SIGTERM and self._is_elastic()
@@ -200,18 +162,18 @@ class _Supervisor:
 
     def _start(self, rank: int, replacement: int = 0) -> Child:
         label = f"{rank}.{replacement}" if replacement else str(rank)
-        job, name = self._job, f"worker-{label}"
+        job, network, name = self._job, self._overview.network(), f"worker-{label}"
         if job.coordinator is not None:  # Other launchers have a worker-0 too.
             name += f"@{socket.gethostname()}:{os.getpid()}"
         variables = {
-            "RINGFOLD_COORDINATOR": str(self._coordinator),
+            "RINGFOLD_COORDINATOR": str(self._overview.address),
             "RINGFOLD_WORKERS": str(job.founders),
             "RINGFOLD_MIN_WORKERS": str(job.min_workers or ""),
             # No launcher knows its place among several, so the coordinator then gives the ranks.
             "RINGFOLD_RANK": str(rank) if job.hosts == 1 else "",
             "RINGFOLD_NAME": name,
-            "RINGFOLD_TOKEN": self._current_network().token or "",
-            "RINGFOLD_TLS_CA": str(self._network.tls_ca or ""),
+            "RINGFOLD_TOKEN": network.token or "",
+            "RINGFOLD_TLS_CA": str(network.tls_ca or ""),
             supervision.VARIABLE: str(self._notes / name),
             "PYTHONUNBUFFERED": "1",
         }
@@ -251,7 +213,7 @@ class _Supervisor:
             say(failure)
             return False
         status = self._status()
-        if (last := _last_run(status)) and last.finishers:
+        if (last := last_run(status)) and last.finishers:
             say(f"{failure}, but the run has finished")
             return True
         if not note.was_drained and self._may_replace(child, rank, last):
@@ -314,7 +276,7 @@ class _Supervisor:
         deadline = time.monotonic() + _ENDING_SECONDS
         while (status := self._status()) and status.jobs and time.monotonic() < deadline:
             time.sleep(_POLL_SECONDS)
-        if (last := _last_run(status)) is None:
+        if (last := last_run(status)) is None:
             # The run goes on with other launchers' workers, or there never was one.
             return self._has_enough() or bool(status and status.jobs and self._successes)
         if not self._has_enough(len(last.finishers)):
@@ -331,8 +293,8 @@ class _Supervisor:
         is_short = self._successes or len(self._running) < self._job.workers
         if not (self._running and is_short) or time.monotonic() < self._ask_at:
             return False
-        self._ask_at = time.monotonic() + _ASK_SECONDS
-        if (status := self._status()) is None or (last := _last_run(status)) is None:
+        self._ask_at = time.monotonic() + ASK_SECONDS
+        if (status := self._status()) is None or (last := last_run(status)) is None:
             return False
         if self._min_workers is None:
             return False
@@ -344,25 +306,20 @@ class _Supervisor:
         self._await_all(_STOP_SECONDS if others else 0)  # It may be alive, and saving its work.
         return True
 
-    def _current_network(self) -> Network:
-        """The token in a file may have been rotated. A pipe can be read only once."""
-        file = environment.path("RINGFOLD_TOKEN_FILE")
-        if self._job.coordinator and file and os.path.isfile(file):
-            with contextlib.suppress(environment.SettingError):
-                self._network = replace(self._network, token=environment.token())
-        return self._network
+    def _kill_evicted(self) -> None:
+        """One that hangs would keep its GPUs, and would never be replaced."""
+        evicted = self._overview.long_evicted()
+        for child, rank in self._running.items():
+            if self._names[child] in evicted:
+                say(f"worker {rank} was evicted and has not exited, so it is killed")
+                child.signal(signal.SIGKILL)
 
     def _status(self) -> Status | None:
-        name = environment.text("RINGFOLD_JOB") or launchers.launch().job or "default"
-        try:
-            network = self._current_network()
-            status = fetch_status(self._coordinator, network, name if self._job.coordinator else "")
-        except RingfoldError:
+        if (status := self._overview.status()) is None:
             return None
-        ended = tuple(run for run in status.ended if run.run_id not in self._earlier_runs)
-        told = [job.min_workers for job in status.jobs] + [run.min_workers for run in ended]
+        told = [job.min_workers for job in status.jobs] + [run.min_workers for run in status.ended]
         self._min_workers = self._min_workers or next(filter(None, told), None)
-        return replace(status, ended=ended)
+        return status
 
     def _fail(self) -> int:
         self._await_all(_REPORT_SECONDS)
