@@ -11,6 +11,7 @@ from ringfold import (
     RingfoldError,
 )
 from tests.faults.calls import assert_all, own_bit, roll_call
+from tests.support.cluster import Team, wait_until
 
 
 def state(number):
@@ -65,6 +66,17 @@ def test_a_joiner_gets_the_lowest_ranks_state_though_a_helper_differs_in_two_ele
     late = joiner(cluster, team, "w2")
     assert late.run(lambda group: summary(group.sync(state(0)))) == summary(state(7))
     team.results()
+
+
+def test_a_worker_whose_rank_is_taken_joins_once_the_run_has_started(cluster):
+    options = {"job": cluster.new_job(), "workers": 2, "min_workers": 1}
+    first = cluster.attach(rank=0, name="a0", **options)
+    wait_until(lambda: cluster.coordinator.jobs(options["job"]))
+    second = cluster.attach(rank=0, name="b0", **options)
+    assert not second.has_answered(0.5)
+    team = Team([first, cluster.attach(rank=1, name="a1", **options), second])
+    team.results()
+    assert team.run(sync_until, 3) == [("a0", "a1", "b0")] * 3
 
 
 def test_a_joiner_whose_state_does_not_fit_is_refused_alone(cluster):

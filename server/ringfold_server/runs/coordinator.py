@@ -246,18 +246,17 @@ class Coordinator:
         lobby = self.lobbies.get(job) or Lobby(hello)
         if hello.settings.elastic and not lobby.has_room_for(hello.replica):
             return False  # Its replica joins once the others have started the run.
+        if hello.settings.elastic and not hello.parent and lobby.has_rival_for(hello):
+            # Each launcher counts from 0, so this one joins later, unless the other is frozen.
+            self._call_roll_for(lobby, arrived_at, now)
+            return False
         try:
             lobby.add(hello)
         except Refusal:
             if lobby.parent or not lobby.waiting:
                 raise
-            if lobby.roll_called_at < arrived_at and not lobby.is_full:
-                self.actions.extend(lobby.call_roll(now))
-            if not lobby.unanswered:
+            if not self._call_roll_for(lobby, arrived_at, now):
                 raise
-            for worker in lobby.absentees(now):
-                self._leave_lobby(worker, now)
-                self._benched.add(worker)
             return False
         self.lobbies[job] = lobby
         self.false_starts.cancel(job)
@@ -266,6 +265,16 @@ class Coordinator:
             self.actions.extend(lobby.call_roll(now))
         self._start_if_ready(job, now)
         return True
+
+    def _call_roll_for(self, lobby: Lobby, arrived_at: float, now: float) -> bool:
+        """For a newcomer that others stand in the way of. Returns False once all have answered."""
+        if lobby.roll_called_at < arrived_at and not lobby.is_full:
+            self.actions.extend(lobby.call_roll(now))
+        is_open = bool(lobby.unanswered)
+        for worker in lobby.absentees(now):
+            self._leave_lobby(worker, now)
+            self._benched.add(worker)
+        return is_open
 
     def _seat_joiner(self, hello: Hello, run: Run, now: float) -> None:
         if not run.record.owns_name:

@@ -8,7 +8,6 @@ a round trip takes.
 
 import collections
 from collections.abc import Callable
-from dataclasses import replace
 
 from ringfold_protos.protocol.messages import Hello, Probe, Probed, Target
 from ringfold_protos.text import printable
@@ -67,6 +66,9 @@ class Lobby:
     def has_room_for(self, replica: str) -> bool:
         return replica in self._replicas or len(self._replicas) < self.settings.workers
 
+    def has_rival_for(self, hello: Hello) -> bool:
+        return hello.rank in self._ranks and hello.settings == self.settings
+
     def has_rank(self, rank: int) -> bool:
         return rank in self._ranks
 
@@ -81,8 +83,6 @@ class Lobby:
         if not self.has_room_for(hello.replica):
             raise Refusal(f"the job already has its {self.settings.workers} replicas")
         admission.check_index_is_free(hello, self._replicas.get(hello.replica, {}).values())
-        if self.settings.elastic and not self.parent and hello.rank in self._ranks:
-            hello = replace(hello, rank=None)  # Each launcher of such a job counts from 0.
         if hello.rank is not None:
             self._check_rank(hello.rank)
         if not self._fits_trial(hello):

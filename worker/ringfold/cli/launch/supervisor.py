@@ -170,7 +170,7 @@ class _Supervisor:
             "RINGFOLD_WORKERS": str(job.founders),
             "RINGFOLD_MIN_WORKERS": str(job.min_workers or ""),
             # No launcher knows its place among several, so the coordinator then gives the ranks.
-            "RINGFOLD_RANK": str(rank) if job.hosts == 1 else "",
+            "RINGFOLD_RANK": str(rank) if job.founders == job.workers else "",
             "RINGFOLD_NAME": name,
             "RINGFOLD_TOKEN": network.token or "",
             "RINGFOLD_TLS_CA": str(network.tls_ca or ""),
