@@ -201,6 +201,25 @@ def test_a_stop_saves_no_step_that_has_half_changed_the_state(job, make, has_cop
     assert job.run(lambda: work(False), 1) == [(5 * is_kept, [10, 10])]
 
 
+def test_a_stop_that_meets_the_start_of_a_loop_saves_nothing_of_its_items_code(job):
+    def work(pauses):
+        with ringfold.Elastic(np.ones(1), checkpoints=saved()) as elastic:
+            first = elastic.step
+            for item in elastic.epochs(2):
+                elastic.state *= 2
+                if pauses and item == 1:
+                    (folder() / "paused").touch()
+                    wait_until((folder() / "stopped").exists)
+                for _ in elastic.shares(2, 1):
+                    elastic.state += elastic.mean(1.0)
+        return first, elastic.state.item()
+
+    team = job.start(lambda: work(True), 1)
+    job.stop_once((job.folder / "paused").exists)
+    assert_failed(team.outcomes(), WorkerLostError, "an operator stopped the run")
+    assert job.run(lambda: work(False), 1) == [(2, 10)]
+
+
 @pytest.mark.parametrize("leaving", ["break", SystemExit, KeyboardInterrupt])
 def test_a_step_that_the_script_leaves_halfway_is_not_saved(job, leaving):
     def work(leaving):

@@ -120,7 +120,9 @@ class Witness:
             return self.drifted_at
         if "nowhere to save" in str(error):
             is_waiting = len(job.worker.members) < job.worker.min_workers
-            assert is_waiting or not job.worker.notice.can_wait, "a drain lost the state"
+            votes = job.elastic._driver.boundary.votes[job.worker.id]
+            is_preempted = any(vote.has_notice and not vote.is_drained for vote in votes)
+            assert is_waiting or is_preempted, "a drain lost the state"
             return not self._world.folder
         if "could not be saved" in str(error):
             return self._world.was_unable_to_write

@@ -209,7 +209,9 @@ class Driver:
         """Saves the last whole step. Returns what went wrong, if that could not be written."""
         if not self.has_arrived or self.saver.checkpoints is None:
             return ""
-        phase = self._left_in if self.machine.phase is Phase.OUTSIDE else self.machine.phase
+        phase = self.machine.phase
+        if self.loop is None and phase is not Phase.MAPPING:  # It may be about to begin one.
+            phase = self._left_in
         cause = self.saver.rescue(phase, is_in_an_item=self._item is not _Item.NONE)
         saved, finished = self.saver.ledger.newest[0], self.machine.position.step
         if saved < finished and not cause:

@@ -71,7 +71,8 @@ class Saver:
 
     @property
     def place(self) -> Place:
-        return self._machine.position.step, self._machine.position.item
+        position = self._machine.position
+        return position.step, max(2 * position.item - (position.terms is None), 0)
 
     @property
     def run(self) -> int:
@@ -125,7 +126,7 @@ class Saver:
         return {
             "folder": self.checkpoints.label,
             "written_step": attempts.written[0],
-            "written_item": attempts.written[1],
+            "written_stage": attempts.written[1],
             "save_is_due": is_new and self._clock() >= self._due_at,
             "may_hold": self._last_step.copies.has_time,
             "holds_unsaved": not self._turn and self._holds_unsaved,

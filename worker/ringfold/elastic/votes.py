@@ -22,7 +22,7 @@ class Vote(NamedTuple):
     folder: int = 0
     """The label of its folder of checkpoints, or 0 if it has none."""
     written_step: int = 0
-    written_item: int = 0
+    written_stage: int = 0
     """The newest place whose checkpoint of its shard is known to be in that folder."""
     save_is_due: bool = False
     may_hold: bool = False
@@ -66,7 +66,7 @@ class Vote(NamedTuple):
 
     @property
     def written(self) -> Place:
-        return self.written_step, self.written_item
+        return self.written_step, self.written_stage
 
 
 Replicas = Sequence[Sequence[Vote]]

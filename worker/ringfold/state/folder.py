@@ -17,24 +17,27 @@ from ringfold.state.store import Store
 MARKER = ".writing-"
 
 _NAME = re.compile(
-    r"(step|frozen)-(\d{9,15})(?:-item-(\d{1,15}))?-run-([0-9a-f]{8})[0-9a-f]{4}"
+    r"(step|frozen)-(\d{9,15})(?:(-after)?-item-(\d{1,15}))?-run-([0-9a-f]{8})[0-9a-f]{4}"
     r"(?:-shard-(\d{1,6})-of-(\d{1,6}))?\.safetensors"
 )
 
 Place = tuple[int, int]
-"""A step, and an item of `epochs`."""
+"""A step, and a *stage*: 2i in the loop of item i of `epochs`, and 2i + 1 once that item has ended.
+
+Shards that were written at different moments must hold the same state if they have the same place.
+"""
 
 
 class Key(NamedTuple):
     """Names one checkpoint, with all its shards. Later ones sort last."""
 
     step: int
-    item: int
+    stage: int
     run: int
 
     @property
     def place(self) -> Place:
-        return self.step, self.item
+        return self.step, self.stage
 
 
 class Shard(NamedTuple):
@@ -57,7 +60,7 @@ class File(NamedTuple):
 
     @classmethod
     def new(cls, kind: str, key: Key, shard: Shard) -> "File":
-        item = f"-item-{key.item}" if key.item else ""
+        item = f"{'-after' * (key.stage % 2)}-item-{key.stage // 2}" if key.stage else ""
         which = f"-shard-{shard.number}-of-{shard.total}" if shard.total > 1 else ""
         run = f"{key.run:08x}{secrets.token_hex(2)}"
         return cls(key, shard, f"{kind}-{key.step:09}{item}-run-{run}{which}.safetensors")
@@ -66,8 +69,8 @@ class File(NamedTuple):
     def parse(cls, name: str) -> "File | None":
         if (m := _NAME.fullmatch(name)) is None:
             return None
-        shard = Shard(int(m[5] or 0), int(m[6] or 1))
-        return cls(Key(int(m[2]), int(m[3] or 0), int(m[4], 16)), shard, name)
+        shard = Shard(int(m[6] or 0), int(m[7] or 1))
+        return cls(Key(int(m[2]), 2 * int(m[4] or 0) + bool(m[3]), int(m[5], 16)), shard, name)
 
     @property
     def is_frozen(self) -> bool:

@@ -17,7 +17,7 @@ _AFRESH = "To start afresh, move the checkpoints away"
 
 class _Offer(NamedTuple):
     step: int
-    item: int
+    stage: int
     run: int
     has_problem: bool
     has_met_damage: bool = False
