@@ -57,7 +57,7 @@ class Saver:
         self._begun: Place = (0, 0)
         """The newest place that the run has begun to save."""
         self._tried: Place = (0, 0)
-        """The newest that this worker has."""
+        """The newest that this worker has tried to write."""
         self._viewing: list[Attempt] = []
         """Those that read the state itself, and no copy."""
         self._turn = 0
@@ -191,8 +191,7 @@ class Saver:
 
     def go_on(self, *, holds: bool) -> None:
         """The script is about to run, and may change the state."""
-        while self._viewing:
-            self._viewing.pop().cancel()
+        self._cancel_viewing()
         if (holds or self._last_step.expects_map(self.place[0])) and self._should_hold:
             self._hold()
 
@@ -258,6 +257,7 @@ class Saver:
         return RingfoldError(f"step {step} could not be saved, since {cause}. {newest}")
 
     def give_up(self) -> None:
+        self._cancel_viewing()
         self.checkpoints = None
 
     def close(self) -> None:
@@ -274,9 +274,8 @@ class Saver:
         if checkpoints is None or max(attempts.written, self.ledger.newest) >= place:
             return ""
         key, attempts.failures = Key(*place, self.run), 0
-        is_saved = checkpoints.await_other_writer(
-            key, min(self._turn, _MOST_TURNS) * _SECONDS_FOR_A_TURN
-        )
+        wait = min(self._turn, _MOST_TURNS) * _SECONDS_FOR_A_TURN
+        is_saved = checkpoints.await_other_writer(key, wait)
         while not (is_saved or attempts.is_superseded or attempts.seconds_past_patience >= 0):
             attempt = self._start(place, copy or self._view(), replaces=replaces)
             self.close()
@@ -314,6 +313,10 @@ class Saver:
         attempt = self.checkpoints.start(Key(*place, self.run), snapshot, self.ledger, **options)
         self._attempts.add(attempt)
         return attempt
+
+    def _cancel_viewing(self) -> None:
+        while self._viewing:
+            self._viewing.pop().cancel()
 
     def _save_ledger(self) -> dict[str, Any]:
         """Without its time, which each worker reads off a clock of its own."""
