@@ -43,6 +43,12 @@ def test_a_disturbed_job_ends_as_an_undisturbed_one_does(lives, monkeypatch):
     assert actions.keys() == set(Action)
 
 
+@pytest.mark.parametrize("seed", [3315, 10097, 14191, 14671])
+def test_lives_that_once_went_wrong(seed):
+    """A stop meets the start of a loop, and a checkpoint's reader is lost with its successor."""
+    World(seed).run()
+
+
 def test_every_phase_but_the_last_can_be_reached_and_left():
     assert {phase for phase, _ in TRANSITIONS} == set(Phase) - {Phase.MAPPING, Phase.CLOSED}
     assert set(TRANSITIONS.values()) == set(Phase) - {Phase.CLOSED}

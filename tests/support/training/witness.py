@@ -122,6 +122,7 @@ class Witness:
             is_waiting = len(job.worker.members) < job.worker.min_workers
             votes = job.elastic._driver.boundary.votes[job.worker.id]
             is_preempted = any(vote.has_notice and not vote.is_drained for vote in votes)
+            is_preempted |= not job.worker.notice.can_wait
             assert is_waiting or is_preempted, "a drain lost the state"
             return not self._world.folder
         if "could not be saved" in str(error):

@@ -60,8 +60,8 @@ class Founding:
             has_read = holder == communicator.id and self._read(key, handover)
             if self._has_every_shard("read", has_read):
                 handover.run(communicator, has_state=has_read)
-                # The reader may have been lost before it could send anything.
-                if self._is_true_of_all("resumed", has_read or handover.received is not None):
+                # If the reader was lost first, what has come is another founder's initial state.
+                if self._is_true_of_all("resumed", holder in communicator.members):
                     if has_read and self._checkpoints:
                         logger.warning("resuming from %s", self._checkpoints.url_of(key))
                     handover.load()
