@@ -8,10 +8,10 @@ from ringfold_protos import errors
 from ringfold_protos.protocol.plan import Plan
 
 PROTOCOL = 6
+"""Covers these messages, the link handshake, frames and schedules. Attaching checks it."""
 
 PREEMPTION = "it was given notice by SIGTERM"
 """The reason of a `Leave` ends so if the worker was preempted."""
-"""Covers these messages, the link handshake, frames and schedules. Attaching checks it."""
 
 SIGNATURE_BYTES = 16
 STALE_SIGNATURE = b"\xff" * SIGNATURE_BYTES

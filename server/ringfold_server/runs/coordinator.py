@@ -28,9 +28,9 @@ from ringfold_server.planning.placement import Refusal
 from ringfold_server.planning.planner import Observations, first_plan
 from ringfold_server.runs import admission, rivals
 from ringfold_server.runs.actions import Action, Log, RunRecord, Send, dismiss, farewell
-from ringfold_server.runs.false_starts import FalseStarts, Job
+from ringfold_server.runs.false_starts import FalseStarts
 from ringfold_server.runs.former_runs import FormerRuns
-from ringfold_server.runs.lobby import Lobby
+from ringfold_server.runs.lobby import Job, Lobby
 from ringfold_server.runs.measuring import Measuring
 from ringfold_server.runs.run import Run
 
@@ -253,9 +253,7 @@ class Coordinator:
         try:
             lobby.add(hello)
         except Refusal:
-            if lobby.parent or not lobby.waiting:
-                raise
-            if not self._call_roll_for(lobby, arrived_at, now):
+            if lobby.parent or not lobby.waiting or not self._call_roll_for(lobby, arrived_at, now):
                 raise
             return False
         self.lobbies[job] = lobby

@@ -6,10 +6,7 @@ from ringfold_protos.protocol import history
 from ringfold_protos.protocol.plan import Plan
 from ringfold_protos.protocol.rpc import RECONNECT_SECONDS
 from ringfold_server.runs.actions import Action, NoteOutcome
-from ringfold_server.runs.lobby import Lobby
-
-Job = tuple[str, str]
-"""A job's name, and the launch that it belongs to if that name covers several."""
+from ringfold_server.runs.lobby import Job, Lobby
 
 
 class FalseStarts:

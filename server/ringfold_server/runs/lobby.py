@@ -21,6 +21,9 @@ from ringfold_server.runs.presence import NEVER
 _PROBE_SECONDS = 0.5
 _ROLL_CALL_SECONDS = 1.5
 
+Job = tuple[str, str]
+"""A job's name, and the launch that it belongs to if that name covers several."""
+
 
 class Lobby:
     def __init__(self, first: Hello) -> None:

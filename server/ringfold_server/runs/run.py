@@ -128,8 +128,10 @@ class Run:
 
     def seems_over(self, now: float) -> bool:
         """To an operator. It may also have ended while the coordinator was down."""
-        if self._unheard_since is None or self.is_deserted(now):
-            return self.is_deserted(now)
+        if self.is_deserted(now):
+            return True
+        if self._unheard_since is None:
+            return False
         patience = max(self._timing.dead_after, RETURN_SECONDS)
         return self.record.was_deserted or now - self._unheard_since >= patience
 

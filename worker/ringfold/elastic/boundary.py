@@ -104,7 +104,7 @@ class Boundary:
             self._perform(action, replicas)
             self.checks.compares_plain = False
             self.poll()
-        votes = list(everyone(self.votes))
+        votes = [vote for replica in replicas for vote in replica]
         self.checks.compares_plain = all(vote.may_compare_plain for vote in votes)
         self._are_fresh = False
         may_hold = point is Point.MORE and all(vote.may_hold for vote in votes if vote.folder)

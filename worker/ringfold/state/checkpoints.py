@@ -4,7 +4,6 @@ The run picks the worker that writes each, so the store has only to keep files. 
 that they share a folder by its *label*, which is a file that one of them leaves there.
 """
 
-import collections
 import contextlib
 import logging
 import secrets
@@ -14,7 +13,7 @@ from typing import NamedTuple
 
 from ringfold.state import restoring
 from ringfold.state.checkpoint_files import Damaged
-from ringfold.state.folder import File, Folder, Key, Listing, Owner, Shard
+from ringfold.state.folder import File, Folder, Key, Listing, Owner, Shard, with_all_shards
 from ringfold.state.handover import Handover
 from ringfold.state.ledger import Ledger
 from ringfold.state.pruning import LABEL
@@ -98,10 +97,8 @@ class Checkpoints:
                 )
         finished = (f for f in listing.steps if f.key not in others and self.is_finished(f.key))
         self.findings = Findings(has_finished_files=any(finished))
-        shards = collections.Counter(key for key, _ in {file[:2] for file in listing.steps})
         own = {file.key for file in listing.steps if file.shard == self._shard}
-        whole = {file.key for file in listing.steps if shards[file.key] == file.shard.total}
-        return list((own | whole) - others)
+        return list((own | with_all_shards(listing.steps)) - others)
 
     def is_finished(self, key: Key) -> bool:
         """False if a writer of some shard was cut off, as far as this folder shows."""

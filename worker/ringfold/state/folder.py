@@ -4,10 +4,11 @@ No file is written twice, since each attempt has a name of its own. A *marker* s
 until that is whole, which tells one whose writer was killed from one that was damaged later.
 """
 
+import collections
 import contextlib
 import re
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -75,6 +76,12 @@ class File(NamedTuple):
     @property
     def is_frozen(self) -> bool:
         return self.name.startswith("frozen")
+
+
+def with_all_shards(files: Iterable[File]) -> set[Key]:
+    shards = {(file.key, file.shard) for file in files}
+    counts = collections.Counter(key for key, _ in shards)
+    return {key for key, shard in shards if counts[key] == shard.total}
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,9 @@
 """Removes a job's old checkpoints, and what its killed writers have left."""
 
-import collections
 import contextlib
 from collections.abc import Sequence
 
-from ringfold.state.folder import File, Folder, Key, Owner, Place, Shard
+from ringfold.state.folder import File, Folder, Key, Owner, Place, Shard, with_all_shards
 from ringfold.state.store import NoSuchFile
 
 KEPT = 3
@@ -19,13 +18,13 @@ def prune(folder: Folder, owner: Owner, written: Key, shard: Shard, whole: Seque
     """
 
     def is_duty(file: File) -> bool:
-        return shards[written] == shard.total or file.shard.number % shard.total == shard.number
+        return written in complete or file.shard.number % shard.total == shard.number
 
     listing = folder.list()
     older = [file for file in listing.finished_steps if file.key.place <= written.place]
-    shards = collections.Counter(key for key, _ in {file[:2] for file in older})
+    complete = with_all_shards(older)
     own = [file for file in older if is_duty(file) and folder.belongs_to(owner, file)]
-    here = {file.key.place for file in own if shards[file.key] == file.shard.total}
+    here = {file.key.place for file in own if file.key in complete}
     places = sorted(place for place in here.union(whole) if place <= written.place)
     for file in own if len(places) >= KEPT else ():
         if file.key.place < places[-KEPT]:
