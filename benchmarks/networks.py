@@ -89,9 +89,9 @@ def two_by_two() -> None:
 
 def protection() -> None:
     kinds = {
-        "unchecked": {"contender": "benchmarks.networks:Unchecked"},
-        "checksums": {},
-        "TLS": {"RINGFOLD_ENCRYPT": "1"},
+        "unchecked": {"contender": "benchmarks.networks:Unchecked", "RINGFOLD_ENCRYPT": "0"},
+        "checksums": {"RINGFOLD_ENCRYPT": "0"},
+        "TLS": {},
     }
     with harness.placed(Hosts(2), (0, 1)) as placement, contextlib.ExitStack() as held:
         crews = {

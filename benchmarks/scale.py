@@ -113,7 +113,7 @@ def hello(number: int, settings: messages.JobSettings) -> messages.Hello:
     return messages.Hello("large", number + 1, f"w{number}", "host", "127.0.0.1:1", settings, 600.0)
 
 
-async def simulated_workers(address: str) -> None:
+async def simulated_workers(address: str, metadata: rpc.Metadata) -> None:
     """Each has its own connection, and answers probes and notices as a real one does."""
 
     async def next_plan(stream: Any) -> int:
@@ -131,7 +131,7 @@ async def simulated_workers(address: str) -> None:
 
     async def attach(number: int) -> Any:
         channel = grpc.aio.insecure_channel(address, rpc.client_options())
-        stream = channel.stream_stream(rpc.method("Attach"))()
+        stream = channel.stream_stream(rpc.method("Attach"))(metadata=metadata)
         await stream.write(wire.encode_from_worker(hello(number, settings)))
         assert await next_plan(stream) == SIMULATED
         return channel, stream
@@ -188,9 +188,9 @@ def main() -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     harness.heading("", "seconds")
     with Cluster() as cluster:
-        address = cluster.own_coordinator().address
+        coordinator = cluster.own_coordinator()
         real_workers(cluster)
-        asyncio.run(simulated_workers(address))
+        asyncio.run(simulated_workers(coordinator.address, coordinator.metadata))
     planning()
     many_runs()
 

@@ -10,8 +10,7 @@ x-ringfold: &ringfold
   security_opt: ["no-new-privileges:true"]
 
 services:
-  # Makes the cluster's token on the first start, so that none is committed or typed.
-  token:
+  coordinator:
     <<: *ringfold
     build:
       context: ..
@@ -19,21 +18,9 @@ services:
       args:
         BUILD_IMAGE: ${BUILD_IMAGE:-python:3.12}
         RUN_IMAGE: ${RUN_IMAGE:-python:3.12-slim}
-    working_dir: /run/ringfold
-    command:
-      - sh
-      - -c
-      - test -s token || python -c 'import secrets; print(secrets.token_urlsafe())' > token
-    network_mode: none
-    volumes: ["token:/run/ringfold"]
-
-  coordinator:
-    <<: *ringfold
-    depends_on:
-      token: {condition: service_completed_successfully}
     environment:
-      RINGFOLD_TOKEN_FILE: /run/ringfold/token
-    volumes: ["state:/var/lib/ringfold", "token:/run/ringfold:ro"]
+      XDG_STATE_HOME: /run # It makes its token in /run/ringfold, so none is committed or typed.
+    volumes: ["state:/var/lib/ringfold", "token:/run/ringfold"]
     ports: ["127.0.0.1:7470:7470", "127.0.0.1:7480:7480"]
     restart: unless-stopped
     healthcheck:

@@ -2,6 +2,8 @@
 # sbatch deploy/slurm.sbatch examples/elastic_digits.py
 #
 # The coordinator runs on the first node. Workers take the job, their count and ranks from Slurm.
+# They find your token in your home. Slurm would carry one in a variable in clear text, so if the
+# nodes do not share your home, set RINGFOLD_TOKEN_FILE to a file that they do share.
 #SBATCH --job-name=ringfold
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=2
@@ -12,8 +14,6 @@ set -euo pipefail
 # The other nodes must be able to reach this address. A host's own name may resolve to loopback.
 address=${COORDINATOR_ADDRESS:-$(hostname -I | cut -d ' ' -f 1)}
 [[ $address != *:* || $address == \[* ]] || address=[$address]
-RINGFOLD_TOKEN=$(python -c 'import secrets; print(secrets.token_urlsafe())')
-export RINGFOLD_TOKEN
 
 folder=$(mktemp -d)
 mkfifo "$folder/output"

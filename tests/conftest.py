@@ -1,5 +1,6 @@
 import contextlib
 import os
+import tempfile
 
 import hypothesis
 import pytest
@@ -14,6 +15,10 @@ hypothesis.settings.load_profile("seeded")
 
 for variable in [name for name in os.environ if name.startswith("RINGFOLD_")]:
     del os.environ[variable]
+
+# The tests' own token and private coordinators stay apart from the user's, and from each other's.
+_state_home = tempfile.TemporaryDirectory(prefix="ringfold-state-")
+os.environ["XDG_STATE_HOME"] = _state_home.name
 
 
 def pytest_itemcollected(item):

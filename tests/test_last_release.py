@@ -86,4 +86,4 @@ def test_a_store_of_version_1_opens_with_its_runs_whole(tmp_path):
         2,
         [2],
     )
-    assert_one_line_refusal(run(python, *serve), "schema version 2")
+    assert_one_line_refusal(run(python, *serve), "schema version 3")

@@ -37,11 +37,12 @@ spec:
           ports:
             - {name: grpc, containerPort: 7470}
             - {name: http, containerPort: 7480}
+          # Kubernetes' gRPC probes cannot speak TLS.
           readinessProbe:
-            grpc: {port: 7470}
+            httpGet: {path: /healthz, port: http, scheme: HTTPS}
             periodSeconds: 2
           livenessProbe:
-            grpc: {port: 7470}
+            httpGet: {path: /healthz, port: http, scheme: HTTPS}
             initialDelaySeconds: 10
             timeoutSeconds: 5
           resources:

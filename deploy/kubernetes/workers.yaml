@@ -1,5 +1,14 @@
 # An elastic job. Each pod's index is its rank, and a pod that is replaced joins the running job.
 # The success policy is stable from Kubernetes 1.33.
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata:
+  name: digits-checkpoints
+spec:
+  accessModes: [ReadWriteMany] # Any pod may write a checkpoint, and any may have to read it.
+  resources:
+    requests: {storage: 1Gi}
+---
 apiVersion: batch/v1
 kind: Job
 metadata:
@@ -31,11 +40,20 @@ spec:
       terminationGracePeriodSeconds: 120
       automountServiceAccountToken: false
       enableServiceLinks: false
-      securityContext: {runAsNonRoot: true}
+      securityContext: {runAsNonRoot: true, fsGroup: 7470}
+      volumes:
+        - {name: checkpoints, persistentVolumeClaim: {claimName: digits-checkpoints}}
       containers:
         - name: worker
           image: ringfold:local
-          args: [python, /opt/examples/elastic_digits.py, --epochs=250, --pause=0.1]
+          args:
+            - python
+            - /opt/examples/elastic_digits.py
+            - --epochs=250
+            - --pause=0.1
+            - --checkpoints=/checkpoints
+          volumeMounts:
+            - {name: checkpoints, mountPath: /checkpoints}
           env:
             - {name: RINGFOLD_COORDINATOR, value: ringfold}
             - {name: RINGFOLD_JOB, value: digits}

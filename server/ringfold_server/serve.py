@@ -5,9 +5,8 @@ import contextlib
 import logging
 import resource
 import signal
-import socket
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -21,15 +20,19 @@ from ringfold_protos.address import Address
 from ringfold_protos.errors import RingfoldError
 from ringfold_protos.protocol import rpc
 from ringfold_server.runs.coordinator import Policy
-from ringfold_server.serving.certificates import Tls
+from ringfold_server.serving import ports, relay
+from ringfold_server.serving.certificates import Certificate, Tls
 from ringfold_server.serving.gate import Gate
 from ringfold_server.serving.guard import Guard
 from ringfold_server.serving.service import CoordinatorService
 from ringfold_server.serving.shell import Shell
 from ringfold_server.serving.watched import POLL_SECONDS, Watched
-from ringfold_server.storage.store import Store, default_state_dir
+from ringfold_server.storage.store import Store
+
+logger = logging.getLogger("ringfold.coordinator")
 
 _SHUTDOWN_SECONDS = 0.5
+_LOOPBACK, _WILDCARDS = ("127.0.0.1", "::1"), ("0.0.0.0", "::")
 
 OnListening = Callable[[Address, str | None], None]
 """Is told the gRPC address, and the page's URL if there is one."""
@@ -38,36 +41,39 @@ OnListening = Callable[[Address, str | None], None]
 @dataclass(frozen=True)
 class ServerSettings:
     listen: Address
-    state_dir: Path | None
-    """None means the default, under the user's state folder."""
+    state_dir: Path
     policy: Policy
+    gate: Gate
     http: Address | None = None
-    gate: Gate = field(default_factory=Gate)
-    tls: Tls | None = None
+    certificate: Watched[Certificate] | None = None
+    """The user's own."""
+    is_insecure: bool = False
+    """Whether clear text is taken from other hosts too."""
     one_run_within: float | None = None
     """Stop once the workers have come and gone, or if none comes within these seconds."""
 
     @property
     def watched_files(self) -> list[Watched[Any]]:
-        return [*self.gate.files, *([self.tls.file] if self.tls else [])]
+        return [*self.gate.files, *filter(None, [self.certificate])]
 
 
 def serve(settings: ServerSettings, on_listening: OnListening) -> None:
     """Serves until SIGTERM or SIGINT."""
-    _bind(settings.listen).close()  # gRPC would log at length and not say why it failed.
+    ports.free_port(settings.listen)  # Before the store, which a second coordinator fails on too.
     _allow_many_connections()
     logging.getLogger("grpc._cython.cygrpc").addFilter(_is_our_fault)
-    with contextlib.closing(Store(settings.state_dir or default_state_dir())) as store:
+    with contextlib.closing(Store(settings.state_dir)) as store:
         uvloop.run(_serve(settings, Shell(settings.policy, store), on_listening))
 
 
 async def _serve(settings: ServerSettings, shell: Shell, on_listening: OnListening) -> None:
-    guard = Guard(settings.gate, shell.coordinator)
+    tls = Tls(settings.state_dir, settings.certificate)
+    guard = Guard(settings.gate, shell.coordinator, tls.fingerprint)
     service = CoordinatorService(shell, guard)
     async with contextlib.AsyncExitStack() as running:
-        address = await _start_grpc(settings, service, guard, running)
+        address = await _start_grpc(settings, service, guard, tls, running)
         running.callback(shell.stop)
-        url = await _start_http(settings, shell, running)
+        url = await _start_http(settings, shell, tls, running)
         running.callback(asyncio.create_task(_follow_files(settings, service)).cancel)
         clock = asyncio.create_task(shell.keep_time())
         for stop_signal in (signal.SIGTERM, signal.SIGINT):
@@ -93,59 +99,64 @@ async def _start_grpc(
     settings: ServerSettings,
     service: CoordinatorService,
     guard: Guard,
+    tls: Tls,
     running: contextlib.AsyncExitStack,
 ) -> Address:
+    """The relay takes the connections that may be in clear text, and gRPC itself all others."""
+    listen = Address(settings.listen.host, ports.free_port(settings.listen))
+    is_direct = not (listen.is_loopback or settings.is_insecure)
+    # Beside a wildcard, Linux gives a connection to the socket that is bound to its very address.
+    shares_port = is_direct and listen.is_wildcard
     server = grpc.aio.server(
         handlers=[service.handler()],
         interceptors=[guard],
-        options=rpc.server_options(settings.policy.timing),
+        options=rpc.server_options(settings.policy.timing, shares_port=shares_port),
     )
     health_service = health.aio.HealthServicer()
     await health_service.set(rpc.SERVICE, health_pb2.HealthCheckResponse.SERVING)
     health_pb2_grpc.add_HealthServicer_to_server(health_service, server)
     services = [rpc.SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME]
     reflection.enable_server_reflection(services, server)
+    held = running.enter_context(contextlib.ExitStack())
+    relayed = []
+    if shares_port:
+        relayed = ports.listen(listen, held, _LOOPBACK, shared=True)
+    elif not is_direct:
+        relayed = ports.listen(listen, held, _WILDCARDS if listen.is_wildcard else ())
+    credentials = tls.grpc_credentials()
     try:
-        if settings.tls:
-            port = server.add_secure_port(str(settings.listen), settings.tls.grpc_credentials())
-        else:
-            port = server.add_insecure_port(str(settings.listen))
+        accepting = relay.to_grpc(relayed, server, credentials) if relayed else None
+        if is_direct:
+            server.add_secure_port(str(listen), credentials)
     except RuntimeError:
-        raise RingfoldError(f"cannot listen on {settings.listen}") from None
+        raise RingfoldError(f"cannot listen on {listen}") from None
     await server.start()
+    if accepting:
+        held.enter_context(accepting)
     running.push_async_callback(server.stop, _SHUTDOWN_SECONDS)
     running.push_async_callback(health_service.enter_graceful_shutdown)
-    return Address(settings.listen.host, port)
+    return listen
 
 
 async def _start_http(
-    settings: ServerSettings, shell: Shell, running: contextlib.AsyncExitStack
+    settings: ServerSettings, shell: Shell, tls: Tls, running: contextlib.AsyncExitStack
 ) -> str | None:
-    if settings.http is None:
+    """Returns an address that opens the page."""
+    if (http := settings.http) is None:
         return None
-    from ringfold_server.web.site import serving  # Spares the others aiohttp's start-up time.
+    from ringfold_server.web.site import Site  # Spares the others aiohttp's start-up time.
 
-    port = running.enter_context(_bind(settings.http))
-    address = Address(settings.http.host, port.getsockname()[1])
-    context = settings.tls.http_context() if settings.tls else None
-    site = serving(shell, settings.gate, settings.watched_files, port, context)
-    await running.enter_async_context(site)
-    return f"{'https' if context else 'http'}://{address}/"
-
-
-def _bind(address: Address) -> socket.socket:
-    try:
-        family, *_, target = socket.getaddrinfo(
-            address.host, address.port, type=socket.SOCK_STREAM
-        )[0]
-        with contextlib.ExitStack() as unless_bound:
-            port = unless_bound.enter_context(socket.socket(family))
-            port.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            port.bind(target)
-            unless_bound.pop_all()
-            return port
-    except OSError as error:
-        raise RingfoldError(f"cannot listen on {address}: {error.strerror}") from None
+    held = running.enter_context(contextlib.ExitStack())
+    listening = ports.listen(http, held, _WILDCARDS if http.host == "::" else ())
+    site = Site(shell, settings.gate, settings.watched_files, is_insecure=settings.is_insecure)
+    await running.enter_async_context(site.serving(listening, tls.http_context()))
+    is_https = settings.certificate or not (http.is_loopback or settings.is_insecure)
+    if is_https and not settings.certificate:
+        logger.info("the page's certificate has the SHA-256 %s", tls.fingerprint.hex(":").upper())
+    host = _LOOPBACK[":" in http.host] if http.is_wildcard else http.host
+    address = Address(host, listening[0].getsockname()[1])
+    query = "" if settings.gate.is_open else f"?key={settings.gate.page_key}"
+    return f"{'https' if is_https else 'http'}://{address}/{query}"
 
 
 def _allow_many_connections() -> None:

@@ -69,6 +69,9 @@ def test_training_outlives_a_kill_a_scale_up_and_restarts():
         compose("up", "--build", "--detach", "--scale", "worker=4")
         run = trains_on(4)
         assert_image_has_a_wheel_and_no_compiler("-manylinux_")
+        assert job()["encryption"] == "encrypted"
+        url = re.search(r"page and metrics at (\S+)", compose("logs", "coordinator"))[1]
+        assert url.startswith("https://127.0.0.1:7480/?key=")
         assert compose("exec", "-T", "coordinator", "id", "-u") == "7470\n"
         assert compose("port", "coordinator", "7470") == "127.0.0.1:7470\n"
 

@@ -1,8 +1,11 @@
 import contextlib
 import os
+import re
 import signal
+import ssl
 import subprocess
 import sys
+import urllib.request
 
 import kubernetes_validate
 import pytest
@@ -10,10 +13,12 @@ import yaml
 
 from ringfold.elastic.preemption import EXIT_STATUS
 from tests.support import ROOT
-from tests.support.commands import beside_python, run
+from tests.support.commands import beside_python, needs_hosts, run
+from tests.support.hosts import SWITCH_ADDRESS, Hosts
 
 DEPLOY = ROOT / "deploy"
-JOB = yaml.safe_load((DEPLOY / "kubernetes/workers.yaml").read_text())["spec"]
+CLAIM, JOB_MANIFEST = yaml.safe_load_all((DEPLOY / "kubernetes/workers.yaml").read_text())
+JOB = JOB_MANIFEST["spec"]
 POD = JOB["template"]["spec"]
 (WORKER,) = POD["containers"]
 SETTINGS = {each["name"]: each["value"] for each in WORKER["env"] if "value" in each}
@@ -81,8 +86,35 @@ def test_a_pod_has_longer_to_leave_than_the_default_of_30_seconds():
     assert POD["terminationGracePeriodSeconds"] > 30
 
 
+def test_checkpoints_go_to_a_volume_that_all_pods_share():
+    ((mount,), (volume,)) = WORKER["volumeMounts"], POD["volumes"]
+    assert (
+        f"--checkpoints={mount['mountPath']}" in WORKER["args"] and mount["name"] == volume["name"]
+    )
+    assert volume["persistentVolumeClaim"]["claimName"] == CLAIM["metadata"]["name"]
+    assert CLAIM["spec"]["accessModes"] == ["ReadWriteMany"]
+
+
+@needs_hosts
+def test_the_coordinators_probes_pass_from_another_host(cluster):
+    def probe(_, url):
+        """As the kubelet does, which has no token and checks no certificate."""
+        return urllib.request.urlopen(url, context=ssl._create_unverified_context()).status
+
+    *_, stateful_set = yaml.safe_load_all((DEPLOY / "kubernetes/coordinator.yaml").read_text())
+    (container,) = stateful_set["spec"]["template"]["spec"]["containers"]
+    ports = {port["name"]: port["containerPort"] for port in container["ports"]}
+    options = re.search(r'"(--http=.*?)"', (DEPLOY / "Dockerfile").read_text())[1].split("=")
+    with Hosts(1) as hosts:
+        hosts.start_coordinator(cluster, *options)
+        kubelet = cluster.worker({"no_proxy": "*"}, hosts.names[0])
+        for get in (container[kind]["httpGet"] for kind in ("readinessProbe", "livenessProbe")):
+            url = f"{get['scheme']}://{SWITCH_ADDRESS}:{ports[get['port']]}{get['path']}"
+            assert kubelet.run(probe, url) == 200
+
+
 @pytest.mark.slow
-def test_the_policies_fit_the_exit_codes_of_real_workers(cluster):
+def test_the_policies_fit_the_exit_codes_of_real_workers(cluster, tmp_path):
     script = WORKER["args"][1].replace("/opt", str(ROOT))
     env = os.environ | SETTINGS | {"RINGFOLD_COORDINATOR": cluster.coordinator.address}
     assert action_for(run(sys.executable, script, "--misspelled").returncode) == "FailJob"
@@ -90,7 +122,13 @@ def test_the_policies_fit_the_exit_codes_of_real_workers(cluster):
         pods = []
         for index in range(JOB["completions"]):
             pod = subprocess.Popen(
-                [sys.executable, script, *WORKER["args"][2:], "--epochs=10"],
+                [
+                    sys.executable,
+                    script,
+                    *WORKER["args"][2:],
+                    "--epochs=10",
+                    f"--checkpoints={tmp_path}",
+                ],
                 env=env | {"JOB_COMPLETION_INDEX": str(index)},
                 stdout=subprocess.PIPE,
             )
@@ -102,7 +140,7 @@ def test_the_policies_fit_the_exit_codes_of_real_workers(cluster):
         assert action_for(pods[0].wait(POD["terminationGracePeriodSeconds"])) == "Ignore"
         # A container's runtime reports a signal as a shell does.
         assert pods[1].wait() == -signal.SIGKILL and action_for(128 + signal.SIGKILL) == "Count"
-        assert has_succeeded([pod.wait() for pod in pods])
+        assert has_succeeded([pod.wait() for pod in pods]) and list(tmp_path.glob("step-*"))
 
 
 def test_compose_publishes_ports_on_loopback_alone():

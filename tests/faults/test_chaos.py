@@ -19,7 +19,7 @@ def job(cluster, tmp_path):
     """Where namespaces cannot be made, there are no outages and no unreachable joiners."""
     with Hosts(4) if can_make_hosts() else contextlib.nullcontext() as hosts:
         where = {"listen": f"{SWITCH_ADDRESS}:0", "namespace": hosts.switch} if hosts else {}
-        cluster.own_coordinator("--insecure", "--dead-after", DEAD_AFTER, **where)
+        cluster.own_coordinator("--dead-after", DEAD_AFTER, **where)
         if hosts:
             hosts.deafen(DEAF_HOST, *hosts.addresses)
         job = Job(cluster, hosts, tmp_path)

@@ -270,7 +270,8 @@ def test_a_replacement_gets_the_token_that_is_in_the_launchers_file_by_then(clus
         "pathlib.Path('token').write_text('new')\n"
         "sys.exit(os.environ['RINGFOLD_NAME'].startswith('worker-0@'))\n"
     )
-    options = "-n1", "--min-workers=1", "--restarts=1", "--coordinator", cluster.coordinator.address
+    coordinator = cluster.own_coordinator(env={"RINGFOLD_TOKEN": "old"})
+    options = "-n1", "--min-workers=1", "--restarts=1", "--coordinator", coordinator.address
     env = {"RINGFOLD_TOKEN_FILE": "token", "RINGFOLD_JOB": cluster.new_job()}
     finished = ringfold("run", *options, "train.py", env=env, cwd=tmp_path)
     assert finished.stdout == "[0] old\n[0.1] new\n"

@@ -15,9 +15,8 @@ from tests.faults.calls import assert_all, roll_call
 from tests.support.cluster import Cluster, Team
 from tests.support.commands import needs_hosts
 from tests.support.hosts import SWITCH_ADDRESS
-from tests.support.wan import Wan, with_a_bit_flipped
+from tests.support.wan import Wan, shows_in_the_clear, with_a_bit_flipped
 
-SECRET = b"private gradient"
 LARGE_PACKET_BYTES = 4000
 
 
@@ -82,8 +81,9 @@ def test_a_flipped_bit_makes_a_hierarchical_call_run_again(cluster, wan, encrypt
 
 
 @needs_hosts
-def test_a_flipped_bit_in_a_message_is_an_error_and_never_a_wrong_value(cluster, wan):
-    team, x = across(cluster, wan), np.ones(100_000)
+@pytest.mark.parametrize("encrypt", [False, True])
+def test_a_flipped_bit_in_a_message_is_an_error_and_never_a_wrong_value(cluster, wan, encrypt):
+    team, x = across(cluster, wan, network=Network(encrypt=encrypt)), np.ones(100_000)
     at_large_packet(wan, 3, lambda packet: with_a_bit_flipped(packet, -1000))
     _, received = team.attempt(lambda group: group.recv(x, 0) if group.rank else group.send(x, 1))
     assert_all([received], WorkerLostError, "w0")
@@ -115,29 +115,17 @@ def test_a_cut_in_the_middle_of_an_encrypted_hierarchical_call(cluster, wan):
     assert {outcomes[rank] for rank in kept} == {sum(1 << rank for rank in kept)}
 
 
-def shows_in_the_clear(wan, team):
-    def exchange(group):
-        x = np.frombuffer(SECRET * 2**16, np.uint8)
-        results = [group.broadcast(x), group.broadcast(x[:64])]
-        results.append(group.recv(x, 0) if group.rank else group.send(x, 1) or x)
-        group.barrier()
-        return all(bytes(result).startswith(SECRET) for result in results)
-
-    seen = []
-    wan.tap = lambda source, target, packet: seen.append(SECRET in packet) or packet
-    assert all(team.run(exchange)) and seen
-    return any(seen)
-
-
 @needs_hosts
-@pytest.mark.parametrize("encrypt", ["0", "1"])
+@pytest.mark.parametrize("encrypt", ["0", "1", ""])
 def test_the_switch_sees_no_payload_of_an_encrypted_job(cluster, wan, encrypt):
     team = across(cluster, wan, env={"RINGFOLD_ENCRYPT": encrypt})
     assert shows_in_the_clear(wan, team) == (encrypt == "0")
 
 
 @needs_hosts
-def test_a_coordinator_with_tls_brings_encryption_unless_that_is_turned_off(cluster, wan, tmp_path):
+def test_with_ones_own_certificate_links_are_encrypted_unless_that_is_turned_off(
+    cluster, wan, tmp_path
+):
     authority, files = trustme.CA(), [tmp_path / name for name in ("chain", "key", "ca")]
     issued = authority.issue_cert(SWITCH_ADDRESS)
     pems = issued.cert_chain_pems[0], issued.private_key_pem, authority.cert_pem
@@ -158,7 +146,7 @@ def test_workers_that_disagree_on_encryption_are_refused(cluster):
     options = {"job": cluster.new_job(), "min_workers": 1}
     cluster.team(1, network=Network(encrypt=True), **options)
     assert_all(
-        [cluster.attach(workers=1, **options).outcome()], AttachError, "encrypt=False", "True"
+        [cluster.attach(workers=1, **options).outcome()], AttachError, "between hosts", "True"
     )
 
 

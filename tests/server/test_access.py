@@ -20,7 +20,6 @@ from ringfold_server.runs.actions import Send
 from ringfold_server.runs.coordinator import Coordinator, Policy
 from tests.faults.calls import assert_all, roll_call
 from tests.support.cluster import wait_until
-from tests.support.commands import assert_one_line_refusal, ringfold
 
 TOKEN = "open sesame"
 HELLO = messages.Hello("fuzzed", 1, "w", "host", "127.0.0.1:1", messages.JobSettings(2), 5.0)
@@ -70,12 +69,6 @@ def test_the_token_guards_everything_but_health(
     assert_undisturbed(job, guarded)
 
 
-def test_beyond_loopback_it_wants_a_token(tmp_path):
-    for option in ("--listen", "--http"):
-        finished = ringfold("coordinator", option, "0.0.0.0:0", "--state-dir", tmp_path)
-        assert_one_line_refusal(finished, "--insecure")
-
-
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be"])
 def test_a_token_file_reads_the_same_however_it_was_saved(tmp_path, monkeypatch, encoding):
     (tmp_path / "token").write_bytes("secret\r\n".encode(encoding))
@@ -85,7 +78,9 @@ def test_a_token_file_reads_the_same_however_it_was_saved(tmp_path, monkeypatch,
     assert resolve_network(None) == Network("tcp", token="secret")
 
 
-def test_tls_refuses_a_wrong_certificate_and_a_plain_client(cluster, tmp_path):
+def test_a_users_certificate_is_checked_by_its_authority_and_the_token_still_vouches(
+    cluster, tmp_path
+):
     authority = trustme.CA()
     certificate = authority.issue_cert("127.0.0.1")
     pems = [certificate.cert_chain_pems[0], certificate.private_key_pem, authority.cert_pem]
@@ -94,9 +89,9 @@ def test_tls_refuses_a_wrong_certificate_and_a_plain_client(cluster, tmp_path):
         pem.write_to_path(file)
     cluster.own_coordinator("--tls-cert", chain, "--tls-key", key)
     team = cluster.team(2, network=Network(tls_ca=right))
-    for ca in (wrong, None):
-        worker = cluster.attach(workers=1, network=Network(tls_ca=ca), timeout=2)
-        assert_all([worker.outcome()], AttachError, "TLS")
+    worker = cluster.attach(workers=1, network=Network(tls_ca=wrong))
+    assert_all([worker.outcome()], AttachError, "TLS", "RINGFOLD_TLS_CA")
+    assert cluster.team(2).run(roll_call) == [3, 3]
     assert team.run(lambda group: (roll_call(group), group.epoch)) == [(3, 1)] * 2
 
 
@@ -167,12 +162,16 @@ def test_jobs_are_limited():
 
 @settings(max_examples=100)
 @given(
-    st.sampled_from(["GetPlan", "GetStatus", "GetHistory", "EvictWorker", "Attach"]),
+    st.sampled_from(["GetPlan", "GetStatus", "GetHistory", "EvictWorker", "Attach", "Introduce"]),
     st.binary(max_size=40),
 )
 def test_junk_gets_an_answer_or_a_status(guarded, job, channel, method, junk):
     found = converse(channel, rpc.method(method), [junk])
-    refusals = grpc.StatusCode.INVALID_ARGUMENT, grpc.StatusCode.NOT_FOUND
+    refusals = (
+        grpc.StatusCode.INVALID_ARGUMENT,
+        grpc.StatusCode.NOT_FOUND,
+        grpc.StatusCode.FAILED_PRECONDITION,
+    )
     assert isinstance(found, list) or found in refusals
     assert_undisturbed(job, guarded)
 

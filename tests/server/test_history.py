@@ -53,7 +53,7 @@ def test_every_change_and_the_end_outlive_restarts(cluster):
     assert times == sorted(times) and began < times[0] and times[-1] < time.time()
     env = {"TZ": "UTC", "PYTHONIOENCODING": "ascii"}
     lines = ringfold(*arguments, "--job", team.job, env=env).stdout.splitlines()
-    assert lines[0] == f"job {team.job}, run {run['run_id'][:8]}: finished"
+    assert lines[0] == f"job {team.job}, run {run['run_id'][:8]}: finished, links on one host"
     stamp = time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(times[2]))
     assert lines[2] == f"  {stamp}  epoch 2, 2 in the run: w2 died"
     assert "finished: w0, w1, \\xe9\\x1b[2J left after call" in lines[4]
@@ -80,7 +80,16 @@ def test_an_exception_after_the_last_call_is_quoted(cluster, min_workers, outcom
     team.attempt(finish)
     found, reason = ending(cluster.coordinator, team)
     assert found == outcome and reason.endswith("w1 left after OSError: the disk is full")
-    assert not [run for run in cluster.coordinator.history() if "/" in run.job]
+    assert not [run for run in cluster.coordinator.history() if f"{team.job}/" in run.job]
+
+
+def test_a_run_that_has_crossed_a_network_stays_on_record_as_such(tmp_path):
+    plan, seen = Plan("job", "run", 1, 0, b"", (), ()), []
+    with contextlib.closing(Store(tmp_path)) as store:
+        for links in ("on one host", "in the clear", "on one host"):
+            store.write([NoteChange(plan, 2, "", links)], 0)
+            seen += [run.encryption for run in store.read_history(lambda job: True).runs]
+    assert seen == ["on one host", "in the clear", "in the clear"]
 
 
 def test_a_job_that_is_killed_whole_ends_without_waiting_for_its_timeout(cluster):

@@ -91,7 +91,11 @@ def test_doctor_checks_the_install_the_coordinator_and_the_links(coordinator, st
     finished = command(coordinator, "doctor")
     assert finished.returncode == 0 and re.search(r"reached (\d) of \1 workers", finished.stdout)
     assert re.search("ok +kernels +direct", finished.stdout)
-    finished = ringfold("doctor", "--coordinator", coordinator.address)
+    assert re.search("ok +encryption +links between hosts are encrypted", finished.stdout)
+    finished = ringfold(
+        "doctor", "--coordinator", coordinator.address, env={"RINGFOLD_ENCRYPT": "0"}
+    )
+    assert re.search("note +encryption .*in the clear", finished.stdout)
     assert finished.returncode == 1 and "Set RINGFOLD_TOKEN" in finished.stdout
 
 
@@ -141,10 +145,10 @@ def test_the_page_is_live_self_contained_and_keeps_names_as_text(
 ):
     from playwright.sync_api import expect, sync_playwright
 
-    url = f"http://{coordinator.site}/"
+    url = coordinator.url
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=OFFLINE)
-        page = browser.new_page(http_credentials={"username": "any", "password": TOKEN})
+        page = browser.new_page()
         requests, errors = [], []
         page.on("request", lambda request: requests.append(request.url))
         page.on("console", lambda message: errors.append(message.text))

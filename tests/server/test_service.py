@@ -46,7 +46,8 @@ def test_a_watcher_gets_each_plan(cluster):
         watch = channel.unary_stream(
             rpc.method("WatchPlan"), response_deserializer=coordinator_pb2.Plan.FromString
         )
-        plans = watch(coordinator_pb2.PlanRequest(job=job).SerializeToString(), timeout=60)
+        request = coordinator_pb2.PlanRequest(job=job).SerializeToString()
+        plans = watch(request, 60, cluster.coordinator.metadata)
         team = cluster.team(3, job=job, min_workers=1)
         first = next(plans)
         team[1].kill()
@@ -72,19 +73,23 @@ def test_health_is_served(cluster, service):
     assert reply.status == health_pb2.HealthCheckResponse.SERVING
 
 
+@pytest.mark.skipif(shutil.which("grpcurl") is None, reason="needs grpcurl")
+@pytest.mark.parametrize("is_plain", [True, False])
+def test_grpcurl_fetches_a_plan_without_a_proto_file(cluster, is_plain):
+    coordinator, request = cluster.coordinator, json.dumps({"job": cluster.team(2).job})
+    tls = "-cacert", coordinator.state_dir / "self-signed.crt", "-servername", "ringfold.invalid"
+    options = *(["-plaintext"] if is_plain else tls), "-H", ": ".join(coordinator.metadata[0])
+    target = coordinator.address, f"{rpc.SERVICE}/GetPlan"
+    plan = json.loads(subprocess.check_output(["grpcurl", *options, "-d", request, *target]))
+    assert (plan["epoch"], plan["rings"]) == (1, [{"pred": [1, 0], "rank": [0, 1]}])
+
+
 def test_reflection_describes_the_service(cluster):
-    with grpc.insecure_channel(cluster.coordinator.address) as channel:
+    coordinator = cluster.own_coordinator("--insecure")  # This client cannot send a token.
+    with grpc.insecure_channel(coordinator.address) as channel:
         pool = descriptor_pool.DescriptorPool(ProtoReflectionDescriptorDatabase(channel))
         get_plan = pool.FindServiceByName(rpc.SERVICE).methods_by_name["GetPlan"]
     assert {"epoch", "topology", "members", "rings"} <= set(get_plan.output_type.fields_by_name)
-
-
-@pytest.mark.skipif(shutil.which("grpcurl") is None, reason="needs grpcurl")
-def test_grpcurl_fetches_a_plan_without_a_proto_file(cluster):
-    request = json.dumps({"job": cluster.team(2).job})
-    target = [cluster.coordinator.address, f"{rpc.SERVICE}/GetPlan"]
-    plan = json.loads(subprocess.check_output(["grpcurl", "-plaintext", "-d", request, *target]))
-    assert (plan["epoch"], plan["rings"]) == (1, [{"pred": [1, 0], "rank": [0, 1]}])
 
 
 def test_sigterm_ends_it_cleanly(cluster):

@@ -44,7 +44,21 @@ def test_a_store_of_the_first_version_opens_whole(stored):
     assert_opens_whole(stored)
     assert_opens_whole(stored)
     version, lines = contents(stored)
-    assert version == 2 and len(records) == 1 and records[0] in lines
+    assert version == 3 and len(records) == 1 and records[0] in lines
+
+
+def test_a_store_of_the_second_version_opens_whole(tmp_path):
+    with contextlib.closing(sqlite3.connect(tmp_path / FILE_NAME)) as database:
+        database.executescript((ROOT / "tests/data/store_v2.sql").read_text())
+    with contextlib.closing(Store(tmp_path)) as store:
+        records = {record.plan.job: record for record in store.load()}
+        done, kept = store.read_history(lambda job: True).runs
+    assert (records["kept"].plan.names, records["done"].is_over) == (("w0", "w1"), True)
+    assert (done.outcome, done.reason) == ("finished", "w0, w1 left after call 1")
+    assert done.started_at < done.ended_at < kept.started_at and kept.outcome == "running"
+    for run in (done, kept):
+        changes = [(change.reason, change.workers) for change in run.changes]
+        assert changes == [("started with w0, w1, w2", 3), ("w2 died", 2)] and not run.encryption
 
 
 def test_a_kill_at_any_statement_of_the_migration_leaves_the_old_store(cluster, stored):

@@ -24,6 +24,7 @@ import grpc
 
 import ringfold
 from ringfold.control.client import fetch_history, fetch_status, give_command
+from ringfold.process import user_files
 from ringfold_protos.address import Address
 from ringfold_protos.protocol import rpc
 from ringfold_protos.v1 import coordinator_pb2
@@ -86,7 +87,8 @@ class Coordinator:
         assert greeting.startswith("listening on "), self.log
         self.address = greeting.split()[-1]
         if "--http" in self._command:
-            self.site = self.process.stdout.readline().split("/")[2]
+            self.url = self.process.stdout.readline().split()[-1]
+            self.site = self.url.split("/")[2]
 
     def kill(self):
         self.process.kill()
@@ -101,16 +103,20 @@ class Coordinator:
     def log(self):
         return self._log.read_text()
 
+    @property
+    def metadata(self):
+        return rpc.authorization(self.token or user_files.own_token())
+
     def plan(self, job):
         with grpc.insecure_channel(self.address) as channel:
             request = coordinator_pb2.PlanRequest(job=job).SerializeToString()
             get_plan = channel.unary_unary(rpc.method("GetPlan"))
-            reply = get_plan(request, PATIENCE, rpc.authorization(self.token))
+            reply = get_plan(request, PATIENCE, self.metadata)
             return coordinator_pb2.Plan.FromString(reply)
 
     def get(self, path, token=None, authorization=None):
         """The status and the body of a page."""
-        header = authorization or f"Bearer {self.token if token is None else token}"
+        header = authorization or (self.metadata[0][1] if token is None else f"Bearer {token}")
         with contextlib.closing(http.client.HTTPConnection(self.site, timeout=10)) as connection:
             connection.request("GET", path, headers={"Authorization": header})
             with connection.getresponse() as response:

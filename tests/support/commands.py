@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.cluster import RINGFOLD
+from tests.support.cluster import RINGFOLD, in_namespace
 from tests.support.hosts import can_make_hosts
 
 needs_hosts = pytest.mark.skipif(not can_make_hosts(), reason="needs root, iproute2 and nftables")
@@ -20,8 +20,8 @@ def run(*command, env=None, timeout=150, **options):
     )
 
 
-def ringfold(*arguments, **options):
-    return run(*RINGFOLD, *arguments, **options)
+def ringfold(*arguments, namespace=None, **options):
+    return run(*in_namespace(namespace), *RINGFOLD, *arguments, **options)
 
 
 def serve_from(state_dir, *options):

@@ -20,12 +20,12 @@ def can_make_hosts():
 
 
 class Hosts:
-    """Host i is at 10.77.0.(i + 1), on eth0. Nothing leads out of their network."""
+    """Host i is at address i + 1 of the network, on eth0. Nothing leads out of their network."""
 
-    def __init__(self, count):
+    def __init__(self, count, network="10.77.0"):
         self.switch = f"ringfold-{os.getpid()}-{next(_network_numbers)}"
         self.names = [f"{self.switch}-{index}" for index in range(count)]
-        self.addresses = [f"10.77.0.{index + 1}" for index in range(count)]
+        self.addresses = [f"{network}.{index + 1}" for index in range(count)]
         self._namespaces = dict(zip(self.names, self.addresses, strict=True))
         self._namespaces[self.switch] = SWITCH_ADDRESS
 
@@ -58,9 +58,17 @@ class Hosts:
         chain = f"type filter hook input priority 0; {rule}"
         self._run(host, "nft", f"table inet nat_like {{ chain input {{ {chain} }}; }}")
 
+    def forward_ports(self, host, to):
+        """The host passes every TCP connection on to that address, as a NAT does."""
+        self._run(host, "sh", "-c", "echo 1 > /proc/sys/net/ipv4/ip_forward")
+        inward = f"type nat hook prerouting priority 0; meta l4proto tcp dnat to {to};"
+        onward = "type nat hook postrouting priority 0; masquerade;"
+        self._run(
+            host, "nft", f"table ip nat {{ chain a {{ {inward} }}; chain b {{ {onward} }}; }}"
+        )
+
     def start_coordinator(self, cluster, *options, **settings):
         """On the switch, where every host reaches it."""
-        options = ("--insecure", *options)
         listen = f"{SWITCH_ADDRESS}:0"
         return cluster.own_coordinator(*options, listen=listen, namespace=self.switch, **settings)
 

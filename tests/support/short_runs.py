@@ -12,6 +12,7 @@ _numbers = itertools.count(1)
 
 def run_briefly(coordinator, count):
     """Each has a job's name of its own. In one run of four, the worker goes without a word."""
+    metadata = coordinator.metadata
     with grpc.insecure_channel(coordinator.address) as channel:
         attach = channel.stream_stream(rpc.method("Attach"))
         for number in itertools.islice(_numbers, count):
@@ -20,7 +21,8 @@ def run_briefly(coordinator, count):
                 messages.Hello(f"job-{number:06}", number, "w", "h", "127.0.0.1:1", settings, 600)
             ]
             said += [messages.Leave(0)] if number % 4 else []
-            replies = map(wire.decode_from_coordinator, attach(map(wire.encode_from_worker, said)))
+            stream = attach(map(wire.encode_from_worker, said), metadata=metadata)
+            replies = map(wire.decode_from_coordinator, stream)
             assert any(isinstance(reply, messages.Verdict) for reply in list(replies))
 
 

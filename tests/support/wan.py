@@ -16,7 +16,11 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
+import numpy as np
+
 from tests.support.hosts import Hosts
+
+SECRET = b"private gradient"
 
 # Large packets keep their number within what Python can carry at 1 Gbit/s.
 _MTU = 16000
@@ -102,6 +106,26 @@ class Wan(Hosts):
             return None
         self.carried[source, target] += len(packet)
         return arrival, packet
+
+
+def record(wan):
+    """A list that gets each packet from now on."""
+    packets = []
+    wan.tap = lambda source, target, packet: packets.append(packet) or packet
+    return packets
+
+
+def shows_in_the_clear(wan, team):
+    def exchange(group):
+        x = np.frombuffer(SECRET * 2**16, np.uint8)
+        results = [group.broadcast(x), group.broadcast(x[:64])]
+        results.append(group.recv(x, 0) if group.rank else group.send(x, 1) or x)
+        group.barrier()
+        return all(bytes(result).startswith(SECRET) for result in results)
+
+    packets = record(wan)
+    assert all(team.run(exchange)) and sum(map(len, packets)) > len(SECRET) * 2**16
+    return any(SECRET in packet for packet in packets)
 
 
 def with_a_bit_flipped(packet, index):

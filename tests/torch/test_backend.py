@@ -8,10 +8,12 @@ from datetime import timedelta
 
 import pytest
 
-from ringfold import CallTimeoutError, MismatchError, WorkerLostError
+from ringfold import AttachError, CallTimeoutError, MismatchError, WorkerLostError
+from ringfold.control import private_list
+from tests.faults.calls import assert_all
 from tests.support.cluster import TORCH, Team, wait_until
 from tests.support.commands import is_running, needs_hosts, run
-from tests.support.hosts import Hosts
+from tests.support.wan import SECRET, Wan, record
 
 torch = pytest.importorskip("torch")
 dist = torch.distributed
@@ -327,19 +329,35 @@ def test_rank_zeros_coordinator_outlives_it_and_then_exits(cluster, tmp_path):
 
 
 @needs_hosts
-def test_rank_zeros_coordinator_serves_other_hosts(cluster):
-    def total(_, master, rank):
+@pytest.mark.parametrize("variable", ["TOKEN=a-long-random-token", "ENCRYPT=0", "TOKEN="])
+def test_rank_zeros_coordinator_serves_other_hosts_that_have_its_token(cluster, tmp_path, variable):
+    def exchange(_, master, rank):
         import ringfold.torch  # noqa: F401
 
         dist.init_process_group("ringfold", f"tcp://{master}:7000", rank=rank, world_size=2)
-        dist.all_reduce(x := mine())
+        x = torch.frombuffer(bytearray(SECRET * 999), dtype=torch.uint8) * (1 - rank)
+        dist.broadcast(x, 0)
+        tokens = [entry.token.encode() for entry in private_list.entries()]
+        dist.barrier()
         dist.destroy_process_group()
-        return x[0].item()
+        return x.numpy().tobytes() == SECRET * 999, tokens
 
-    with Hosts(2) as hosts:
-        workers = [cluster.worker(namespace=name) for name in hosts.names]
-        started = Team(w.start(total, hosts.addresses[0], rank) for rank, w in enumerate(workers))
-        assert started.results() == [10, 10]
+    name, value = f"RINGFOLD_{variable}".split("=")
+    with Wan(2) as wan:
+        packets = record(wan)
+        homes = ({"XDG_STATE_HOME": str(tmp_path / host), name: value} for host in wan.names)
+        workers = map(cluster.worker, homes, wan.names)
+        outcomes = Team(
+            w.start(exchange, wan.addresses[0], r) for r, w in enumerate(workers)
+        ).outcomes()
+    if not value:
+        assert_all(outcomes, AttachError, "rank 0 has another token than rank 1", "RINGFOLD_TOKEN")
+        return
+    (is_right, (derived,)), other = outcomes
+    assert is_right and other == (True, [])
+    seen = b"".join(packets)
+    assert derived not in seen and b"a-long-random-token" not in seen and b"coordinator" in seen
+    assert (SECRET in seen) == (variable == "ENCRYPT=0")
 
 
 @pytest.mark.slow

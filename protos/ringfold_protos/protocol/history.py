@@ -38,6 +38,8 @@ class RunHistory:
     changes: tuple[MemberChange, ...] = ()
     earlier_changes: int = 0
     """How many came before `changes`, and are no longer kept or were not asked for."""
+    encryption: str = ""
+    """As in its status when it last spanned hosts. Empty if it never started, or before 0.3."""
 
 
 @dataclass(frozen=True)

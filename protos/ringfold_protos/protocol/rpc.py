@@ -10,13 +10,14 @@ RETURN_SECONDS = 5 * RECONNECT_SECONDS
 """By then a worker has found a restarted coordinator. One pause is not enough on a busy host."""
 
 Options = list[tuple[str, int]]
+Metadata = tuple[tuple[str, str], ...]
 
 
 def method(name: str) -> str:
     return f"/{SERVICE}/{name}"
 
 
-def authorization(token: str | None) -> tuple[tuple[str, str], ...]:
+def authorization(token: str | None) -> Metadata:
     return (("authorization", f"Bearer {token}"),) if token else ()
 
 
@@ -27,20 +28,16 @@ def client_options() -> Options:
         ("grpc.enable_http_proxy", 0),
         # Otherwise groups of one process share a connection, and with it their fate.
         ("grpc.use_local_subchannel_pool", 1),
-        # grpc.min_reconnect_backoff_ms is left alone: it is really the connect timeout.
-        ("grpc.initial_reconnect_backoff_ms", 100),
-        ("grpc.max_reconnect_backoff_ms", int(RECONNECT_SECONDS * 1000)),
-        ("grpc.dns_min_time_between_resolutions_ms", int(RECONNECT_SECONDS * 1000)),
     ]
 
 
-def server_options(timing: Timing) -> Options:
+def server_options(timing: Timing, *, shares_port: bool) -> Options:
     return [
         *_keepalive(timing.ping_interval, timing.ping_timeout),
         ("grpc.http2.min_ping_interval_without_data_ms", 1000),
         ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
-        # A second coordinator on the same port must fail, not take half of the workers.
-        ("grpc.so_reuseport", 0),
+        # It is on by default, and would let a second coordinator take half of the workers.
+        ("grpc.so_reuseport", int(shares_port)),
     ]
 
 

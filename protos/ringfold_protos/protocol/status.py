@@ -8,6 +8,14 @@ from ringfold_protos.protocol.messages import PROTOCOL, Progress, Training
 from ringfold_protos.text import printable
 
 LINK_HEADINGS = ("measured from", "to", "rate", "round trip", "on the ring")
+ENCRYPTED, IN_THE_CLEAR, ON_ONE_HOST = "encrypted", "in the clear", "on one host"
+"""How the links of a run carry its bytes."""
+
+
+def run_label(run_id: str, encryption: str) -> str:
+    """Which of a job's runs this is, and how its bytes travel."""
+    parts = run_id and f"run {run_id[:8]}", encryption and f"links {encryption}"
+    return ", ".join(filter(None, parts))
 
 
 @dataclass(frozen=True)
@@ -93,18 +101,13 @@ class JobStatus:
     straggler: Straggler | None = None
     training: Training | None = None
     encryption: str = ""
-    """Of a run's links: "encrypted", "in the clear" or "on one host"."""
+    """For a run: `ENCRYPTED`, `IN_THE_CLEAR` or `ON_ONE_HOST`."""
     evicted: tuple[str, ...] = ()
     """As that of an `EndedRun`."""
 
     @property
     def run_label(self) -> str:
-        """Which of the job's runs this is, as the history names it, and how its bytes travel."""
-        parts = (
-            self.run_id and f"run {self.run_id[:8]}",
-            self.encryption and f"links {self.encryption}",
-        )
-        return ", ".join(filter(None, parts))
+        return run_label(self.run_id, self.encryption)
 
     def link_rows(self) -> list[tuple[str, ...]]:
         """Cells under `LINK_HEADINGS`: the ring's links in order, then the rest from the slowest.

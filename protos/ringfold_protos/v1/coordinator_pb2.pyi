@@ -69,6 +69,20 @@ PROTECTION_NONE: _session_pb2.Protection
 PROTECTION_CHECKSUMS: _session_pb2.Protection
 PROTECTION_TLS: _session_pb2.Protection
 
+class Introduction(_message.Message):
+    __slots__ = ("fingerprint", "nonce", "hint", "proof", "asks_for_no_token")
+    FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    NONCE_FIELD_NUMBER: _ClassVar[int]
+    HINT_FIELD_NUMBER: _ClassVar[int]
+    PROOF_FIELD_NUMBER: _ClassVar[int]
+    ASKS_FOR_NO_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    fingerprint: bytes
+    nonce: bytes
+    hint: bytes
+    proof: bytes
+    asks_for_no_token: bool
+    def __init__(self, fingerprint: _Optional[bytes] = ..., nonce: _Optional[bytes] = ..., hint: _Optional[bytes] = ..., proof: _Optional[bytes] = ..., asks_for_no_token: bool = ...) -> None: ...
+
 class PlanRequest(_message.Message):
     __slots__ = ("job",)
     JOB_FIELD_NUMBER: _ClassVar[int]
@@ -200,7 +214,7 @@ class History(_message.Message):
     def __init__(self, runs: _Optional[_Iterable[_Union[RunHistory, _Mapping]]] = ...) -> None: ...
 
 class RunHistory(_message.Message):
-    __slots__ = ("job", "run_id", "outcome", "reason", "started_at", "ended_at", "changes", "earlier_changes")
+    __slots__ = ("job", "run_id", "outcome", "reason", "started_at", "ended_at", "changes", "earlier_changes", "encryption")
     JOB_FIELD_NUMBER: _ClassVar[int]
     RUN_ID_FIELD_NUMBER: _ClassVar[int]
     OUTCOME_FIELD_NUMBER: _ClassVar[int]
@@ -209,6 +223,7 @@ class RunHistory(_message.Message):
     ENDED_AT_FIELD_NUMBER: _ClassVar[int]
     CHANGES_FIELD_NUMBER: _ClassVar[int]
     EARLIER_CHANGES_FIELD_NUMBER: _ClassVar[int]
+    ENCRYPTION_FIELD_NUMBER: _ClassVar[int]
     job: str
     run_id: str
     outcome: str
@@ -217,7 +232,8 @@ class RunHistory(_message.Message):
     ended_at: float
     changes: _containers.RepeatedCompositeFieldContainer[MemberChange]
     earlier_changes: int
-    def __init__(self, job: _Optional[str] = ..., run_id: _Optional[str] = ..., outcome: _Optional[str] = ..., reason: _Optional[str] = ..., started_at: _Optional[float] = ..., ended_at: _Optional[float] = ..., changes: _Optional[_Iterable[_Union[MemberChange, _Mapping]]] = ..., earlier_changes: _Optional[int] = ...) -> None: ...
+    encryption: str
+    def __init__(self, job: _Optional[str] = ..., run_id: _Optional[str] = ..., outcome: _Optional[str] = ..., reason: _Optional[str] = ..., started_at: _Optional[float] = ..., ended_at: _Optional[float] = ..., changes: _Optional[_Iterable[_Union[MemberChange, _Mapping]]] = ..., earlier_changes: _Optional[int] = ..., encryption: _Optional[str] = ...) -> None: ...
 
 class MemberChange(_message.Message):
     __slots__ = ("epoch", "reason", "workers", "time")

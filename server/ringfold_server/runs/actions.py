@@ -14,7 +14,7 @@ from ringfold_protos.protocol.messages import (
     Verdict,
 )
 from ringfold_protos.protocol.plan import Plan
-from ringfold_protos.protocol.status import Change
+from ringfold_protos.protocol.status import ENCRYPTED, IN_THE_CLEAR, ON_ONE_HOST, Change
 
 
 @dataclass(frozen=True)
@@ -70,6 +70,13 @@ class RunRecord:
         return self.split_from or self.plan.job
 
     @property
+    def encryption(self) -> str:
+        spans_hosts = len({member.host for member in self.plan.members}) > 1
+        if self.settings.encryption.applies(between_hosts=spans_hosts):
+            return ENCRYPTED
+        return IN_THE_CLEAR if spans_hosts else ON_ONE_HOST
+
+    @property
     def has_ended(self) -> bool:
         """Whether a verdict has ended it. A run whose members all leave needs none."""
         return self.verdict.closes == self.plan.epoch
@@ -105,6 +112,7 @@ class NoteChange:
     plan: Plan
     workers: int
     reason: str
+    encryption: str = ""
 
 
 @dataclass(frozen=True)

@@ -31,8 +31,10 @@ def roots_touched_by(coordinator: Coordinator, hello: Hello) -> set[str]:
     return roots
 
 
-def has_admitted_with(coordinator: Coordinator, token_digest: bytes) -> bool:
-    return any(token_digest in record.token_digests for record in _records(coordinator))
+def admitted_tokens(coordinator: Coordinator) -> Iterator[bytes]:
+    """The digests of those with which members attached."""
+    for record in _records(coordinator):
+        yield from record.token_digests
 
 
 def is_admitted(coordinator: Coordinator, hello: Hello) -> bool:

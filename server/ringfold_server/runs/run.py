@@ -176,7 +176,7 @@ class Run:
         for member in self.plan.members:
             self.presence.connect(member.id, now)
         reason = f"started with {listed(self.plan.names)}"
-        self._note(NoteChange(self.plan, len(self.plan.members), reason))
+        self._note(NoteChange(self.plan, len(self.plan.members), reason, self.record.encryption))
         self._announce(now)
         self._log(reason)
 
@@ -189,7 +189,8 @@ class Run:
             outcome = outcomes.outcome_of(self.record, leavers, has_exited, was_heard=was_heard)
             self._note(NoteOutcome(self.plan, *outcome))
             if has_exited and self.is_deserted(now):
-                self.record, self._unsaved = replace(self.record, was_deserted=True), True
+                self.record = replace(self.record, was_deserted=True)
+                self._save()  # With the outcome, so that no restart finds one without the other.
 
     def add_joiner(self, hello: Hello, now: float) -> None:
         self._survey_links_of(hello, now)
@@ -415,9 +416,8 @@ class Run:
         self.freeze, self.leavers, self._retries = None, {}, step.retries
         self._remember_tokens(self.joiners[m.id] for m in members if m.id not in old.ranks)
         if reason:
-            self._note(
-                NoteChange(self.plan, len(members), reason + _namesakes(old, members, losses))
-            )
+            account = reason + _namesakes(old, members, losses)
+            self._note(NoteChange(self.plan, len(members), account, self.record.encryption))
             self.presence.forget_paces()  # The wait for this verdict was no straggler's fault.
         for worker in losses:
             self.presence.forget(worker)

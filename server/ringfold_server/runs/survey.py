@@ -88,17 +88,10 @@ def _of_run(run: Run, now: float) -> JobStatus:
         record.settings.min_workers,
         straggler=_straggler_of(run, now),
         training=furthest(heard.values()),
-        encryption=_encryption_of(run),
+        encryption=run.record.encryption,
         evicted=run.as_ended().evicted,
     )
     return _with_links(status, run) if record.links and not record.is_subgroup else status
-
-
-def _encryption_of(run: Run) -> str:
-    setting, has_hosts = run.record.settings.encryption, len({m.host for m in run.plan.members}) > 1
-    if setting.applies(between_hosts=has_hosts):
-        return "encrypted"
-    return "in the clear" if has_hosts else "on one host"
 
 
 def _straggler_of(run: Run, now: float) -> Straggler | None:

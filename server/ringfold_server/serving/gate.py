@@ -1,12 +1,14 @@
 """Judges the tokens that callers show, for gRPC and for HTTP alike."""
 
+import hmac
 import logging
 import math
 import time
 from dataclasses import dataclass, field
 
+from ringfold_protos.protocol.trust import digest
 from ringfold_protos.text import clipped
-from ringfold_server.serving.tokens import FULL_ACCESS, Grant, Grants, Role, digest
+from ringfold_server.serving.tokens import FULL_ACCESS, Grant, Grants, Role
 from ringfold_server.serving.watched import Watched
 
 logger = logging.getLogger("ringfold.coordinator")
@@ -27,20 +29,33 @@ class Forbidden(Exception):
 
 @dataclass
 class Gate:
-    """The coordinator's own token allows everything. With no source of tokens, so does none."""
+    """The coordinator's own token allows everything. At an open gate, so does any or none."""
 
-    own_token: str | Watched[str] | None = field(default=None, repr=False)
+    own_token: str | Watched[str] = field(repr=False)
     access: Watched[Grants] | None = None
+    is_open: bool = False
     _warned_at: float = -math.inf
 
     @property
     def files(self) -> list[Watched[str] | Watched[Grants]]:
         return [each for each in (self.own_token, self.access) if isinstance(each, Watched)]
 
+    @property
+    def token_digests(self) -> list[bytes]:
+        return [self._own_digest, *(self.access.value if self.access else ())]
+
+    @property
+    def page_key(self) -> str:
+        """Shows the page and the metrics, and nothing else. So unlike a token it can be printed."""
+        return hmac.digest(self._own_digest, b"page", "sha256")[:16].hex()
+
+    @property
+    def _own_digest(self) -> bytes:
+        own = self.own_token
+        return digest(own.value if isinstance(own, Watched) else own)
+
     def grant_of(self, token_digest: bytes) -> Grant:
-        own = self.own_token.value if isinstance(self.own_token, Watched) else self.own_token
-        is_open = not own and self.access is None
-        if is_open or (own and token_digest == digest(own)):
+        if self.is_open or token_digest == self._own_digest:
             return FULL_ACCESS
         if self.access and (grant := self.access.value.get(token_digest)):
             return grant
@@ -59,10 +74,10 @@ class Gate:
                 raise Forbidden(f"the token {grant.name} does not cover the job {quoted}")
         return grant
 
-    def log_refusal(self, peer: str, refusal: Unknown | Forbidden) -> None:
+    def log_refusal(self, peer: str | None, refusal: Unknown | Forbidden) -> None:
         if time.monotonic() - self._warned_at >= _SECONDS_BETWEEN_WARNINGS:
             self._warned_at = time.monotonic()
-            logger.warning("refused a request from %s: %s", peer, refusal)
+            logger.warning("refused a request%s: %s", f" from {peer}" if peer else "", refusal)
 
 
 def bearer_token(authorization: str) -> str:

@@ -1,20 +1,24 @@
 """Applies the gate to gRPC's calls, and to the sessions of workers."""
 
 import contextlib
+import hmac
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from typing import Any, NoReturn
 
 import grpc
 from grpc_health.v1 import health
 
-from ringfold_protos.protocol import rpc
+from ringfold_protos.protocol import rpc, trust
 from ringfold_protos.protocol.messages import Hello
+from ringfold_protos.v1.coordinator_pb2 import Introduction
 from ringfold_server.runs import claims
 from ringfold_server.runs.coordinator import Coordinator
 from ringfold_server.serving.gate import Forbidden, Gate, Unknown, bearer_token
-from ringfold_server.serving.tokens import Grant, Role, digest
+from ringfold_server.serving.tokens import Grant, Role
 
 Context = grpc.aio.ServicerContext[Any, Any]
+
+_INTRODUCE = rpc.method("Introduce")
 
 
 class Guard(grpc.aio.ServerInterceptor):
@@ -24,9 +28,10 @@ class Guard(grpc.aio.ServerInterceptor):
     so that a rotation ends no job. It admits nobody new, and serves no other call.
     """
 
-    def __init__(self, gate: Gate, coordinator: Coordinator) -> None:
+    def __init__(self, gate: Gate, coordinator: Coordinator, fingerprint: bytes) -> None:
         self._gate = gate
         self._coordinator = coordinator
+        self._fingerprint = fingerprint
 
     async def intercept_service(
         self,
@@ -40,14 +45,30 @@ class Guard(grpc.aio.ServerInterceptor):
             await self._refuse(context, refusal)
 
         try:
-            if not method.startswith(f"/{health.SERVICE_NAME}/"):  # Probes have no credentials.
+            # A probe has no token, and a client sends its own only after the introduction.
+            if not method.startswith(f"/{health.SERVICE_NAME}/") and method != _INTRODUCE:
                 self._gate.grant_of(shown)
         except Unknown as error:
             refusal, is_session = error, method == rpc.method("Attach")
-            if not (is_session and claims.has_admitted_with(self._coordinator, shown)):
+            if not (is_session and shown in claims.admitted_tokens(self._coordinator)):
                 # A streaming handler suits every kind of method, and reads no request.
                 return grpc.stream_stream_rpc_method_handler(refuse)
         return await continuation(handler_call_details)
+
+    async def introduce(self, request: Introduction, context: Context) -> Introduction:
+        """Proves the token that the client has proved, and no other."""
+        if request.fingerprint != self._fingerprint:
+            await context.abort(
+                grpc.StatusCode.FAILED_PRECONDITION, "that certificate is not the coordinator's"
+            )
+        subject = self._fingerprint, request.nonce
+        known = [*self._gate.token_digests, *claims.admitted_tokens(self._coordinator)]
+        for key in {each for each in known if trust.hint(each) == request.hint}:
+            if hmac.compare_digest(request.proof, trust.proof(key, "client", *subject)):
+                return Introduction(proof=trust.proof(key, "coordinator", *subject))
+        if not self._gate.is_open:
+            await self._refuse(context, Unknown("the token is wrong"))
+        return Introduction(asks_for_no_token=True)
 
     async def require(self, context: Context, role: Role, *jobs: str) -> Grant:
         async with self.refusing(context):
@@ -73,11 +94,12 @@ class Guard(grpc.aio.ServerInterceptor):
             await self._refuse(context, refusal)
 
     async def _refuse(self, context: Context, refusal: Unknown | Forbidden) -> NoReturn:
-        self._gate.log_refusal(context.peer(), refusal)
+        peer = context.peer()  # For a relayed connection it is only the relay's Unix socket.
+        self._gate.log_refusal(None if peer.startswith("unix") else peer, refusal)
         is_unknown = isinstance(refusal, Unknown)
         code = grpc.StatusCode.UNAUTHENTICATED if is_unknown else grpc.StatusCode.PERMISSION_DENIED
         await context.abort(code, str(refusal))
 
 
 def token_digest(metadata: Iterable[Any] | None) -> bytes:
-    return digest(bearer_token(str(dict(metadata or ()).get("authorization", ""))))
+    return trust.digest(bearer_token(str(dict(metadata or ()).get("authorization", ""))))

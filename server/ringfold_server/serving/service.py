@@ -4,10 +4,10 @@ import asyncio
 import functools
 from collections.abc import AsyncIterator, Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import grpc
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, Message
 
 from ringfold_protos.limits import MAX_SUBGROUP_NAME_LENGTH, MAX_WATCHERS
 from ringfold_protos.protocol import rpc, wire
@@ -24,6 +24,8 @@ from ringfold_server.serving.screening import Malformed, read_message
 from ringfold_server.serving.shell import Shell, Stream
 from ringfold_server.serving.tokens import Grant, Role
 from ringfold_server.storage.store import StoreError
+
+M = TypeVar("M", bound=Message)
 
 _HELLO_SECONDS = 60.0
 # A status travels percent-encoded, and clients drop one of over 8 KB.
@@ -47,6 +49,7 @@ class CoordinatorService:
 
     def handler(self) -> grpc.GenericRpcHandler:
         unary: dict[str, Callable[[bytes, Context], Any]] = {
+            "Introduce": self._introduce,
             "GetPlan": self._get_plan,
             "GetStatus": self._get_status,
             "GetHistory": self._get_history,
@@ -73,6 +76,10 @@ class CoordinatorService:
                     coordinator.turn_away(hello.id, FailureKind.REFUSED, message, now)
 
         self._shell.carry_out(recheck)
+
+    async def _introduce(self, request: bytes, context: Context) -> bytes:
+        parsed = await _decoded(coordinator_pb2.Introduction, request, context)
+        return (await self._guard.introduce(parsed, context)).SerializeToString()
 
     async def _get_plan(self, request: bytes, context: Context) -> bytes:
         job = (await _parsed(request, context)).job or "default"
@@ -169,14 +176,18 @@ class CoordinatorService:
 
 async def _parsed(request: bytes, context: Context) -> coordinator_pb2.WorkerRequest:
     """On the wire, a `PlanRequest` is a `WorkerRequest` that names no worker."""
-    try:
-        parsed = coordinator_pb2.WorkerRequest.FromString(request)
-    except DecodeError:
-        await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "the request cannot be decoded")
+    parsed = await _decoded(coordinator_pb2.WorkerRequest, request, context)
     if max(len(parsed.job), len(parsed.worker)) > MAX_SUBGROUP_NAME_LENGTH:
         too_long = f"a name is over the limit of {MAX_SUBGROUP_NAME_LENGTH} characters"
         await context.abort(grpc.StatusCode.INVALID_ARGUMENT, too_long)
     return parsed
+
+
+async def _decoded(kind: type[M], request: bytes, context: Context) -> M:
+    try:
+        return kind.FromString(request)
+    except DecodeError:
+        await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "the request cannot be decoded")
 
 
 def _encode_plan(plan: Plan) -> bytes:

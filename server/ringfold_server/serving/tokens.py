@@ -2,13 +2,13 @@
 
 import enum
 import fnmatch
-import hashlib
 import re
 import tomllib
 from dataclasses import dataclass
 from typing import Any
 
 from ringfold_protos.errors import RingfoldError
+from ringfold_protos.protocol.trust import digest
 from ringfold_protos.text import clipped, decoded, printable
 
 
@@ -51,10 +51,6 @@ _STRING_OR_COMMENT = re.compile(
     r'"""(?:\\[\s\S]|[^"\\]|""?(?=[^"]))*+"{0,5}|"(?:\\.|[^"\\\n])*+"?'
     r"|'''(?:[^']|''?(?=[^']))*+'{0,5}|'[^'\n]*+'?|#.*+"
 )
-
-
-def digest(token: str) -> bytes:
-    return hashlib.sha256(token.encode(errors="backslashreplace")).digest()
 
 
 def parse_access_file(content: bytes) -> Grants:

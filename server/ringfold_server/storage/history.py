@@ -6,6 +6,7 @@ from collections.abc import Callable
 from ringfold_protos.limits import MAX_PAST_CHANGES, MAX_PAST_RUNS, MAX_REASON_LENGTH
 from ringfold_protos.protocol.history import RUNNING, History, MemberChange, RunHistory
 from ringfold_protos.protocol.plan import Plan
+from ringfold_protos.protocol.status import ON_ONE_HOST
 from ringfold_protos.text import clipped
 from ringfold_server.runs.actions import NoteChange, NoteOutcome, RunRecord
 
@@ -27,6 +28,11 @@ def add_change(database: sqlite3.Connection, note: NoteChange, time: float) -> N
     plan = note.plan
     run = _number_of(database, plan, started_at=time if plan.epoch == 1 else None)
     _insert_change(database, run, MemberChange(plan.epoch, note.reason, note.workers, time))
+    # Bytes that have crossed a network stay on record when the run shrinks to one host.
+    database.execute(
+        "UPDATE history_runs SET encryption = ? WHERE number = ? AND encryption IN ('', ?)",
+        (note.encryption, run, ON_ONE_HOST),
+    )
 
 
 def add_untimed(database: sqlite3.Connection, record: RunRecord) -> None:
@@ -61,7 +67,7 @@ def read(
 ) -> History:
     """The runs of the `wanted` jobs: all that are running, and those that ended last."""
     rows = database.execute(
-        """SELECT number, changes, job, id, outcome, reason, started_at, ended_at
+        """SELECT number, changes, job, id, outcome, reason, started_at, ended_at, encryption
         FROM history_runs ORDER BY end_number IS NULL DESC, end_number DESC"""
     )
     runs = {}
@@ -76,9 +82,17 @@ def read(
             (number, most_changes),
         ).fetchall()
         changes = tuple(MemberChange(*row) for row in reversed(latest))
-        reason, started_at, ended_at = ending
+        reason, started_at, ended_at, encryption = ending
         runs[number] = RunHistory(
-            job, run_id, outcome, reason, started_at, ended_at, changes, count - len(changes)
+            job,
+            run_id,
+            outcome,
+            reason,
+            started_at,
+            ended_at,
+            changes,
+            count - len(changes),
+            encryption,
         )
     return History(tuple(runs[number] for number in sorted(runs)))
 

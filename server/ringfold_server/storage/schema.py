@@ -20,7 +20,11 @@ def _add_history(database: sqlite3.Connection) -> None:
             history.add_untimed(database, record)
 
 
-_STEPS: list[Callable[[sqlite3.Connection], None]] = [_add_runs, _add_history]
+def _add_encryption(database: sqlite3.Connection) -> None:
+    database.execute("ALTER TABLE history_runs ADD COLUMN encryption TEXT NOT NULL DEFAULT ''")
+
+
+_STEPS: list[Callable[[sqlite3.Connection], None]] = [_add_runs, _add_history, _add_encryption]
 VERSION = len(_STEPS)
 
 

@@ -23,11 +23,6 @@ class StoreError(RingfoldError):
     """The store cannot be used, so the coordinator must not go on."""
 
 
-def default_state_dir() -> Path:
-    state_home = os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state"
-    return Path(state_home) / "ringfold"
-
-
 class Store:
     def __init__(self, directory: Path) -> None:
         self._path = directory / FILE_NAME

@@ -8,7 +8,13 @@ from xml.etree.ElementTree import Element, tostring
 
 from ringfold_protos.protocol.history import History, RunHistory, local_time
 from ringfold_protos.protocol.plan import Plan
-from ringfold_protos.protocol.status import LINK_HEADINGS, JobStatus, Status, WorkerStatus
+from ringfold_protos.protocol.status import (
+    LINK_HEADINGS,
+    JobStatus,
+    Status,
+    WorkerStatus,
+    run_label,
+)
 from ringfold_protos.topology import Topology
 from ringfold_server.web.drawing import Mark, draw
 from ringfold_server.web.markup import tag
@@ -97,7 +103,7 @@ def _sections(
             ),
         )
     if len(jobs) > _MOST_JOBS:
-        yield _note(f"{len(jobs) - _MOST_JOBS} more jobs: see ringfold status, or add ?job=NAME.")
+        yield _note(f"{len(jobs) - _MOST_JOBS} more jobs: see ringfold status, or add &job=NAME.")
 
 
 def _training(job: JobStatus) -> Iterator[Element]:
@@ -165,7 +171,7 @@ def _ended_runs(history: History) -> Iterator[Element]:
     rows = [
         tag(
             "tr",
-            tag("td", run.job, _note(f" run {run.run_id[:8]}")),
+            tag("td", run.job, _note(f" {run_label(run.run_id, run.encryption)}")),
             tag("td", _badge(run.outcome)),
             tag("td", local_time(run.ended_at), class_="time"),
             tag("td", run.reason),

@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import contextlib
+import hmac
 import logging
 import socket
 import ssl
@@ -14,11 +15,14 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
 
+from ringfold_protos.address import Address
+from ringfold_protos.protocol.trust import digest
 from ringfold_server.runs import claims
 from ringfold_server.runs.survey import survey
+from ringfold_server.serving import ports
 from ringfold_server.serving.gate import Forbidden, Gate, Unknown, bearer_token
 from ringfold_server.serving.shell import Shell
-from ringfold_server.serving.tokens import Grant, Role, digest
+from ringfold_server.serving.tokens import Grant, Role
 from ringfold_server.serving.watched import Watched
 from ringfold_server.web import metrics, page
 
@@ -28,56 +32,60 @@ _SHUTDOWN_SECONDS = 0.5
 _HEADERS = {
     "Cache-Control": "no-store",
     "Content-Security-Policy": page.CONTENT_SECURITY_POLICY,
+    "Referrer-Policy": "no-referrer",
     "X-Content-Type-Options": "nosniff",
 }
 
 
-@contextlib.asynccontextmanager
-async def serving(
-    shell: Shell,
-    gate: Gate,
-    files: Sequence[Watched[Any]],
-    port: socket.socket,
-    tls: ssl.SSLContext | None,
-) -> AsyncIterator[None]:
-    logging.getLogger("aiohttp.server").addFilter(_is_our_fault)
-    # One thread renders snapshots, so that no number of viewers can hold up a verdict.
-    with ThreadPoolExecutor(1, "ringfold-web") as renderer:
-        application = _Site(shell, gate, files, renderer).application()
-        runner = web.AppRunner(application, access_log=None, shutdown_timeout=_SHUTDOWN_SECONDS)
-        await runner.setup()
-        try:
-            await web.SockSite(runner, port, ssl_context=tls).start()
-            yield
-        finally:
-            await runner.cleanup()
+class Site:
+    """It takes clear text only on loopback and for its health check, unless it `is_insecure`."""
 
-
-class _Site:
     def __init__(
-        self, shell: Shell, gate: Gate, files: Sequence[Watched[Any]], renderer: ThreadPoolExecutor
+        self, shell: Shell, gate: Gate, files: Sequence[Watched[Any]], *, is_insecure: bool
     ) -> None:
         self._coordinator = shell.coordinator
         self._store = shell.store
         self._gate = gate
         self._files = files
-        self._renderer = renderer
+        self._is_insecure = is_insecure
+        # One thread renders snapshots, so that no number of viewers can hold up a verdict.
+        self._renderer = ThreadPoolExecutor(1, "ringfold-web")
 
-    def application(self) -> web.Application:
+    @contextlib.asynccontextmanager
+    async def serving(
+        self, listening: Sequence[socket.socket], tls: ssl.SSLContext
+    ) -> AsyncIterator[None]:
+        async def serve(connection: socket.socket, is_tls: bool) -> None:
+            assert runner.server is not None
+            await asyncio.get_running_loop().connect_accepted_socket(
+                runner.server, connection.dup(), ssl=tls if is_tls else None
+            )
+
+        logging.getLogger("aiohttp.server").addFilter(_is_our_fault)
         application = web.Application(middlewares=[self._guard])
         for path, handler in zip(ROUTES, (self._page, self._metrics, self._health), strict=True):
             application.router.add_get(path, handler)
-        return application
+        runner = web.AppRunner(application, access_log=None, shutdown_timeout=_SHUTDOWN_SECONDS)
+        await runner.setup()
+        accepting = asyncio.create_task(ports.accept(listening, serve))
+        with self._renderer:
+            try:
+                yield
+            finally:
+                accepting.cancel()
+                await asyncio.wait([accepting])
+                await runner.cleanup()
 
     @web.middleware
     async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         try:
             if request.path != _HEALTH:
+                self._check_is_private(request)
                 self._grant(request)
             response = await handler(request)
         except (Unknown, Forbidden) as refusal:
             if "Authorization" in request.headers:  # A browser's first request never has a token.
-                self._gate.log_refusal(request.remote or "a stranger", refusal)
+                self._gate.log_refusal(request.remote, refusal)
             if isinstance(refusal, Forbidden):
                 raise web.HTTPForbidden(text=f"{refusal}\n", headers=_HEADERS) from None
             raise web.HTTPUnauthorized(
@@ -87,7 +95,16 @@ class _Site:
         response.headers.update(_HEADERS)
         return response
 
+    def _check_is_private(self, request: web.Request) -> None:
+        """No redirect, which a scraper would follow for ever with its token in the clear."""
+        if not (
+            request.secure or self._is_insecure or Address(request.remote or "", 0).is_loopback
+        ):
+            raise Forbidden("clear text is served only on loopback: use https://")
+
     def _grant(self, request: web.Request, *jobs: str) -> Grant:
+        if hmac.compare_digest(digest(request.query.get("key", "")), digest(self._gate.page_key)):
+            return Grant(Role.READ)
         token = _token_in(request.headers.get("Authorization", ""))
         return self._gate.check(digest(token), Role.READ, *jobs)
 

@@ -61,7 +61,7 @@ class Deadlines:
         if not stream.has_connected and stream.last_error:
             return (
                 f"no coordinator answered at {settings.coordinator} within {settings.timeout:g} s "
-                f"({stream.last_error}). If it serves TLS, set RINGFOLD_TLS_CA"
+                f"({stream.last_error})"
             )
         if self.present == settings.shared.workers and settings.shared.measure:
             return (

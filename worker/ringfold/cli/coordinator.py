@@ -1,6 +1,8 @@
 """`ringfold coordinator`."""
 
+import contextlib
 import logging
+import secrets
 import tempfile
 from dataclasses import replace
 from pathlib import Path
@@ -9,10 +11,13 @@ from typing import Annotated, Any
 import typer
 
 from ringfold.cli import options
+from ringfold.control import private_list
 from ringfold.control.private_coordinator import Starter
-from ringfold.process import environment
+from ringfold.process import environment, user_files
 from ringfold_protos.address import DEFAULT_PORT, Address
 from ringfold_protos.errors import RingfoldError
+
+logger = logging.getLogger("ringfold.coordinator")
 
 
 def _file(meaning: str) -> Any:
@@ -57,9 +62,13 @@ def coordinator(
         Path | None, _file("More tokens, each with its own jobs and role, in TOML.")
     ] = None,
     insecure: Annotated[
-        bool, typer.Option("--insecure", help="Listen beyond loopback even without a token.")
+        bool,
+        typer.Option(
+            "--insecure",
+            help="Take clear text from other hosts too, and ask for no token unless one is given.",
+        ),
     ] = False,
-    tls_cert: Annotated[Path | None, _file("Serve TLS with this PEM chain.")] = None,
+    tls_cert: Annotated[Path | None, _file("Also serve this PEM chain of your own.")] = None,
     tls_key: Annotated[Path | None, _file("The PEM key of --tls-cert.")] = None,
     one_run_within: Annotated[float | None, typer.Option(hidden=True)] = None,
     starter: Annotated[int | None, typer.Option(hidden=True)] = None,
@@ -68,46 +77,67 @@ def coordinator(
     """Serve jobs until SIGTERM. The files of tokens and of TLS are read again when they change."""
     from ringfold_server.runs.coordinator import Policy
     from ringfold_server.serve import ServerSettings, serve
-    from ringfold_server.serving.certificates import Tls
+    from ringfold_server.serving import certificates
     from ringfold_server.serving.gate import Gate
     from ringfold_server.serving.tokens import parse_access_file
     from ringfold_server.serving.watched import Watched
 
-    if not (token_file or environment.text("RINGFOLD_TOKEN")):
-        token_file = environment.path("RINGFOLD_TOKEN_FILE")
-    gate = Gate(
-        Watched("token file", environment.token_in, token_file)
-        if token_file
-        else environment.token(),
-        Watched("access file", parse_access_file, access) if access else None,
-    )
-    for address in filter(None, (listen, http)):
-        if not (address.is_loopback or gate.own_token or gate.access or insecure):
-            raise RingfoldError(
-                f"{address} is not a loopback address, so anyone could reach it: "
-                "set RINGFOLD_TOKEN, give --token-file or --access, or accept that with --insecure"
-            )
-    if (tls_cert is None) != (tls_key is None):
-        raise typer.BadParameter("--tls-cert and --tls-key go together")
-    tls = Tls(tls_cert, tls_key) if tls_cert and tls_key else None
-    default_topology = options.topology(topology).serialized() if topology is not None else b""
-    policy = Policy(dead_after, default_topology, has_predecessor=listen.port != 0)
     level = logging.WARNING if quiet else logging.INFO
     logging.basicConfig(level=level, format="%(asctime)s %(levelname)s %(message)s")
-    settings = ServerSettings(listen, state_dir, policy, http, gate, tls, one_run_within)
+    if (tls_cert is None) != (tls_key is None):
+        raise typer.BadParameter("--tls-cert and --tls-key go together")
+    if not (token_file or environment.text("RINGFOLD_TOKEN")):
+        token_file = environment.path("RINGFOLD_TOKEN_FILE")
+    token = None if token_file else environment.token()
+    own_file = None if token or token_file else _own_token_file(is_needed=not (access or insecure))
+    file = token_file or own_file
+    gate = Gate(
+        Watched("token file", environment.token_in, file) if file else token or secrets.token_hex(),
+        Watched("access file", parse_access_file, access) if access else None,
+        is_open=insecure and not (token or token_file or access),
+    )
+    default_topology = options.topology(topology).serialized() if topology is not None else b""
+    settings = ServerSettings(
+        listen,
+        state_dir or user_files.state_folder(),
+        Policy(dead_after, default_topology, has_predecessor=listen.port != 0),
+        gate,
+        http,
+        certificates.watch(tls_cert, tls_key) if tls_cert and tls_key else None,
+        insecure,
+        one_run_within,
+    )
+
+    def announce(address: Address, url: str | None) -> None:
+        print(f"listening on {address}", flush=True)
+        if url:
+            print(f"page and metrics at {url}", flush=True)
+        if gate.is_open:
+            logger.warning("with --insecure and no token, anyone who reaches it can do anything")
+        elif own_file:
+            logger.info("its token is in %s. Other hosts need it as RINGFOLD_TOKEN", own_file)
+
+    def report(address: Address, _: str | None) -> None:
+        held.enter_context(private_list.listed(address, str(token)))
+        channel.report_listening(address)
+
     if starter is None:
-        serve(settings, _announce)
+        serve(settings, announce)
         return
     channel = Starter(starter, owns_coordinator=one_run_within is None)
     try:
-        with tempfile.TemporaryDirectory(prefix="ringfold-") as folder:
-            serve(replace(settings, state_dir=Path(folder)), channel.report_listening)
+        with contextlib.ExitStack() as held:
+            folder = held.enter_context(tempfile.TemporaryDirectory(prefix="ringfold-"))
+            serve(replace(settings, state_dir=Path(folder)), report)
     except RingfoldError as error:
         channel.report_failure(error)
         raise
 
 
-def _announce(address: Address, url: str | None) -> None:
-    print(f"listening on {address}", flush=True)
-    if url:
-        print(f"page and metrics at {url}", flush=True)
+def _own_token_file(*, is_needed: bool) -> Path | None:
+    try:
+        return user_files.own_token_file()
+    except environment.SettingError:
+        if is_needed:
+            raise
+        return None

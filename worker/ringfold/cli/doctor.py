@@ -16,14 +16,15 @@ from typing import Literal
 import numpy as np
 import typer
 
-from ringfold.cli import options
+from ringfold import _native
+from ringfold.cli import options, target
 from ringfold.control.client import fetch_status
 from ringfold.process.settings import Network, resolve_network
 from ringfold.transport import dialing, routes, segments, stepping
 from ringfold_protos.address import Address
 from ringfold_protos.errors import RingfoldError
 from ringfold_protos.protocol.messages import PROTOCOL
-from ringfold_protos.protocol.status import Status
+from ringfold_protos.protocol.status import IN_THE_CLEAR, Status
 from ringfold_protos.text import listed, printable
 
 _PACKAGES = ("ringfold", "jax", "jaxlib", "numpy", "grpcio", "protobuf")
@@ -56,14 +57,15 @@ def _examine(coordinator: Address | None) -> Iterator[_Finding]:
     yield _shared_memory()
     subject = "settings"
     try:
-        network = resolve_network(None)
+        network = target.network(coordinator) if coordinator else resolve_network(None)
+        yield _encryption(network)
         subject = "coordinator"
         if coordinator is None:
             advice = "none is named: give --coordinator or RINGFOLD_COORDINATOR to check the links"
             yield _Finding("note", subject, advice)
             return
         status = fetch_status(coordinator, network)
-        yield from _coordinator(coordinator, network, status)
+        yield from _coordinator(coordinator, status)
         subject = "data port"
         yield _data_port(coordinator, network)
         yield _links(status)
@@ -140,17 +142,31 @@ def _shared_memory() -> _Finding:
     return _Finding("note", "shared memory", advice)
 
 
-def _coordinator(address: Address, network: Network, status: Status) -> Iterator[_Finding]:
+def _encryption(network: Network) -> _Finding:
+    if network.encrypt is False:
+        text = "links between hosts are in the clear, since RINGFOLD_ENCRYPT is 0"
+        return _Finding("note", "encryption", text)
+    try:
+        _native.load_openssl()
+    except RuntimeError as error:
+        advice = "Install OpenSSL 3, or set RINGFOLD_ENCRYPT=0 to send data in the clear"
+        return _Finding("FAIL", "encryption", f"links cannot be encrypted: {error}. {advice}")
+    links = "all TCP links" if network.encrypt else "links between hosts"
+    return _Finding("ok", "encryption", f"{links} are encrypted")
+
+
+def _coordinator(address: Address, status: Status) -> Iterator[_Finding]:
     if status.protocol != PROTOCOL:
         raise RingfoldError(
             f"{address} speaks protocol {status.protocol} and this host protocol {PROTOCOL}: "
             "install the same Ringfold release on both"
         )
-    transport = "over TLS" if network.tls_ca else "without TLS"
-    yield _Finding("ok", "coordinator", f"{address} answers {transport}, in protocol {PROTOCOL}")
+    yield _Finding("ok", "coordinator", f"{address} answers over TLS, in protocol {PROTOCOL}")
     for job in status.jobs:
         if job.state not in ("running", "ended"):
             yield _Finding("note", "job", f"{job.job} is {job.state}: {job.summary}")
+        if job.encryption == IN_THE_CLEAR:
+            yield _Finding("note", "job", f"{job.job} has its links {IN_THE_CLEAR}")
 
 
 def _data_port(coordinator: Address, network: Network) -> _Finding:

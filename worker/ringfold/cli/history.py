@@ -7,9 +7,8 @@ from typing import Annotated
 
 import typer
 
-from ringfold.cli import options
+from ringfold.cli import options, target
 from ringfold.control.client import fetch_history
-from ringfold.process.settings import resolve_network
 from ringfold_protos.errors import RingfoldError
 from ringfold_protos.protocol.history import RunHistory, local_time
 from ringfold_protos.text import printable
@@ -21,8 +20,8 @@ def history(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, on one line.")] = False,
 ) -> None:
     """Show how each run ended, and every change of its members."""
-    address = options.coordinator_or_local(coordinator)
-    found = fetch_history(address, resolve_network(None), options.name(job))
+    address = target.coordinator(coordinator)
+    found = fetch_history(address, target.network(address), options.name(job))
     if job and not found.runs:
         raise RingfoldError(f"the coordinator at {address} has no history of a job named {job!r}")
     if as_json:
@@ -33,7 +32,8 @@ def history(
 
 
 def _lines(run: RunHistory) -> Iterator[str]:
-    yield f"job {run.job}, run {run.run_id[:8]}: {run.outcome}"
+    links = run.encryption and f", links {run.encryption}"
+    yield f"job {run.job}, run {run.run_id[:8]}: {run.outcome}{links}"
     if run.earlier_changes:
         yield f"  {run.earlier_changes} earlier changes are no longer kept"
     for change in run.changes:

@@ -4,9 +4,8 @@ from typing import Annotated
 
 import typer
 
-from ringfold.cli import options
+from ringfold.cli import options, target
 from ringfold.control.client import give_command
-from ringfold.process.settings import resolve_network
 from ringfold_protos.address import Address
 from ringfold_protos.text import printable
 
@@ -32,5 +31,6 @@ def stop(job: Job, coordinator: options.Coordinator = None) -> None:
 
 
 def _command(coordinator: Address | None, method: str, *names: str) -> None:
-    address, network = options.coordinator_or_local(coordinator), resolve_network(None)
+    address = target.coordinator(coordinator)
+    network = target.network(address)
     print(printable(give_command(address, network, method, *map(options.name, names))))

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from ringfold.process import environment
-from ringfold_protos.address import DEFAULT_PORT, Address
+from ringfold_protos.address import Address
 from ringfold_protos.topology import Topology, slices
 
 
@@ -33,10 +33,6 @@ def named_coordinator(given: Address | None) -> Address | None:
         return Address.parse(variable)
     except ValueError as error:
         raise environment.SettingError(f"RINGFOLD_COORDINATOR: {error}") from None
-
-
-def coordinator_or_local(given: Address | None) -> Address:
-    return named_coordinator(given) or Address("127.0.0.1", DEFAULT_PORT)
 
 
 def name(text: str) -> str:

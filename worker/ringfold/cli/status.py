@@ -13,9 +13,8 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from ringfold.cli import options
+from ringfold.cli import options, target
 from ringfold.control.client import fetch_status
-from ringfold.process.settings import resolve_network
 from ringfold_protos.errors import RingfoldError
 from ringfold_protos.protocol.status import LINK_HEADINGS, JobStatus, Status
 from ringfold_protos.text import printable
@@ -40,13 +39,13 @@ def status(
     watch: Annotated[bool, typer.Option("--watch", help="Ask again every second.")] = False,
 ) -> None:
     """Show who is in each job, and who is holding it up."""
-    address = options.coordinator_or_local(coordinator)
+    address = target.coordinator(coordinator)
     console = Console()
     if not console.is_terminal:
         console.width = _PIPE_WIDTH
 
     def fetch() -> Status:
-        return fetch_status(address, resolve_network(None), options.name(job))
+        return fetch_status(address, target.network(address), options.name(job))
 
     def append(shown: Status) -> None:
         if as_json:

@@ -3,7 +3,7 @@
 import grpc
 from google.protobuf.message import Message
 
-from ringfold.control.session import lasting_obstacle, open_channel
+from ringfold.control.channel import Channel
 from ringfold.process.settings import Network
 from ringfold_protos.address import Address
 from ringfold_protos.errors import RingfoldError
@@ -20,10 +20,6 @@ _EXPLAINED = (
     grpc.StatusCode.FAILED_PRECONDITION,
     grpc.StatusCode.INTERNAL,
 )
-
-
-class NoAnswer(RingfoldError):
-    """The coordinator may yet come up."""
 
 
 def fetch_status(coordinator: Address, network: Network, job: str = "") -> Status:
@@ -52,14 +48,12 @@ def _call(
     request: Message,
     timeout_seconds: float = _TIMEOUT_SECONDS,
 ) -> bytes:
-    with open_channel(coordinator, network) as channel:
-        call: grpc.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary(rpc.method(method))
+    with Channel(coordinator, network, _TIMEOUT_SECONDS) as channel:
+        opened, metadata = channel.open()
+        call: grpc.UnaryUnaryMultiCallable[bytes, bytes] = opened.unary_unary(rpc.method(method))
         try:
-            metadata = rpc.authorization(network.token)
             return call(request.SerializeToString(), timeout_seconds, metadata)
         except grpc.RpcError as error:
             if error.code() in _EXPLAINED:
                 raise RingfoldError(error.details()) from None
-            if obstacle := lasting_obstacle(error, coordinator):
-                raise RingfoldError(obstacle) from None
-            raise NoAnswer(f"no coordinator answers at {coordinator} ({error.details()})") from None
+            raise channel.explain(error) from None

@@ -14,10 +14,16 @@ import sys
 import threading
 from dataclasses import dataclass, field
 
+from ringfold.process.settings import Network
 from ringfold_protos.address import Address
 from ringfold_protos.errors import RingfoldError
 
 _STOP_SECONDS = 5.0
+
+
+def network_with(token: str) -> Network:
+    """For a private coordinator, which no authority in RINGFOLD_TLS_CA has heard of."""
+    return Network(token=token, tls_ca="")
 
 
 @dataclass(frozen=True)
@@ -29,11 +35,16 @@ class PrivateCoordinator:
 
     @classmethod
     def start(
-        cls, host: str = "127.0.0.1", *, one_run_within: float | None = None, log: int | None = None
+        cls,
+        host: str = "127.0.0.1",
+        *,
+        token: str | None = None,
+        one_run_within: float | None = None,
+        log: int | None = None,
     ) -> "PrivateCoordinator":
         """With `one_run_within` it outlives its starter, and stops once its workers have come and
         gone, or if none comes within those seconds. `log` is its stderr, as `Popen` takes it."""
-        token = secrets.token_urlsafe(32)
+        token = token or secrets.token_urlsafe(32)
         mine, theirs = socket.socketpair()
         mine.settimeout(None)  # Starting may take longer than the program's default timeout.
         with theirs:
@@ -60,6 +71,10 @@ class PrivateCoordinator:
             threading.Thread(target=process.wait, name="ringfold-reaper", daemon=True).start()
         return cls(Address.parse(answer["address"]), token, process, mine)
 
+    @property
+    def network(self) -> Network:
+        return network_with(self.token)
+
     def close(self) -> None:
         self._lifeline.close()
         try:
@@ -77,7 +92,7 @@ class Starter:
         self._socket.settimeout(None)
         self._owns_coordinator = owns_coordinator
 
-    def report_listening(self, address: Address, url: str | None) -> None:
+    def report_listening(self, address: Address) -> None:
         self._send(address=str(address))
         if self._owns_coordinator:
             threading.Thread(target=self._stop_with_starter, daemon=True).start()

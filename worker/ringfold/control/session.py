@@ -10,10 +10,10 @@ from collections.abc import Callable, Iterator
 import grpc
 
 from ringfold.agreement.outbox import Outbox
-from ringfold.process import environment, forking
+from ringfold.control.channel import Channel, NoAnswer, Refused
+from ringfold.process import forking
 from ringfold.process.settings import Network
 from ringfold_protos.address import Address
-from ringfold_protos.errors import AttachError
 from ringfold_protos.protocol import rpc, wire
 from ringfold_protos.protocol.messages import (
     CoordinatorMessage,
@@ -27,46 +27,13 @@ from ringfold_protos.protocol.messages import (
 
 logger = logging.getLogger("ringfold")
 
-_RETRY_SECONDS = 0.1
+_FIRST_PAUSE_SECONDS = 0.05
+# Thousands of workers may introduce themselves at once.
+_INTRODUCTION_SECONDS = 20.0
 _GOODBYE_SECONDS = 2.0
 
 # Finalizing a channel in a forked child would wait for gRPC threads that are not there.
 _inherited: list[object] = []
-
-
-def open_channel(coordinator: Address, network: Network) -> grpc.Channel:
-    target = f"dns:///{coordinator}"
-    if network.tls_ca is None:
-        return grpc.insecure_channel(target, rpc.client_options())
-    setting = f"RINGFOLD_TLS_CA (Network.tls_ca) names {str(network.tls_ca)!r}"
-    try:
-        authorities = environment.expanded(network.tls_ca).read_bytes()
-    except OSError as error:
-        raise AttachError(f"{setting}, which cannot be read: {error.strerror}") from None
-    if b"-----BEGIN CERTIFICATE-----" not in authorities:
-        raise AttachError(f"{setting}, which holds no PEM certificate")
-    return grpc.secure_channel(
-        target, grpc.ssl_channel_credentials(authorities), rpc.client_options()
-    )
-
-
-def lasting_obstacle(error: grpc.RpcError, coordinator: Address) -> str | None:
-    """Explains a failed call, if trying it again could not help."""
-    details = error.details() or ""
-    if error.code() is grpc.StatusCode.UNAUTHENTICATED:
-        return f"the coordinator at {coordinator} says: {details}. Set RINGFOLD_TOKEN to its token"
-    if error.code() is grpc.StatusCode.PERMISSION_DENIED:
-        return f"the coordinator at {coordinator} says: {details}"
-    if error.code() is grpc.StatusCode.UNIMPLEMENTED:
-        return f"the server at {coordinator} is no Ringfold coordinator, or is of an older release"
-    if error.code() in (grpc.StatusCode.INVALID_ARGUMENT, grpc.StatusCode.RESOURCE_EXHAUSTED):
-        return f"the coordinator at {coordinator} refused the request: {details}"
-    if any(sign in details.lower() for sign in ("ssl", "tls", "certificate", "verification")):
-        return (
-            f"TLS with the coordinator at {coordinator} failed: check that it serves TLS, with a "
-            f"certificate for that name that RINGFOLD_TLS_CA has signed ({details})"
-        )
-    return None
 
 
 class Session:
@@ -83,9 +50,8 @@ class Session:
         self.last_error = ""
         self._coordinator = coordinator
         self._coordinator_ip = coordinator_ip
-        self._metadata = rpc.authorization(network.token)
         self._deliver = deliver
-        self._channel = open_channel(coordinator, network)
+        self._channel = Channel(coordinator, network, _INTRODUCTION_SECONDS)
         self._closing = threading.Event()
         self._changed = threading.Condition()
         self._outbox = Outbox(hello)
@@ -111,7 +77,7 @@ class Session:
         if self.is_connected:
             self._thread.join(_GOODBYE_SECONDS)
         self._channel.close()
-        self._thread.join()
+        self._thread.join(_GOODBYE_SECONDS)  # Nothing can interrupt the look-up of a name.
         self._deliver = lambda _: None  # Its owner then needs no garbage collection to be freed.
 
     def disown(self) -> None:
@@ -120,6 +86,7 @@ class Session:
             forking.cut_connections_to({(self._coordinator_ip, self._coordinator.port)})
 
     def _keep_open(self) -> None:
+        pause_seconds = _FIRST_PAUSE_SECONDS
         while not self._closing.is_set():
             with self._changed:
                 self._outbox.reopen()
@@ -132,8 +99,10 @@ class Session:
                     self._changed.notify_all()
                 if self.is_connected and not self._closing.is_set():
                     logger.info("lost the coordinator at %s; calls carry on", self._coordinator)
+                    pause_seconds = _FIRST_PAUSE_SECONDS
                 self.is_connected = False
-            self._closing.wait(_RETRY_SECONDS)
+            self._closing.wait(pause_seconds)
+            pause_seconds = min(1.5 * pause_seconds, rpc.RECONNECT_SECONDS)
 
     def _outgoing(self, stream_number: int) -> Iterator[bytes]:
         """gRPC reads it on a thread of its own."""
@@ -148,12 +117,12 @@ class Session:
     def _converse(self) -> bool:
         """Returns whether the conversation is over for good."""
         try:
+            channel, metadata = self._channel.open()
             attach: grpc.StreamStreamMultiCallable[bytes, bytes]
-            attach = self._channel.stream_stream(rpc.method("Attach"))
-            # Older gRPC drives a reconnect only every 5 s unless a call is waiting for it. The
-            # first attempts do not wait, so that they can say what is wrong.
-            outgoing = self._outgoing(self._stream_number)
-            replies = attach(outgoing, metadata=self._metadata, wait_for_ready=self.has_connected)
+            attach = channel.stream_stream(rpc.method("Attach"))
+            replies = attach(self._outgoing(self._stream_number), metadata=metadata)
+        except (NoAnswer, Refused) as failure:
+            return self._gives_up_after(failure)
         except ValueError:
             return True  # The channel has been closed.
         try:
@@ -166,8 +135,13 @@ class Session:
                 if isinstance(message, Dismissal):
                     self._closing.set()
         except grpc.RpcError as error:
-            self.last_error = error.details() or ""
-            if not self.has_connected and (obstacle := lasting_obstacle(error, self._coordinator)):
-                self._deliver(Dismissal(Failure(FailureKind.REFUSED, obstacle)))
-                return True
+            return self._gives_up_after(self._channel.explain(error))
         return False
+
+    def _gives_up_after(self, failure: NoAnswer | Refused) -> bool:
+        """A member outlasts even a stranger at its coordinator's address."""
+        self.last_error = failure.cause if isinstance(failure, NoAnswer) else str(failure)
+        if self.has_connected or isinstance(failure, NoAnswer):
+            return False
+        self._deliver(Dismissal(Failure(FailureKind.REFUSED, str(failure))))
+        return True

@@ -11,7 +11,7 @@ from ringfold.api.attaching import attach
 from ringfold.api.group import Group
 from ringfold.control.private_coordinator import PrivateCoordinator
 from ringfold.process import environment, launchers
-from ringfold.process.settings import Network, Replica
+from ringfold.process.settings import Replica
 
 
 def own_group(replica: Replica | None, held: contextlib.ExitStack) -> Group:
@@ -20,9 +20,8 @@ def own_group(replica: Replica | None, held: contextlib.ExitStack) -> Group:
     if environment.text("RINGFOLD_COORDINATOR") is None and workers == 1 and replica is None:
         own = PrivateCoordinator.start(log=subprocess.DEVNULL)
         held.callback(own.close)
-        network = Network(token=own.token)
         return held.enter_context(
-            attach(str(own.address), workers=1, min_workers=1, network=network)
+            attach(str(own.address), workers=1, min_workers=1, network=own.network)
         )
     if environment.text("RINGFOLD_COORDINATOR") is None and replica is not None:
         raise environment.SettingError(

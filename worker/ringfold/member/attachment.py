@@ -9,7 +9,7 @@ from ringfold.agreement import splitting
 from ringfold.agreement.splitting import Step
 from ringfold.calls.engine import Engine
 from ringfold.member.enrolment import Endpoint, Enrolment
-from ringfold.process import supervision
+from ringfold.process import supervision, user_files
 from ringfold.process.settings import Settings
 from ringfold.transport import routes
 from ringfold_protos.errors import AttachError
@@ -37,6 +37,9 @@ class Attachment:
     def attach(cls, settings: Settings) -> "Attachment":
         deadline = time.monotonic() + settings.timeout
         local_ip, coordinator_ip = routes.await_route(settings.coordinator, settings.timeout)
+        # By now a coordinator of this user's has made the user's own token. Subgroups keep it.
+        token = settings.network.token or user_files.own_token()
+        settings = replace(settings, network=replace(settings.network, token=token))
         with contextlib.ExitStack() as unless_enrolled:
             listener, address = routes.open_data_port(settings.network, local_ip)
             unless_enrolled.callback(listener.close)

@@ -61,9 +61,8 @@ class Network:
 
     `transport` is "auto", which shares memory within a host, or "tcp". `advertise` is the address
     that peers dial, and `ports` a port or an inclusive range for it, such as "7500-7599".
-    `tls_ca` is a PEM file of the certificates that the coordinator's must be signed by.
-    `encrypt` puts every TCP link under TLS, or none. By default, the links between hosts are
-    encrypted if `tls_ca` is set.
+    The `token` also vouches for the coordinator, unless `tls_ca` names a PEM file of authorities
+    that do. Links between hosts are under TLS, and `encrypt` extends that to all TCP links or none.
     """
 
     transport: str | None = None
@@ -267,7 +266,7 @@ def _job_settings(
 
 def _encryption(network: Network) -> Encryption:
     if network.encrypt is None:
-        return Encryption.NONE if network.tls_ca is None else Encryption.BETWEEN_HOSTS
+        return Encryption.BETWEEN_HOSTS
     return Encryption.ALL if network.encrypt else Encryption.NONE
 
 

@@ -5,7 +5,7 @@ import socket
 import threading
 from dataclasses import dataclass
 
-from ringfold.transport import health
+from ringfold.transport import health, routes
 from ringfold.transport.connector import Connector
 from ringfold.transport.handshake import Connection, LinkName, Request
 from ringfold.transport.stepping import Steps
@@ -27,12 +27,16 @@ class Credentials:
     ) -> Steps[Connection]:
         """Offers shared memory if the peer could take it. Raises `OSError` if it is unreachable."""
         is_within_host = me.host == peer.host
-        protection = Protection.NONE if is_within_host else Protection.CHECKSUMS
-        if self.encryption.applies(between_hosts=not is_within_host):
+        # Either end may be the one that is dialled.
+        stays = is_within_host and routes.is_local(peer.address) and routes.is_local(me.address)
+        protection = Protection.NONE if stays else Protection.CHECKSUMS
+        if self.encryption.applies(between_hosts=not stays):
             protection = Protection.TLS
         request = Request(LinkName(self.run_id, epoch, me.id, peer.id, channel), protection)
         offered = segment_bytes if me.shares_memory and peer.shares_memory and is_within_host else 0
-        return self.connector.open(peer.address, request, self.secret, self.timing, offered)
+        return (
+            yield from self.connector.open(peer.address, request, self.secret, self.timing, offered)
+        )
 
     def watch_port(self, peer: Member) -> "PortWatch":
         return PortWatch(

@@ -28,6 +28,20 @@ def host_identity() -> str:
     return f"{socket.gethostname()[:64]}/{digest[:12]}"
 
 
+def address_towards(peer: str) -> tuple[str, str]:
+    """This end of the route to a host, and that. Connecting a datagram socket sends nothing."""
+    family, *_, target = socket.getaddrinfo(peer, 9, type=socket.SOCK_DGRAM)[0]
+    with socket.socket(family, socket.SOCK_DGRAM) as probe:
+        probe.connect(target)
+        return str(probe.getsockname()[0]), str(target[0])
+
+
+def is_local(address: str) -> bool:
+    """Whether packets for it stay on this host. Those for its address on a NAT do not."""
+    near, far = address_towards(Address.parse(address).host)
+    return near == far or Address(far, 0).is_loopback
+
+
 def await_route(coordinator: Address, timeout: float) -> tuple[str, str]:
     """Waits for the coordinator's port to open. Returns the IP addresses of this end and that."""
     start, has_warned = time.monotonic(), False

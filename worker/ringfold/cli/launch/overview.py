@@ -6,7 +6,8 @@ import time
 from dataclasses import replace
 
 from ringfold.cli.launch.child import say
-from ringfold.control.client import NoAnswer, fetch_status
+from ringfold.control.channel import NoAnswer
+from ringfold.control.client import fetch_status
 from ringfold.process import environment, launchers
 from ringfold.process.settings import DEFAULT_TIMEOUT_SECONDS, Network
 from ringfold_protos.address import Address

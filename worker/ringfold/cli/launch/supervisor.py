@@ -21,7 +21,7 @@ from ringfold.cli.launch.overview import ASK_SECONDS, Overview, last_run
 from ringfold.control.private_coordinator import PrivateCoordinator
 from ringfold.elastic.preemption import EXIT_STATUS as PREEMPTED
 from ringfold.process import supervision
-from ringfold.process.settings import Network, resolve_network
+from ringfold.process.settings import resolve_network
 from ringfold_protos.address import Address
 from ringfold_protos.errors import RingfoldError
 from ringfold_protos.protocol.status import EndedRun, Status
@@ -68,7 +68,7 @@ def supervise(job: Job) -> int:
             assert own.process.stderr is not None
             stack.callback(relay(own.process.stderr, sys.stderr, "[coordinator] ").join)
             stack.callback(own.close)
-            overview = Overview(own.address, Network(token=own.token), is_shared=False)
+            overview = Overview(own.address, own.network, is_shared=False)
         else:
             overview = Overview(job.coordinator, resolve_network(None), is_shared=True)
         supervisor = _Supervisor(job, command, overview, notes)
