@@ -81,6 +81,8 @@ async def _serve(settings: ServerSettings, shell: Shell, on_listening: OnListeni
         if settings.one_run_within is not None:
             visit = asyncio.create_task(shell.await_visit(settings.one_run_within))
             visit.add_done_callback(lambda _: clock.cancel())
+        if file := settings.gate.users_file:
+            logger.info("its token is in %s. Other hosts need it as RINGFOLD_TOKEN", file)
         on_listening(address, url)
         with contextlib.suppress(asyncio.CancelledError):
             await clock

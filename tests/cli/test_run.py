@@ -48,6 +48,7 @@ def test_launchers_wait_for_their_coordinator_and_start_one_job_together(cluster
     def launch():
         command = [*RINGFOLD, "run", "-n", "2", *map(str, options), path]
         env = os.environ | {"RINGFOLD_COORDINATOR": coordinator.address}
+        env["JOB_COMPLETION_INDEX"] = "0"  # An outer launcher's rank is none of these workers'.
         return subprocess.Popen(command, env=env, stdout=-1, stderr=-1, text=True)
 
     path = script("""
@@ -358,6 +359,23 @@ def test_an_evicted_worker_that_hangs_is_killed_and_replaced(script):
     finished = ringfold("run", "-n", 2, "--restarts", 1, script(body), env=env)
     assert finished.returncode == 0 and "worker 0 was evicted and has not exited" in finished.stderr
     assert finished.stdout.count("finished with worker-1 worker-0.1\n") == 2
+
+
+@pytest.mark.manual
+def test_so_is_one_that_chose_its_job_and_its_name_on_a_shared_coordinator(cluster, script):
+    path = script(f"""
+        name = os.environ["RINGFOLD_RANK"]
+        group = ringfold.attach(job={cluster.new_job()!r}, name=name, timeout=5)
+        time.sleep(999 * group.rank)
+        group.barrier()
+        while not os.path.exists("killed"):
+            time.sleep(0.1)
+    """)
+    options = "-n2", "--min-workers=1", "--coordinator", cluster.coordinator.address
+    pipes = {"stderr": subprocess.PIPE, "text": True, "cwd": path.parent}
+    with subprocess.Popen([*RINGFOLD, "run", *options, path], **pipes) as launcher:
+        assert any("worker 1 was evicted and has not exited" in line for line in launcher.stderr)
+        (path.parent / "killed").touch()
 
 
 def test_a_command_that_always_exits_143_is_not_replaced_for_ever():

@@ -259,6 +259,20 @@ def test_an_access_file_reads_the_same_however_it_was_saved(encoding):
 
 
 @pytest.mark.parametrize(
+    "form",
+    [
+        '[tokens.t{0}]\nsha256 = "{1}"\njobs = ["a", "b",]\nrole = "read"\n',
+        '["tokens"."t{0}"]\n"sha256" = "{1}"\n"jobs" = []\n"role" = "read"\n',
+        'tokens.t{0} = {{sha256 = "{1}", jobs = [], role = "read"}}\n',
+        'tokens.t{0}.sha256 = "{1}"\ntokens.t{0}.jobs = []\ntokens.t{0}.role = "read"\n',
+    ],
+)
+def test_thousands_of_tokens_are_taken_in_any_form_of_toml(form):
+    text = "".join(form.format(number, digest(str(number)).hex()) for number in range(3000))
+    assert len(parse_access_file(text.encode())) == 3000
+
+
+@pytest.mark.parametrize(
     ("text", "cause"),
     [
         ("", "a table .tokens.NAME."),
@@ -267,6 +281,8 @@ def test_an_access_file_reads_the_same_however_it_was_saved(encoding):
         pytest.param('"a".' * 12000 + "a = 1", "more parts", id="quoted dotted key"),
         pytest.param("".join(f"[t{n}]\n" for n in range(9999)), "far more tables", id="tables"),
         pytest.param("a = " + "[" * 99999, "far more tables", id="nesting"),
+        pytest.param(f"#{GOOD!r}\n" * 5000 + "[a.b]\n" * 9999, "far more tables", id="comments"),
+        pytest.param("a = [" + "1," * 99999, "far more values", id="numbers"),
         pytest.param(GOOD + "n = " + "9" * 5000, "very long number", id="number"),
         pytest.param('"\\' * 500_000, "not TOML", id="quotes"),
         pytest.param(GOOD.replace("é-*", "a.b.c.d.e") + "# f.g.h.i.j\nx", "not TOML", id="dots"),

@@ -1,12 +1,14 @@
 """A token vouches for the coordinator, and a user who gives none has one all the same."""
 
 import os
+import socket
 import ssl
 import stat
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import pytest
+import trustme
 
 from ringfold import AttachError, Network, RingfoldError, attach
 from ringfold.control.client import fetch_status
@@ -85,6 +87,26 @@ def test_nobody_can_prove_a_token_that_is_missing(monkeypatch, tmp_path):
         fetch_status(Address.parse(address), Network())
 
 
+def test_an_authority_gets_a_given_token_to_a_server_but_never_the_users_own(real, tmp_path):
+    authority, file = trustme.CA(), tmp_path / "authority"
+    authority.cert_pem.write_to_path(file)
+    user_files.own_token_file()
+    with impostor(lambda _: b"", "127.0.0.1", authority=authority) as (address, heard):
+        for token in (None, TOKEN):
+            fetch_status(Address.parse(address), Network(token=token, tls_ca=file))
+    assert [metadata.get("authorization") for _, metadata, _ in heard] == [None, f"Bearer {TOKEN}"]
+
+
+def test_strangers_cannot_fill_the_log_with_failed_handshakes(real):
+    address, before = Address.parse(real.address), real.log
+    for _ in range(5):
+        with socket.create_connection((address.host, address.port), 30) as stranger:
+            stranger.sendall(b"\x16\x03\x01\x00\x04\x01\xff\xff\xff")
+            while stranger.recv(100):
+                pass
+    assert real.log == before
+
+
 def test_a_job_outlasts_an_impostor_and_trusts_a_new_certificate(cluster):
     coordinator = cluster.own_coordinator(env={"RINGFOLD_TOKEN": TOKEN})
     team = cluster.team(3, min_workers=1)
@@ -161,6 +183,10 @@ def test_a_users_own_token_is_made_once_and_kept_private(monkeypatch, tmp_path):
     file.parent.chmod(0o755)
     with pytest.raises(AttachError, match="is open to other users"):
         user_files.own_token()
+    file.chmod(0o600)
+    file.parent.chmod(0o775)
+    with pytest.raises(AttachError, match="is open to other users"):
+        user_files.own_token_file()
     monkeypatch.setattr(os, "geteuid", lambda: OTHER_UID)
     with pytest.raises(AttachError, match="belongs to another user"):
         user_files.own_token_file()

@@ -34,7 +34,7 @@ def pass_on_to(address, *, certificate=None):
 
 
 @contextlib.contextmanager
-def impostor(introduce=echo, name=trust.SERVER_NAME, listen="127.0.0.1:0"):
+def impostor(introduce=echo, name=trust.SERVER_NAME, listen="127.0.0.1:0", authority=None):
     """Yields its address, and a list of each call's method, metadata and first request.
 
     It has a certificate for `name`, or speaks clear text if that is None.
@@ -58,7 +58,9 @@ def impostor(introduce=echo, name=trust.SERVER_NAME, listen="127.0.0.1:0"):
         if name is None:
             port = server.add_insecure_port(listen)
         else:
-            port = server.add_secure_port(listen, grpc.ssl_server_credentials([_pair_for(name)]))
+            port = server.add_secure_port(
+                listen, grpc.ssl_server_credentials([_pair_for(name, authority)])
+            )
         server.start()
         try:
             yield f"{listen.rpartition(':')[0]}:{port}", heard
@@ -66,9 +68,9 @@ def impostor(introduce=echo, name=trust.SERVER_NAME, listen="127.0.0.1:0"):
             server.stop(0).wait()
 
 
-def _pair_for(name):
+def _pair_for(name, authority):
     if name != trust.SERVER_NAME:
-        issued = trustme.CA().issue_cert(name)
+        issued = (authority or trustme.CA()).issue_cert(name)
         return issued.private_key_pem.bytes(), issued.cert_chain_pems[0].bytes()
     with tempfile.TemporaryDirectory() as folder:
         self_signed.write(certificate := Path(folder, "crt"), key := Path(folder, "key"))

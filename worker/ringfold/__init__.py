@@ -4,6 +4,8 @@ import os as _os
 
 # Read when gRPC loads. Its fork handlers only print warnings here, since no child uses a group.
 _os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+# Otherwise it logs every failed TLS handshake, with which any stranger could fill a log.
+_os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
 
 from ringfold.api.attaching import attach
 from ringfold.api.group import Group

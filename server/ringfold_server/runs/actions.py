@@ -72,6 +72,8 @@ class RunRecord:
     @property
     def encryption(self) -> str:
         spans_hosts = len({member.host for member in self.plan.members}) > 1
+        if not spans_hosts and all(member.shares_memory for member in self.plan.members):
+            return ON_ONE_HOST
         if self.settings.encryption.applies(between_hosts=spans_hosts):
             return ENCRYPTED
         return IN_THE_CLEAR if spans_hosts else ON_ONE_HOST

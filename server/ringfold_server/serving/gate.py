@@ -5,6 +5,7 @@ import logging
 import math
 import time
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from ringfold_protos.protocol.trust import digest
 from ringfold_protos.text import clipped
@@ -34,6 +35,8 @@ class Gate:
     own_token: str | Watched[str] = field(repr=False)
     access: Watched[Grants] | None = None
     is_open: bool = False
+    users_file: Path | None = None
+    """Where the own token is, if it is the user's and so was not given."""
     _warned_at: float = -math.inf
 
     @property

@@ -45,7 +45,9 @@ Grants = dict[bytes, Grant]
 _ROLES = {role.name.lower(): role for role in Role}
 _KEYS = ("sha256", "jobs", "role")
 _LONGEST_ERROR = 300
-_MARKS_A_TOKEN, _SPARE_MARKS = 12, 2000
+_SPARE = 2000
+_DIGEST = re.compile(r"""sha256["']?\s*+=\s*+["']++[0-9a-fA-F]{64}""")
+_USUAL_PARTS = re.compile(r"tokens\s*+\.|\.\s*+(?:sha256|jobs|role)\s*+=")
 # A string that is never closed matches too, which keeps the search linear.
 _STRING_OR_COMMENT = re.compile(
     r'"""(?:\\[\s\S]|[^"\\]|""?(?=[^"]))*+"{0,5}|"(?:\\.|[^"\\\n])*+"?'
@@ -74,14 +76,18 @@ def parse_access_file(content: bytes) -> Grants:
 
 def _check_is_cheap(text: str) -> None:
     """tomllib takes about a kilobyte for each table, and the square of a dotted key's length."""
-    bare = _STRING_OR_COMMENT.sub("s", text)
+    text = _STRING_OR_COMMENT.sub(lambda found: "" if found[0][0] == "#" else found[0], text)
+    bare = _STRING_OR_COMMENT.sub("'", text)
     if re.search(r"\.(?:[^.=,\]\n]*+\.){3}", bare):
         raise RingfoldError("a key has more parts than tokens.NAME.role")
-    tokens = sum(1 for _ in re.finditer(r"[0-9a-fA-F]{64}", text))
-    if sum(map(bare.count, "[{=.")) > _MARKS_A_TOKEN * tokens + _SPARE_MARKS:
-        raise RingfoldError("it has far more tables and keys than its tokens need")
     if re.search(r"[=,\[]\s*+[-+0-9][\w.:+-]{100}", bare):
         raise RingfoldError("it holds a very long number, where every value is text")
+    tokens = len(_DIGEST.findall(text))
+    costly = _USUAL_PARTS.sub("", bare)
+    if sum(map(costly.count, "[{.")) > 3 * tokens + _SPARE or bare.count("=") > 4 * tokens + _SPARE:
+        raise RingfoldError("it has far more tables and keys than its tokens need")
+    if bare.count(",") > bare.count("'") + 2 * tokens + _SPARE:
+        raise RingfoldError("it has far more values than names of jobs")
 
 
 def _parse_table(name: str, table: Any) -> tuple[bytes, Grant]:

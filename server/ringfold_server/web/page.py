@@ -103,7 +103,7 @@ def _sections(
             ),
         )
     if len(jobs) > _MOST_JOBS:
-        yield _note(f"{len(jobs) - _MOST_JOBS} more jobs: see ringfold status, or add &job=NAME.")
+        yield _note(f"{len(jobs) - _MOST_JOBS} more jobs: see ringfold status, or query job=NAME.")
 
 
 def _training(job: JobStatus) -> Iterator[Element]:

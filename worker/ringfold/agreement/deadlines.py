@@ -74,6 +74,11 @@ class Deadlines:
                 f"all {self.present} workers of job {settings.job!r} attached, but one of them did "
                 f"not answer within {settings.timeout:g} s. It may be a frozen one of an old launch"
             )
+        if not self.present and settings.shared.elastic and settings.rank is not None:
+            return (
+                f"job {settings.job!r} did not start within {settings.timeout:g} s, and another of "
+                f"its workers may hold this one's rank, {settings.rank}. Give each worker its own"
+            )
         return (
             f"only {self.present} of the {settings.shared.workers} workers of job "
             f"{settings.job!r} attached within {settings.timeout:g} s. Start the others with the "

@@ -6,7 +6,7 @@ import secrets
 import tempfile
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -16,6 +16,10 @@ from ringfold.control.private_coordinator import Starter
 from ringfold.process import environment, user_files
 from ringfold_protos.address import DEFAULT_PORT, Address
 from ringfold_protos.errors import RingfoldError
+
+if TYPE_CHECKING:
+    from ringfold_server.serve import ServerSettings
+    from ringfold_server.serving.gate import Gate
 
 logger = logging.getLogger("ringfold.coordinator")
 
@@ -78,24 +82,12 @@ def coordinator(
     from ringfold_server.runs.coordinator import Policy
     from ringfold_server.serve import ServerSettings, serve
     from ringfold_server.serving import certificates
-    from ringfold_server.serving.gate import Gate
-    from ringfold_server.serving.tokens import parse_access_file
-    from ringfold_server.serving.watched import Watched
 
     level = logging.WARNING if quiet else logging.INFO
     logging.basicConfig(level=level, format="%(asctime)s %(levelname)s %(message)s")
     if (tls_cert is None) != (tls_key is None):
         raise typer.BadParameter("--tls-cert and --tls-key go together")
-    if not (token_file or environment.text("RINGFOLD_TOKEN")):
-        token_file = environment.path("RINGFOLD_TOKEN_FILE")
-    token = None if token_file else environment.token()
-    own_file = None if token or token_file else _own_token_file(is_needed=not (access or insecure))
-    file = token_file or own_file
-    gate = Gate(
-        Watched("token file", environment.token_in, file) if file else token or secrets.token_hex(),
-        Watched("access file", parse_access_file, access) if access else None,
-        is_open=insecure and not (token or token_file or access),
-    )
+    gate = _gate(token_file, access, insecure=insecure)
     default_topology = options.topology(topology).serialized() if topology is not None else b""
     settings = ServerSettings(
         listen,
@@ -104,40 +96,58 @@ def coordinator(
         gate,
         http,
         certificates.watch(tls_cert, tls_key) if tls_cert and tls_key else None,
-        insecure,
+        insecure and not tls_cert,  # Whoever brings a certificate wants it used.
         one_run_within,
     )
 
-    def announce(address: Address, url: str | None) -> None:
-        print(f"listening on {address}", flush=True)
-        if url:
-            print(f"page and metrics at {url}", flush=True)
-        if gate.is_open:
-            logger.warning("with --insecure and no token, anyone who reaches it can do anything")
-        elif own_file:
-            logger.info("its token is in %s. Other hosts need it as RINGFOLD_TOKEN", own_file)
-
-    def report(address: Address, _: str | None) -> None:
-        held.enter_context(private_list.listed(address, str(token)))
-        channel.report_listening(address)
-
     if starter is None:
-        serve(settings, announce)
-        return
-    channel = Starter(starter, owns_coordinator=one_run_within is None)
-    try:
-        with contextlib.ExitStack() as held:
-            folder = held.enter_context(tempfile.TemporaryDirectory(prefix="ringfold-"))
-            serve(replace(settings, state_dir=Path(folder)), report)
-    except RingfoldError as error:
-        channel.report_failure(error)
-        raise
+        serve(settings, _announce)
+    else:
+        _serve_privately(settings, Starter(starter, owns_coordinator=one_run_within is None))
 
 
-def _own_token_file(*, is_needed: bool) -> Path | None:
+def _gate(token_file: Path | None, access: Path | None, *, insecure: bool) -> "Gate":
+    from ringfold_server.serving.gate import Gate
+    from ringfold_server.serving.tokens import parse_access_file
+    from ringfold_server.serving.watched import Watched
+
+    def watched(file: Path) -> Watched[str]:
+        return Watched("token file", environment.token_in, file)
+
+    grants = Watched("access file", parse_access_file, access) if access else None
+    if token_file is None and environment.text("RINGFOLD_TOKEN"):
+        return Gate(str(environment.token()), grants)
+    if token_file := token_file or environment.path("RINGFOLD_TOKEN_FILE"):
+        return Gate(watched(token_file), grants)
+    if is_open := insecure and not access:
+        logger.warning("with --insecure and no token, anyone who reaches it can do anything")
     try:
-        return user_files.own_token_file()
+        own_file = user_files.own_token_file()
     except environment.SettingError:
-        if is_needed:
+        if not (access or insecure):
             raise
-        return None
+        return Gate(secrets.token_hex(), grants, is_open)
+    return Gate(watched(own_file), grants, is_open, own_file)
+
+
+def _announce(address: Address, url: str | None) -> None:
+    print(f"listening on {address}", flush=True)
+    if url:
+        print(f"page and metrics at {url}", flush=True)
+
+
+def _serve_privately(settings: "ServerSettings", starter: Starter) -> None:
+    from ringfold_server.serve import serve
+
+    with contextlib.ExitStack() as held:
+
+        def report(address: Address, _: str | None) -> None:
+            held.enter_context(private_list.listed(address, str(environment.token())))
+            starter.report_listening(address)
+
+        folder = held.enter_context(tempfile.TemporaryDirectory(prefix="ringfold-"))
+        try:
+            serve(replace(settings, state_dir=Path(folder)), report)
+        except RingfoldError as error:
+            starter.report_failure(error)
+            raise

@@ -4,7 +4,6 @@ It is always under TLS. `ringfold_protos.protocol.trust` describes the proof by 
 opens and uses a channel, and any thread may close it.
 """
 
-import contextlib
 import errno
 import hmac
 import os
@@ -69,16 +68,21 @@ class Channel:
 
         Raises `NoAnswer` or `Refused`, and `ValueError` once it has been closed.
         """
-        if self._authorities is not None:
-            self._find_token()
-        trusted = self._authorities or self._certificate
-        channel = self._connect(trusted) if trusted else self._introduce()
-        return channel, rpc.authorization(self._token)
+        if self._authorities is None:
+            known = self._certificate
+            channel = self._connect(known, trust.SERVER_NAME) if known else self._introduce()
+            return channel, rpc.authorization(self._token)
+        if self._has_no_given_token and self._certificate is None:
+            try:
+                self._introduce()  # An authority vouches for strangers' coordinators too.
+            except Refused:
+                self._token = None
+        return self._connect(self._authorities), rpc.authorization(self._token)
 
     def explain(self, error: grpc.RpcError) -> NoAnswer | Refused:
         """For a failed call. If it met another certificate, the next `open` asks for proof."""
         details, code, at = error.details() or "", error.code(), f"at {self._coordinator}"
-        if code is _Code.UNAUTHENTICATED and self._has_no_given_token():
+        if code is _Code.UNAUTHENTICATED and self._has_no_given_token:
             return Refused(
                 f"the token is missing: none is given, and the coordinator {at} does not know this "
                 "user's own. Set RINGFOLD_TOKEN to its token. Unless it was given one, that is in "
@@ -86,7 +90,7 @@ class Channel:
             )
         if code is _Code.UNAUTHENTICATED:
             return Refused(
-                f"the coordinator {at} says: {details}. Set RINGFOLD_TOKEN to its token, and check "
+                f"the server {at} says: {details}. Set RINGFOLD_TOKEN to its token, and check "
                 "that it is the coordinator that you mean"
             )
         if code is _Code.PERMISSION_DENIED:
@@ -95,7 +99,8 @@ class Channel:
             return Refused(f"the server {at} is no Ringfold coordinator, or is of an older release")
         if code in (_Code.INVALID_ARGUMENT, _Code.RESOURCE_EXHAUSTED):
             return Refused(f"the coordinator {at} refused the request: {details}")
-        if not any(sign in details.lower() for sign in ("ssl", "certificate", "verification")):
+        words = details.replace(self._coordinator.host, "").lower()  # gRPC has no code for this.
+        if not any(sign in words for sign in ("ssl", "certificate", "verification")):
             return NoAnswer(self._coordinator, details)
         self._certificate = None
         if self._authorities is None:
@@ -112,10 +117,10 @@ class Channel:
         if self._channel is not None:
             self._channel.close()
 
-    def _connect(self, trusted: bytes) -> grpc.Channel:
+    def _connect(self, trusted: bytes, name: str | None = None) -> grpc.Channel:
         options: list[tuple[str, int | str]] = [*rpc.client_options()]
-        if self._authorities is None:
-            options.append(("grpc.ssl_target_name_override", trust.SERVER_NAME))
+        if name is not None:
+            options.append(("grpc.ssl_target_name_override", name))
         credentials, earlier = grpc.ssl_channel_credentials(trusted), self._channel
         with self._lock:
             self._check_is_open()
@@ -128,7 +133,7 @@ class Channel:
         shown = self._look_at_certificate()
         self._find_token()  # No sooner, or NFS would remember that the file was not there yet.
         certificate = ssl.DER_cert_to_PEM_cert(shown).encode()
-        channel = self._connect(certificate)
+        channel = self._connect(certificate, trust.SERVER_NAME)
         # Anyone could prove an empty token, so one that nobody knows stands in for it.
         key = trust.digest(self._token or secrets.token_hex())
         subject = trust.fingerprint(shown), secrets.token_bytes(trust.NONCE_BYTES)
@@ -154,7 +159,7 @@ class Channel:
             self._may_be_unproved = False
         elif not reply.asks_for_no_token:
             raise self._impostor()
-        elif self._may_be_unproved and self._has_no_given_token():
+        elif self._may_be_unproved and self._has_no_given_token:
             self._token = None
         else:
             raise Refused(
@@ -191,10 +196,9 @@ class Channel:
         except environment.SettingError as error:
             raise Refused(str(error)) from None
 
+    @property
     def _has_no_given_token(self) -> bool:
-        with contextlib.suppress(environment.SettingError):
-            return not self._token or self._token == user_files.own_token()
-        return False
+        return not self._token or isinstance(self._token, user_files.OwnToken)
 
     def _check_is_open(self) -> None:
         if self._is_closed:

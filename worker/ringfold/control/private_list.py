@@ -16,6 +16,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from ringfold.process import user_files
+from ringfold.process.environment import SettingError
 from ringfold.transport import routes
 from ringfold_protos.address import Address
 
@@ -36,7 +37,7 @@ def listed(address: Address, token: str) -> Iterator[None]:
     entry = Entry(str(address), token, os.getppid(), routes.host_identity())
     with contextlib.ExitStack() as held:
         try:
-            user_files.private_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
+            user_files.make_private_folder()
             _folder().mkdir(mode=0o700, exist_ok=True)
             entries()  # It removes the files of coordinators that were killed.
             file = held.enter_context(
@@ -44,7 +45,7 @@ def listed(address: Address, token: str) -> Iterator[None]:
             )
             fcntl.flock(file, fcntl.LOCK_EX)
             print(json.dumps(asdict(entry)), file=file, flush=True)
-        except OSError as error:
+        except (OSError, SettingError) as error:
             logger.info("commands will not find this coordinator: %s", error)
         yield
 

@@ -48,7 +48,9 @@ class Attachment:
             unless_enrolled.pop_all()
         attachment = cls(enrolment, is_subgroup=False)
         if settings.shared.elastic:
-            supervision.tell_launcher(min_workers=settings.shared.min_workers)
+            supervision.tell_launcher(
+                job=settings.job, name=settings.name, min_workers=settings.shared.min_workers
+            )
         return attachment
 
     def subgroup(self, key: str, ranks: list[int], timeout: float) -> "Attachment":

@@ -23,6 +23,7 @@ from ringfold.member.monitor import Monitor
 from ringfold.member.tenancy import Tenancy
 from ringfold.messages.deferred_sends import DeferredSends
 from ringfold.messages.point_to_point import PointToPoint
+from ringfold.process import supervision
 from ringfold.process.settings import Settings
 from ringfold.transport import routes
 from ringfold.transport.listener import Listener
@@ -105,6 +106,8 @@ class Enrolment:
         """`error` is what made the worker go, which the others are told."""
         if os.getpid() != self._pid or not self._closing.acquire(blocking=False):
             return
+        if not self._is_subgroup and self.engine.snapshot.ending is None:
+            supervision.tell_launcher(name=None)  # An earlier eviction of that name is not its own.
         if isinstance(error, SystemExit) and not error.code:
             error = None
         drain = _DRAIN_SECONDS if error is None else _DRAIN_AFTER_ERROR_SECONDS

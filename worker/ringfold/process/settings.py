@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ringfold.process import environment, launchers
+from ringfold.process import environment, launchers, supervision
 from ringfold.process.environment import SettingError
 from ringfold.process.launchers import Launch
 from ringfold_protos.address import Address
@@ -179,7 +179,9 @@ def resolve(
         shared, replica_size=replica.size if replica else 0, encryption=_encryption(network)
     )
     if rank is None and (rank := environment.integer("RINGFOLD_RANK")) is None:
-        rank = launch.rank if launch.workers in (None, shared.workers) else None
+        # `ringfold run` starts several workers in the one place that its own launcher has numbered.
+        is_numbered = launch.workers in (None, shared.workers) and not supervision.is_supervised()
+        rank = launch.rank if is_numbered else None
     if rank is not None and _check_range("rank", rank, 0, 2**31 - 1) >= shared.workers:
         is_optional = shared.elastic or replica
         rank = None if is_optional else _check_range("rank", rank, 0, shared.workers - 1)

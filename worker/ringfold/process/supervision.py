@@ -21,12 +21,18 @@ VARIABLE = "_RINGFOLD_LAUNCHER_NOTE"
 
 @dataclass(frozen=True)
 class Note:
+    job: str | None = None
+    name: str | None = None
     min_workers: int | None = None
-    """Set once the worker is in an elastic run."""
+    """These three are set once the worker is in an elastic run. Its script may choose them."""
     was_drained: bool = False
     was_stopped: bool = False
     has_lost_steps: bool = False
     """A replacement would start from before them, and the job would seem to be well."""
+
+
+def is_supervised() -> bool:
+    return environment.text(VARIABLE) is not None
 
 
 def give_notice() -> None:

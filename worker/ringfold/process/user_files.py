@@ -10,7 +10,11 @@ from ringfold.process import environment
 from ringfold.process.environment import SettingError
 
 _TOKEN_NAME = "token"
-_OTHERS = 0o077
+_ANY_USE, _WRITING = 0o077, 0o022
+
+
+class OwnToken(str):
+    """A token that nobody has given for this coordinator, and that must not reach a stranger's."""
 
 
 def state_folder() -> Path:
@@ -30,10 +34,10 @@ def private_folder() -> Path:
     return Path(f"/tmp/ringfold-{os.geteuid()}")
 
 
-def own_token() -> str | None:
+def own_token() -> OwnToken | None:
     """None until a coordinator of this user's has made it."""
     file = private_folder() / _TOKEN_NAME
-    return environment.read_token(_checked(file)) if os.path.exists(file) else None
+    return OwnToken(environment.read_token(_checked(file))) if os.path.exists(file) else None
 
 
 def own_token_file() -> Path:
@@ -41,7 +45,7 @@ def own_token_file() -> Path:
     file = private_folder() / _TOKEN_NAME
     try:
         if not os.path.exists(file):
-            file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            make_private_folder()
             with tempfile.NamedTemporaryFile("w", dir=file.parent) as draft:
                 print(secrets.token_urlsafe(32), file=draft, flush=True)
                 os.fsync(draft.fileno())
@@ -55,16 +59,28 @@ def own_token_file() -> Path:
         ) from None
 
 
+def make_private_folder() -> Path:
+    folder = private_folder()
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    _check_is_own(folder, closed_to_others=_WRITING)
+    return folder
+
+
 def _checked(file: Path) -> Path:
-    status = file.stat()
-    if status.st_uid != os.geteuid():
-        raise SettingError(
-            f"the token file {str(file)!r} belongs to another user. Remove it, or set "
-            "RINGFOLD_TOKEN or RINGFOLD_TOKEN_FILE"
-        )
-    if status.st_mode & _OTHERS and file.resolve().parent.stat().st_mode & _OTHERS:
-        raise SettingError(
-            f"the token file {str(file)!r} is open to other users. Remove it, so that a new token "
-            "is made, or give it the mode 600"
-        )
+    """Whoever can write in the folder can replace the file later, and a coordinator follows it."""
+    _check_is_own(file.parent, closed_to_others=_WRITING)
+    is_hidden = not file.resolve().parent.stat().st_mode & _ANY_USE
+    _check_is_own(file, closed_to_others=0 if is_hidden else _ANY_USE)
     return file
+
+
+def _check_is_own(path: Path, *, closed_to_others: int) -> None:
+    if {path.lstat().st_uid, path.stat().st_uid} != {os.geteuid()}:
+        problem = "belongs to another user. Remove it"
+    elif path.stat().st_mode & closed_to_others:
+        problem = "is open to other users. Close it with chmod go=, and remove the token"
+    else:
+        return
+    raise SettingError(
+        f"{str(path)!r} should keep your own token private, but {problem}, or set RINGFOLD_TOKEN"
+    )

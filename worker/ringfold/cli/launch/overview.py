@@ -1,8 +1,11 @@
 """What a launcher learns of its job from the coordinator."""
 
 import contextlib
+import math
 import os
+import threading
 import time
+from collections.abc import Set
 from dataclasses import replace
 
 from ringfold.cli.launch.child import say
@@ -18,6 +21,9 @@ ASK_SECONDS = 0.5
 # An evicted worker has between one and two times this long to exit, or to attach again.
 _EVICTED_SECONDS = 5.0
 
+Worker = tuple[str, str]
+"""Its job, and its name."""
+
 
 class Overview:
     """A coordinator that `is_shared` may have other jobs, and may not be up yet."""
@@ -27,7 +33,8 @@ class Overview:
         ended = self._await_coordinator().ended if is_shared else ()
         self._earlier_runs = {run.run_id for run in ended}
         """These had ended before this launch, and so say nothing about it."""
-        self._evicted: set[str] = set()
+        self._evicted: set[Worker] = set()
+        self._long_evicted: set[Worker] = set()
         self._look_at = time.monotonic() + _EVICTED_SECONDS
 
     def network(self) -> Network:
@@ -38,8 +45,8 @@ class Overview:
                 self._network = replace(self._network, token=environment.token())
         return self._network
 
-    def status(self) -> Status | None:
-        name = environment.text("RINGFOLD_JOB") or launchers.launch().job or "default"
+    def status(self, job: str | None = None) -> Status | None:
+        name = job or environment.text("RINGFOLD_JOB") or launchers.launch().job or "default"
         try:
             status = fetch_status(self.address, self.network(), name if self._is_shared else "")
         except RingfoldError:
@@ -47,16 +54,22 @@ class Overview:
         ended = tuple(run for run in status.ended if run.run_id not in self._earlier_runs)
         return replace(status, ended=ended)
 
-    def long_evicted(self) -> set[str]:
-        """Their names. It asks only now and then, and returns none in between."""
-        if time.monotonic() < self._look_at:
-            return set()
-        status, earlier = self.status(), self._evicted
-        jobs = status.jobs if status else ()
-        present = {worker.name for job in jobs for worker in job.workers if worker.state != "gone"}
-        self._evicted = {name for job in jobs for name in job.evicted} - present
+    def long_evicted(self, workers: Set[Worker]) -> set[Worker]:
+        """It asks now and then, on another thread, since the coordinator may not answer."""
+        if workers and time.monotonic() >= self._look_at:
+            self._look_at = math.inf
+            threading.Thread(target=self._look_for_evicted, args=[workers], daemon=True).start()
+        found, self._long_evicted = self._long_evicted, set()
+        return found
+
+    def _look_for_evicted(self, workers: Set[Worker]) -> None:
+        evicted: set[Worker] = set()
+        for status in filter(None, map(self.status, {job for job, _ in workers})):
+            for job in status.jobs:
+                present = {worker.name for worker in job.workers if worker.state != "gone"}
+                evicted |= {(job.job, name) for name in job.evicted if name not in present}
+        self._long_evicted, self._evicted = self._evicted & evicted, evicted & workers
         self._look_at = time.monotonic() + _EVICTED_SECONDS
-        return earlier & self._evicted
 
     def _await_coordinator(self) -> Status:
         """It may start after its workers, as after a reboot. A wrong token fails here, at once."""

@@ -111,7 +111,7 @@ class _Supervisor:
         self._successes: set[str] = set()
         """The names of those that have exited with status 0."""
         self._stop_signal: int | None = None
-        self._ask_at = 0.0
+        self._ask_at = self._read_notes_at = 0.0
         self._gpus = gpus.visible()
 
     def run(self) -> int:
@@ -308,11 +308,14 @@ class _Supervisor:
 
     def _kill_evicted(self) -> None:
         """One that hangs would keep its GPUs, and would never be replaced."""
-        evicted = self._overview.long_evicted()
-        for child, rank in self._running.items():
-            if self._names[child] in evicted:
-                say(f"worker {rank} was evicted and has not exited, so it is killed")
-                child.signal(signal.SIGKILL)
+        if time.monotonic() < self._read_notes_at:
+            return
+        self._read_notes_at = time.monotonic() + ASK_SECONDS
+        notes = {child: self._note_of(child) for child in self._running}
+        workers = {(n.job, n.name): child for child, n in notes.items() if n.job and n.name}
+        for child in filter(None, map(workers.get, self._overview.long_evicted(workers.keys()))):
+            say(f"worker {self._running[child]} was evicted and has not exited, so it is killed")
+            child.signal(signal.SIGKILL)
 
     def _status(self) -> Status | None:
         if (status := self._overview.status()) is None:

@@ -88,7 +88,7 @@ def _host_meeting(
     meeting = {"job": (job or f"torch-{own[:8]}") + suffix}
     try:
         if place is not None:
-            places = [place, *(_Place(*theirs or place) for _, theirs in guests)]
+            places = [place, *(_Place(*theirs) for _, theirs in guests if theirs)]
             _check_same_token(places)
             # It outlives rank 0, so that it can tell the others of that rank's death.
             coordinator = PrivateCoordinator.start(
