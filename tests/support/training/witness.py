@@ -28,7 +28,9 @@ class Witness:
         self._run, self._is_restart = run, self.is_over
         self.has_killed = self.has_given_notice = self.has_broken_disk = False
         self._has_said_lost = self._has_been_ended = False
-        self._begun_step = self._finished_step = 0
+        self._begun_step = self._finished_step = self._latest_step = 0
+        self._unsaved_steps = set()
+        """Those before which a kill may have taken the writer, between its vote and its write."""
         self._steps_after_notice = collections.defaultdict(set)
         self._known_joiners, self._drawers, self._ends = set(), {}, []
 
@@ -49,9 +51,15 @@ class Witness:
         ):
             self._saved_step = max(self._saved_step, self._begun_step)
 
+    def sees_kill(self):
+        self.has_killed = True
+        self._unsaved_steps.add(self._latest_step + 1)
+
     def sees_step(self, job):
         worker, step = job.worker, job.elastic.step
-        self._begun_step = max(self._begun_step, step)
+        self._latest_step = max(self._latest_step, step)
+        if step not in self._unsaved_steps:
+            self._begun_step = max(self._begun_step, step)
         assert step >= self._saved_step and not self._is_restart, "finished steps were lost"
         # A step that has begun is finished by whoever is left, its owed batches included.
         is_enough = len(worker.members) >= worker.min_workers

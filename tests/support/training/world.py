@@ -127,7 +127,7 @@ class World:
         return everyone if self.dice.random() < odds_of_all else [self.dice.choice(everyone)]
 
     def _kill(self):
-        self.witness.has_killed = True
+        self.witness.sees_kill()
         for worker in self._victims(0.1):
             self._resume(worker, Killed())
 
