@@ -81,7 +81,7 @@ async def _serve(settings: ServerSettings, shell: Shell, on_listening: OnListeni
         if settings.one_run_within is not None:
             visit = asyncio.create_task(shell.await_visit(settings.one_run_within))
             visit.add_done_callback(lambda _: clock.cancel())
-        if file := settings.gate.users_file:
+        if (file := settings.gate.users_file) and not settings.gate.is_open:
             logger.info("its token is in %s. Other hosts need it as RINGFOLD_TOKEN", file)
         on_listening(address, url)
         with contextlib.suppress(asyncio.CancelledError):
@@ -125,11 +125,10 @@ async def _start_grpc(
         relayed = ports.listen(listen, held, _LOOPBACK, shared=True)
     elif not is_direct:
         relayed = ports.listen(listen, held, _WILDCARDS if listen.is_wildcard else ())
-    credentials = tls.grpc_credentials()
     try:
-        accepting = relay.to_grpc(relayed, server, credentials) if relayed else None
+        accepting = relay.to_grpc(relayed, server, tls.grpc_credentials()) if relayed else None
         if is_direct:
-            server.add_secure_port(str(listen), credentials)
+            server.add_secure_port(str(listen), tls.grpc_credentials())
     except RuntimeError:
         raise RingfoldError(f"cannot listen on {listen}") from None
     await server.start()
@@ -156,6 +155,8 @@ async def _start_http(
     if is_https and not settings.certificate:
         logger.info("the page's certificate has the SHA-256 %s", tls.fingerprint.hex(":").upper())
     host = _LOOPBACK[":" in http.host] if http.is_wildcard else http.host
+    if http.is_wildcard:
+        logger.info("to open the page from another host, put this one's name in place of %s", host)
     address = Address(host, listening[0].getsockname()[1])
     query = "" if settings.gate.is_open else f"?key={settings.gate.page_key}"
     return f"{'https' if is_https else 'http'}://{address}/{query}"

@@ -6,6 +6,7 @@ import ssl
 import grpc
 import numpy as np
 import pytest
+import trustme
 
 from ringfold import AttachError, Network
 from ringfold_protos.address import Address
@@ -91,6 +92,23 @@ def test_clear_text_is_served_on_loopback_alone(cluster, wan):
     assert cluster.coordinator.url.startswith("https://127.0.0.1:7480/?key=")
     options = {"workers": 1, "job": cluster.new_job(), "network": Network(token=TOKEN)}
     local.start_attach("127.0.0.1", **options).result()
+
+
+def test_ones_own_certificate_is_served_on_every_address_of_a_wildcard(cluster, wan, tmp_path):
+    authority, hosts = trustme.CA(), {1: "127.0.0.1", 0: wan.addresses[1]}
+    authority.cert_pem.write_to_path(tmp_path / "ca")
+    authority.issue_cert(*hosts.values()).private_key_and_cert_chain_pem.write_to_path(
+        both := tmp_path / "both"
+    )
+    where = {"listen": "0.0.0.0:7470", "namespace": wan.names[1], "env": {"RINGFOLD_TOKEN": TOKEN}}
+    cluster.own_coordinator("--tls-cert", both, "--tls-key", both, **where)
+    for host, address in hosts.items():
+        options = {
+            "job": cluster.new_job(),
+            "network": Network(token=TOKEN, tls_ca=tmp_path / "ca"),
+        }
+        worker = cluster.worker(namespace=wan.names[host])
+        worker.start_attach(address, workers=1, **options).result()
 
 
 def test_insecure_serves_clear_text_to_other_hosts(cluster, wan):

@@ -41,6 +41,7 @@ class Tls:
         """That of the self-signed certificate."""
 
     def grpc_credentials(self) -> grpc.ServerCredentials:
+        """For one port, since they give each certificate only to the first port that asks."""
         served = self._default()
 
         def configuration() -> grpc.ServerCertificateConfiguration:

@@ -43,7 +43,7 @@ class _Finding:
 def doctor(coordinator: options.Coordinator = None) -> None:
     """Check the install, the coordinator and the links, and say what to change."""
     failed = False
-    for finding in _examine(options.named_coordinator(coordinator)):
+    for finding in _examine(target.coordinator_if_any(coordinator)):
         print(f"{finding.grade:<5} {finding.subject:<14} {printable(finding.text)}", flush=True)
         failed |= finding.grade == "FAIL"
     raise typer.Exit(int(failed))
@@ -61,7 +61,7 @@ def _examine(coordinator: Address | None) -> Iterator[_Finding]:
         yield _encryption(network)
         subject = "coordinator"
         if coordinator is None:
-            advice = "none is named: give --coordinator or RINGFOLD_COORDINATOR to check the links"
+            advice = "none was found: give --coordinator or RINGFOLD_COORDINATOR to check the links"
             yield _Finding("note", subject, advice)
             return
         status = fetch_status(coordinator, network)

@@ -33,6 +33,12 @@ def coordinator(given: Address | None) -> Address:
     return Address.parse(private[0].address)
 
 
+def coordinator_if_any(given: Address | None) -> Address | None:
+    """For a command that can do without one."""
+    is_there = options.named_coordinator(given) or private_list.entries() or _is_listening(_USUAL)
+    return coordinator(given) if is_there else None
+
+
 def network(address: Address) -> Network:
     for entry in private_list.entries():
         if entry.address == str(address):

@@ -163,9 +163,9 @@ class Channel:
             self._token = None
         else:
             raise Refused(
-                f"the coordinator at {self._coordinator} has --insecure and does not know the "
-                "token, so nothing vouches for it. Start it with the token, or accept it "
-                "unproved: give no token, and set RINGFOLD_ENCRYPT=0"
+                f"the coordinator at {self._coordinator} has --insecure and shares no token with "
+                "this process, so nothing vouches for it. Give both the same RINGFOLD_TOKEN, or "
+                "accept it unproved by setting RINGFOLD_ENCRYPT=0 and no token"
             )
         self._certificate = certificate
         return channel

@@ -78,7 +78,7 @@ def _check_is_own(path: Path, *, closed_to_others: int) -> None:
     if {path.lstat().st_uid, path.stat().st_uid} != {os.geteuid()}:
         problem = "belongs to another user. Remove it"
     elif path.stat().st_mode & closed_to_others:
-        problem = "is open to other users. Close it with chmod go=, and remove the token"
+        problem = "is open to other users, so the token may have leaked. Remove it"
     else:
         return
     raise SettingError(
