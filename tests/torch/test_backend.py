@@ -218,6 +218,38 @@ def test_each_group_has_its_own_timeout_and_a_monitored_barrier_names_the_late(p
     pair.run(calls)
 
 
+@pytest.mark.parametrize("seconds", [2, 30], ids=["with the same timeout", "with another"])
+def test_a_monitored_barrier_passes_after_one_that_a_rank_has_skipped(pair, tmp_path, seconds):
+    def calls(_):
+        if dist.get_rank() == 0:
+            with pytest.raises(RuntimeError, match="Rank 1 failed to pass monitoredBarrier"):
+                dist.monitored_barrier(timeout=timedelta(seconds=2))
+            (tmp_path / "given up").touch()
+        wait_until((tmp_path / "given up").exists)
+        for _ in range(2):
+            dist.monitored_barrier(timeout=timedelta(seconds=seconds))
+
+    pair.run(calls)
+
+
+def test_an_all_reduce_inside_torch_func_is_gloos(pair):
+    def gradients(_, backend):
+        def loss(x):
+            dist.all_reduce(total := x.detach() * 2, group=group)
+            return (x * total).sum()
+
+        group = dist.new_group(backend=backend)
+        twice = torch.func.grad(lambda x: torch.func.grad(loss)(x).sum() * x.sum())
+        return torch.func.grad(loss)(mine()).tolist(), twice(mine()).tolist()
+
+    def under_vmap(_):
+        torch.vmap(lambda x: dist.all_reduce(x) or x)(mine())
+
+    found = pair.run(gradients, "ringfold")
+    assert found == pair.run(gradients, "gloo") and found[0][0] == [20, 24, 28, 32]
+    assert_all(pair.attempt(under_vmap), TypeError, "inside vmap")
+
+
 def test_compiled_ddp_and_an_asynchronous_checkpoint(pair, tmp_path):
     def train(_):
         from torch.distributed import checkpoint

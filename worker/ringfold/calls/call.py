@@ -115,8 +115,8 @@ class Call:
     def _to_host(self, may_defer: bool) -> list[Any]:
         tree = self.prepared.tree
         if may_defer and not tree.is_plain:
-            leaves = enumerate(zip(tree.kinds, self.leaves, strict=True))
-            self._unready = {i: kind.snapshot(x) for i, (kind, x) in leaves if not kind.is_ready(x)}
+            to_come = (kind.snapshot(x) for kind, x in zip(tree.kinds, self.leaves, strict=True))
+            self._unready = {index: x for index, x in enumerate(to_come) if x is not None}
         return tree.to_host(self.leaves, but=self._unready)
 
     def _allocate(self, results: Sequence[Spec] | None, rows: Rows | None = None) -> list[Any]:

@@ -36,7 +36,7 @@ class JaxArray(Kind):
 
     def snapshot(self, leaf: Any) -> Any:
         """The caller may donate the leaf to its next program."""
-        return jax.device_put(leaf, may_alias=False)
+        return None if self.is_ready(leaf) else jax.device_put(leaf, may_alias=False)
 
     def to_host(self, leaf: Any, spec: Spec) -> Array:
         if isinstance(leaf, jax.core.Tracer):

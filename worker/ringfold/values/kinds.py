@@ -23,8 +23,8 @@ class Kind:
         return True
 
     def snapshot(self, leaf: Any) -> Any:
-        """For a leaf that is not ready: its value to come, whatever then becomes of the leaf."""
-        return leaf
+        """If `to_host` would wait for a device, a leaf with the value to come. Otherwise None."""
+        return None if self.is_ready(leaf) else leaf
 
     def to_host(self, leaf: Any, spec: Spec) -> Array:
         """The values in row-major order. It copies only what is strided or on a device."""

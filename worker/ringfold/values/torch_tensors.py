@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ringfold.values import cuda_copies
 from ringfold.values.dtypes import Array, Dtype, Spec, numpy_dtype
 from ringfold.values.kinds import Kind
 
@@ -18,28 +19,52 @@ class TorchTensor(Kind):
             raise TypeError("a DTensor cannot be sent: pass its to_local() or its full_tensor()")
         return Spec(tuple(leaf.shape), _dtype_for(leaf.dtype))
 
+    def is_ready(self, leaf: Any) -> bool:
+        return cuda_copies.is_free(leaf)
+
+    def snapshot(self, leaf: Any) -> Any:
+        if leaf.is_cuda:
+            _check_has_data(leaf)
+            return cuda_copies.start_to_host(leaf)
+        return super().snapshot(leaf)
+
     def to_host(self, leaf: Any, spec: Spec) -> Array:
-        _prepare(leaf)
+        _check_has_data(leaf)
+        if leaf.is_cuda:
+            leaf = cuda_copies.start_to_host(leaf)
+        cuda_copies.await_free(leaf)
         if not _is_visible(leaf) or not leaf.is_contiguous():
             leaf = leaf.detach().resolve_conj().resolve_neg().contiguous().cpu()
         return _view(leaf)
 
     def from_host(self, array: Array, like: Any) -> Any:
-        words = array if array.dtype.isbuiltin == 1 else array.view(f"i{array.itemsize}")
-        tensor = sys.modules["torch"].from_numpy(words).view(like.dtype)
+        tensor = _on_host(array, like.dtype)
+        if like.is_cuda:
+            return cuda_copies.to_device(tensor, like.device)
         return tensor if like.is_meta else tensor.to(like.device)
 
     def writable_view(self, leaf: Any) -> Array | None:
-        _prepare(leaf)
+        _check_has_data(leaf)
+        if leaf.is_cuda:
+            cuda_copies.expect_write(leaf)
+        elif not leaf.is_cpu:
+            sys.modules["torch"].accelerator.current_stream(leaf.device).synchronize()
         return _view(leaf) if _is_visible(leaf) else None
 
     def write(self, leaf: Any, array: Array) -> None:
         """Any thread may call it, whatever mode the tensor was made in."""
         if _is_visible(leaf):
             np.copyto(_view(leaf), array)
-            return
-        with sys.modules["torch"].inference_mode():
-            leaf.copy_(self.from_host(array, leaf))
+        elif leaf.is_cuda:
+            cuda_copies.write(leaf, _on_host(array, leaf.dtype))
+        else:
+            with sys.modules["torch"].inference_mode():
+                leaf.copy_(self.from_host(array, leaf))
+
+
+def _on_host(array: Array, dtype: Any) -> Any:
+    words = array if array.dtype.isbuiltin == 1 else array.view(f"i{array.itemsize}")
+    return sys.modules["torch"].from_numpy(words).view(dtype)
 
 
 @functools.cache
@@ -52,13 +77,20 @@ def _check_is_dense(tensor: Any) -> None:
         raise TypeError(f"a tensor with layout {tensor.layout} cannot be sent: make it dense")
 
 
-def _prepare(tensor: Any) -> None:
-    """On the caller's thread, whose stream may still be writing the tensor or reading it."""
+def _check_has_data(tensor: Any) -> None:
     _check_is_dense(tensor)  # A sparse tensor can find a dense one's prepared call.
     if tensor.is_meta:
         raise TypeError("a tensor on the meta device holds no data")
-    if not tensor.is_cpu:
-        sys.modules["torch"].accelerator.current_stream(tensor.device).synchronize()
+
+
+def _unwrapped(tensor: Any) -> Any:
+    """Inside `torch.func.grad` and its like, a tensor only stands for the one that has the data."""
+    functorch = sys.modules["torch"]._C._functorch
+    while functorch.is_gradtrackingtensor(tensor):
+        tensor = functorch.get_unwrapped(tensor)
+    if functorch.is_batchedtensor(tensor):
+        raise TypeError("a tensor cannot be sent from inside vmap: send the whole batch after it")
+    return tensor
 
 
 def _is_visible(tensor: Any) -> bool:
@@ -72,6 +104,7 @@ def _view(tensor: Any) -> Array:
         return np.empty(tensor.shape, dtype)
     if hasattr(tensor, "wait"):  # The pending result of a functional collective.
         tensor = tensor.wait()
+    tensor = _unwrapped(tensor)
     strides = [stride * dtype.itemsize for stride in tensor.stride()]
     last = sum(stride * (extent - 1) for stride, extent in zip(strides, tensor.shape, strict=True))
     end = (tensor.storage_offset() + 1) * dtype.itemsize + last

@@ -1,6 +1,7 @@
 """torch's gathers and scatters go by elements, whatever the tensors' shapes. These flatten them."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -16,6 +17,11 @@ def flat(parts: Sequence[Tensor]) -> Array:
     """The elements of all the parts, end to end. One contiguous part on the CPU is not copied."""
     arrays = [host_array(part).reshape(-1) for part in parts]
     return arrays[0] if len(arrays) == 1 else np.concatenate(arrays, casting="no")
+
+
+def squeezed(tensor: Tensor) -> Any:
+    """From a GPU it is still on its way, so DDP's backward pass goes on meanwhile."""
+    return _KIND.snapshot(tensor.squeeze()) if tensor.is_cuda else host_array(tensor).squeeze()
 
 
 class Outputs:

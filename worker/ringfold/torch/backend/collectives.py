@@ -23,9 +23,9 @@ from ringfold.collectives.movements import (
 from ringfold.collectives.reductions import AllReduce, Reduce, ReduceScatter
 from ringfold.collectives.requests import Barrier
 from ringfold.member.dispatcher import NO_VALUE, RequestFields
-from ringfold.torch.backend.buffers import Outputs, check_counts, flat
+from ringfold.torch.backend.buffers import Outputs, check_counts, flat, squeezed
 from ringfold.torch.backend.compat import hide_from_compiler
-from ringfold.torch.backend.monitored_barrier import monitored_barrier
+from ringfold.torch.backend.monitored_barrier import MonitoredBarrier
 from ringfold.torch.backend.profiling import profiled
 from ringfold.torch.backend.reductions import Reduction
 from ringfold.torch.backend.work import Work
@@ -48,6 +48,7 @@ class Collectives:
         self._dispatcher = attachment_of(group).dispatcher
         self._limit: timedelta | None = None
         self._calls_made = 0
+        self._monitored_barrier = MonitoredBarrier(group)
 
     def getBackendName(self) -> str:
         return NAME
@@ -118,7 +119,7 @@ class Collectives:
     def _reduce(self, kind: Any, options: RequestFields, tensors: Tensors, opts: Any) -> Work:
         with self._dispatcher.refusing(kind.word):
             reduction = Reduction.of(opts, tensors, self._size)
-            x = [host_array(reduction.operand(tensor)).squeeze() for tensor in tensors]
+            x = [squeezed(reduction.operand(tensor)) for tensor in tensors]
             outputs = _each_into_itself(tensors)
         fields = (kind, reduction.op, *options)
         return self._move(fields, x, outputs, [each.shape for each in x], opts, reduction)
@@ -231,7 +232,7 @@ class Collectives:
         seconds = self._dispatcher.queue.timeout
         if isinstance(limit := getattr(opts, "timeout", opts), timedelta) and limit >= timedelta():
             seconds = limit.total_seconds()
-        monitored_barrier(self.group, seconds, names_all=wait_all_ranks)
+        self._monitored_barrier.run(self._calls_made, seconds, names_all=wait_all_ranks)
 
     # Messages.
 
@@ -297,7 +298,7 @@ class Collectives:
             )
             into.fill(list(map(reduction.finished, arrays)))
 
-        call = self._dispatcher.prepare(fields, x, out, reduction.name)
+        call = self._dispatcher.prepare(fields, x, out, reduction.name, may_defer=_is_async(opts))
         return self._run(fields[0].word, call, opts, into.tensors, None if out else finish)
 
     def _run(
@@ -313,11 +314,15 @@ class Collectives:
         limit = own_limit if own_limit > timedelta() else self._limit
         dispatcher, work = self._dispatcher, Work(tensors, finish, limit)
         with profiled(word, tensors) as follow:
-            if limit or getattr(opts, "asyncOp", True):
+            if limit or _is_async(opts):
                 handle = Handle(Started(*dispatcher.start_call(call), dispatcher.queue))
                 return follow(work.follow(handle))
             work.complete(lambda: dispatcher.run_call(call)[0]).wait()
             return work
+
+
+def _is_async(opts: Any) -> bool:
+    return getattr(opts, "asyncOp", True)
 
 
 def _each_into_itself(tensors: Tensors) -> Outputs:

@@ -19,6 +19,8 @@ from ringfold_protos.errors import RingfoldError
 class Work(dist.Work):
     """`finish` puts the call's result into `tensors`, on whichever thread the call ends.
 
+    On a GPU that copy has ended before the work is complete, so every stream comes after it.
+
     `limit` is how long `wait` waits by default, if that is less than the group's own timeout.
     """
 
@@ -68,7 +70,8 @@ class Work(dist.Work):
         return True
 
     def get_future(self) -> Any:
-        future: Any = torch.futures.Future()
+        devices: list[Any] = list({tensor.device for tensor in self._tensors if tensor.is_cuda})
+        future: Any = torch.futures.Future(devices=devices)
         with self._lock:
             if is_pending := not self._done.is_set():
                 self._futures.append(future)
