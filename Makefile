@@ -48,7 +48,7 @@ bench: $(VENV)/.has-bench build/mpich build/impi
 
 bench-messages: build/mpich build/impi
 bench-elastic: build/torchft
-bench-fine_tuning: $(VENV)/.has-frameworks
+bench-fine_tuning bench-evaluation: $(VENV)/.has-frameworks
 bench-%: $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks.$* $(ARGS)
 

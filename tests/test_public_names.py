@@ -58,7 +58,7 @@ def public_names(modules):
 def test_the_public_names_are_those_that_are_pinned():
     pinned = set((ROOT / "tests" / "data" / "public_names.txt").read_text().splitlines())
     modules = ["ringfold", "ringfold.jax"]
-    for framework in ("torch", "transformers", "lightning"):
+    for framework in ("torch", "transformers", "lightning", "accelerate"):
         if find_spec(framework) is None:
             pinned = {name for name in pinned if not name.startswith(f"ringfold.{framework}")}
         else:

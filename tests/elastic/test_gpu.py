@@ -8,31 +8,15 @@ import pytest
 import ringfold
 from ringfold.elastic import last_step
 from tests.support.cluster import TORCH, wait_until
-from tests.support.jobs import admit, die, me, preempt, the_same
+from tests.support.jobs import folder, me, the_same, through_faults
 
 torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 IMPORTS = TORCH
 
 
-def disturb(elastic):
-    if (me(), elastic.step) == ("w0", 1):
-        die()
-    if elastic.step == 3:
-        admit(elastic, "late")
-    if elastic.step == 6:
-        preempt()
-
-
 def disturbed_and_alone(job, train):
-    """`train` takes what to do in each step, and the options of `Elastic`."""
-    saved = {"checkpoints": job.folder / "saved"}
-    team = job.start(lambda: train(disturb, **saved), 3)[1:]
-    team.append(job.joiner(lambda: train(disturb, **saved), "late"))
-    for error in team.outcomes():
-        assert isinstance(error, SystemExit) and error.code == 143, error
-    resumed = the_same(job.run(lambda: train(lambda _: None, **saved), 2))
-    return resumed, job.run(lambda: train(lambda _: None), 1)[0]
+    return through_faults(job, train), job.run(lambda: train(lambda _: None), 1)[0]
 
 
 def test_torch_with_dropout_ends_as_one_undisturbed_worker_does(job):
@@ -80,6 +64,46 @@ def test_buckets_wait_for_the_gpu_under_autocast_and_a_fused_optimizer(job, has_
             return [each.bias.detach().cpu().numpy() for each in layers]
 
     np.testing.assert_allclose(*disturbed_and_alone(job, train), rtol=0, atol=1e-4)
+
+
+def keep_the_gpu_busy():
+    torch.cuda._sleep(2_000_000_000)  # About a second's cycles.
+
+
+@pytest.mark.parametrize("has_out", [False, True])
+def test_an_asynchronous_call_follows_the_callers_stream_and_does_not_wait_for_it(job, has_out):
+    def work():
+        with ringfold.attach() as group, torch.cuda.stream(stream := torch.cuda.Stream()):
+            x, out = torch.zeros(2, 1 << 20, device="cuda")
+            for _ in range(2):  # Pinning memory for the first may wait for the device.
+                keep_the_gpu_busy()
+                handle = group.all_reduce_async(x.add_(1), out=out if has_out else None)
+                was_busy = not stream.query()
+                x.add_(10)
+                total = handle.result().clone()
+            return was_busy, total.device.type, total.unique().tolist()
+
+    assert job.run(work, 2) == [(True, "cuda", [24])] * 2
+
+
+def test_ddp_and_futures_on_a_side_stream_get_what_they_do_from_gloo(job):
+    def work(backend):
+        import ringfold.torch  # noqa: F401
+
+        dist, rank = torch.distributed, int(me()[1:])
+        dist.init_process_group(backend, f"file://{folder() / backend}", rank=rank, world_size=2)
+        torch.manual_seed(rank)
+        with torch.cuda.stream(torch.cuda.Stream()):
+            layers = torch.nn.Sequential(*(torch.nn.Linear(512, 512) for _ in range(4))).cuda()
+            model = torch.nn.parallel.DistributedDataParallel(layers, bucket_cap_mb=1)
+            for _ in range(3):
+                keep_the_gpu_busy()
+                model(torch.randn(8, 512, device="cuda")).square().mean().backward()
+            future = dist.all_reduce(layers[0].bias.grad + rank, async_op=True).get_future()
+            doubled = future.then(lambda done: done.value()[0] * 2).wait()
+            return [each.cpu().numpy() for each in (doubled, layers[0].weight.grad)]
+
+    the_same(job.run(lambda: work("ringfold"), 2) + job.run(lambda: work("gloo"), 2))
 
 
 def test_jax_ends_as_one_undisturbed_worker_does_and_its_state_stays_on_the_gpu(job):

@@ -74,6 +74,29 @@ def the_same(results):
     return results[0]
 
 
+def through_faults(job, train, kill=1, join=3, stop=6):
+    """Rank 0 of three is killed, a worker joins, all are preempted, and two others resume.
+
+    `train` takes a function to call with its `Elastic` in each step, and that one's options.
+    """
+
+    def disturb(elastic):
+        if (me(), elastic.step) == ("w0", kill):
+            die()
+        if elastic.step == join:
+            admit(elastic, "late")
+        if elastic.step == stop:
+            preempt()
+
+    saved = {"checkpoints": job.folder / "saved"}
+    victim, *team = job.start(lambda: train(disturb, **saved), 3)
+    for error in Team([*team, job.joiner(lambda: train(disturb, **saved), "late")]).outcomes():
+        if not (isinstance(error, SystemExit) and error.code == 143):
+            raise error if isinstance(error, BaseException) else AssertionError("it ran on")
+    assert_killed(victim)
+    return the_same(job.run(lambda: train(lambda _: None, **saved), 2))
+
+
 # What follows runs in the workers.
 
 

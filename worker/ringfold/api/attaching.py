@@ -7,6 +7,9 @@ from ringfold.member.attachment import Attachment
 from ringfold.process import settings
 from ringfold.process.settings import Network, Replica, Rings
 
+lingering: list[Group] = []
+"""The group that a framework's adapter has left open. This process would otherwise join its run."""
+
 
 def attach(
     coordinator: str | None = None,
@@ -62,4 +65,6 @@ def attach(
         timeout=timeout,
         replica=replica,
     )
+    while lingering:
+        lingering.pop().close()
     return Group(Attachment.attach(resolved))

@@ -163,6 +163,10 @@ class GroupCommunicator:
         return self._dispatcher.is_member
 
     @property
+    def has_ended(self) -> bool:
+        return self._attachment.engine.snapshot.ending is not None
+
+    @property
     def has_state(self) -> bool:
         """Whether a `sync` of this group has returned."""
         return self._dispatcher.has_state
@@ -240,7 +244,8 @@ class GroupCommunicator:
         return Exchanged(scaled_mean, results.union, results.copied, records)
 
     def start_mean(self, name: str, x: Any) -> Callable[[], Any]:
-        call = self._dispatcher.prepare((self._request, self._compress), Parts(x), None, name)
+        fields = self._request, self._compress
+        call = self._dispatcher.prepare(fields, Parts(x), None, name, may_defer=True)
         self._own_calls += 1
         started = Started(*self._dispatcher.start_call(call))
         return lambda: started.value().mean

@@ -7,17 +7,36 @@ import sys
 
 import numpy as np
 
-from ringfold.api.attaching import attach
+from ringfold.api.attaching import attach, lingering
+from ringfold.api.communicator import GroupCommunicator
 from ringfold.api.group import Group
 from ringfold.control.private_coordinator import PrivateCoordinator
 from ringfold.process import environment, launchers
 from ringfold.process.settings import Replica
 
 
+def is_launched() -> bool:
+    """False for a script that runs alone."""
+    workers = environment.integer("RINGFOLD_WORKERS") or launchers.launch().workers or 1
+    return workers > 1 or environment.text("RINGFOLD_COORDINATOR") is not None
+
+
+def lasting_group(held: contextlib.ExitStack) -> Group:
+    """For a framework, whose script may evaluate or train again after it has trained.
+
+    A second run would wait for workers that the first has lost. So the group stays open until the
+    process ends, or attaches again.
+    """
+    if not is_launched():
+        return own_group(None, held)
+    if not lingering or GroupCommunicator(lingering[0]).has_ended:
+        lingering.append(own_group(None, contextlib.ExitStack()))
+    return lingering[0]
+
+
 def own_group(replica: Replica | None, held: contextlib.ExitStack) -> Group:
     """`held` closes it."""
-    workers = environment.integer("RINGFOLD_WORKERS") or launchers.launch().workers or 1
-    if environment.text("RINGFOLD_COORDINATOR") is None and workers == 1 and replica is None:
+    if not is_launched() and replica is None:
         own = PrivateCoordinator.start(log=subprocess.DEVNULL)
         held.callback(own.close)
         return held.enter_context(

@@ -14,7 +14,7 @@ from ringfold.elastic.answers import Answers
 from ringfold.elastic.attaching import own_group
 from ringfold.elastic.driver import Driver
 from ringfold.elastic.machine import Event, Phase
-from ringfold.elastic.mapping import Maps
+from ringfold.elastic.mapping import Maps, SharedMap
 from ringfold.elastic.policies.averaging import AverageEveryStep
 from ringfold.elastic.preemption import SigtermNotice
 from ringfold.elastic.shares import gathered_weights, weighted_mean
@@ -143,13 +143,12 @@ class BaseElastic:
         Every worker gets all the results, in the source's order. Each batch counts once, whoever
         dies. A result is made of arrays, numbers, strings, and lists and dicts of them.
         """
-        driver, found = self._driver, self._sources.of(source, is_read_once=True)
-        if found.is_endless:
-            raise TypeError("map needs a source that ends: pass a list of the batches' numbers")
-        if isinstance(found, Stream):
-            found.sets_epoch = False
-        with driver.rescuing(), driver.trainee.keeping_generators():
-            return self._answers.recall_or(lambda: self._maps.run(fn, found))
+
+        def compute() -> list[T]:
+            with self._mapping(source) as shared:
+                return list(shared.results(lambda batch, _: fn(batch)))
+
+        return self._answers.recall_or(compute)
 
     def shares(
         self, samples: int, batch_size: int, *, epochs: int = 1, shuffle: bool = True, seed: int = 0
@@ -212,6 +211,20 @@ class BaseElastic:
     def _shared(self, source: Source, epochs: int) -> Iterator[Any]:
         options = Options(checked_count("epochs", epochs, 0))
         return self._driver.closed_with_item(shared_batches(self._driver, source, options))
+
+    @contextlib.contextmanager
+    def _mapping(self, source: Any) -> Iterator[SharedMap]:
+        driver, found = self._driver, self._sources.of(source, is_read_once=True)
+        if found.is_endless:
+            raise TypeError("map needs a source that ends: pass a list of the batches' numbers")
+        if isinstance(found, Stream):
+            found.sets_epoch = False
+        with (
+            driver.rescuing(),
+            driver.trainee.keeping_generators(),
+            self._maps.open(found) as shared,
+        ):
+            yield shared
 
     def _mean_of_workers(self, x: Any, weight: float | None) -> Any:
         driver, communicator = self._driver, self._driver.communicator

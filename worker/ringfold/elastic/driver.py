@@ -8,6 +8,7 @@ import enum
 import inspect
 import itertools
 import logging
+import math
 import time
 import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator, Sized
@@ -89,7 +90,7 @@ class Driver:
         self._iterators: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
 
         def load(fields: dict[str, Any]) -> None:
-            machine.position = Position.loaded(fields)
+            machine.position = trainee.adapted(Position.loaded(fields))
 
         position = Item("position", Placement.OWN, lambda: machine.position.saved(), load)
         trainee.registry.items.insert(0, position)
@@ -115,7 +116,7 @@ class Driver:
             return position.first_epoch
         return position.cursor.epoch if self.has_arrived else 0
 
-    def epochs(self, items: Iterable[T]) -> Iterator[T]:
+    def epochs(self, items: Iterable[T]) -> Generator[T, None, None]:
         machine = self.machine
         if self._is_in_epochs:
             raise RuntimeError("epochs() cannot be nested: list all the items in one call")
@@ -140,7 +141,9 @@ class Driver:
             self._is_in_epochs = False
 
     @contextlib.contextmanager
-    def running(self, source: Source, options: Options) -> Iterator[Loop]:
+    def running(
+        self, source: Source, options: Options, most_batches: float = math.inf
+    ) -> Iterator[Loop]:
         """The script's loop over steps is inside this."""
         machine = self.machine
         machine.move(Event.BEGIN_LOOP)
@@ -148,15 +151,16 @@ class Driver:
         self._note_in_item(_Item.BEGUN)
         try:
             with self.rescuing():
-                self.loop = loop = self._begin_loop(source, options)
+                self.loop = loop = self._begin_loop(source, options, most_batches)
             yield loop
-            self._note_in_item(_Item.LOOP_HAS_ENDED)
+            if loop.point_after is Point.REST_OF_ITEM:  # Otherwise it has saved, and may go on.
+                self._note_in_item(_Item.LOOP_HAS_ENDED)
         finally:
             self._end_loop(source)
         if self.boundary.has_notice:  # It came after the last vote.
             self.saver.save_held()
 
-    def closed_with_item(self, iterator: Generator[T, None, None]) -> Iterator[T]:
+    def closed_with_item(self, iterator: Generator[T, None, None]) -> Generator[T, None, None]:
         """A `break` does not end a loop while something, like a progress bar, refers to it."""
         self._iterators.add(iterator)
         return iterator
@@ -304,7 +308,7 @@ class Driver:
 
     # Loops.
 
-    def _begin_loop(self, source: Source, options: Options) -> Loop:
+    def _begin_loop(self, source: Source, options: Options, most_batches: float) -> Loop:
         self.trainee.check_loop()
         if self.entry.standing is Standing.JOINING:
             source.warm_up(self.machine.position.seed)
@@ -316,7 +320,15 @@ class Driver:
         is_in_later_loop = position.loops > 1 or (position.item and not self._is_in_epochs)
         if is_in_later_loop and not self.has_arrived:
             self._refuse_finished_loops()
-        loop = Loop(self.communicator, self.trainee, self.machine, self.boundary, source, options)
+        loop = Loop(
+            self.communicator,
+            self.trainee,
+            self.machine,
+            self.boundary,
+            source,
+            options,
+            most_batches,
+        )
         loop.point_after = Point.REST_OF_ITEM if self._is_in_epochs else Point.END
         if is_joiner:
             with self._leaving_on_error():

@@ -87,6 +87,9 @@ class LastStep:
                 self._trainee.mark()
             self._marked = place
 
+    def unmark(self) -> None:
+        self._marked = None
+
     @contextlib.contextmanager
     def rewound(self, place: Place, *, may_be_updated: bool) -> Iterator[bool]:
         """Yields whether, inside it, the state is surely what it was at `place`."""

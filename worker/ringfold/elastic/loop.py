@@ -37,6 +37,7 @@ class Loop:
         boundary: Boundary,
         source: Source,
         options: Options,
+        most_batches: float = math.inf,
     ) -> None:
         self.communicator, self.trainee, self.machine = communicator, trainee, machine
         self.boundary, self.source, self.options = boundary, source, options
@@ -44,6 +45,8 @@ class Loop:
         self.epoch: int | None = None
         """That of the step in hand."""
         self.step: StepInHand | None = None
+        self._most_batches = most_batches
+        """Of an epoch, for a framework that takes only its first."""
         self._first_work: Work | None = None
         self._has_stepped = False
 
@@ -77,17 +80,24 @@ class Loop:
                 f"the order of the data differs from that of the run. {self.source.remedy}"
             )
 
-    def next_step(self, not_before: tuple[int, int] = (0, 0)) -> Work | None:
-        """Returns None after the last, or raises `Preemption`.
+    def has_more_at(self, cursor: Cursor) -> bool:
+        """A stream may yet turn out to have ended."""
+        return cursor.epoch < self.end_epoch and cursor.batch < self._most_batches
 
-        `not_before` is an epoch and a batch, for a framework that has cut an epoch short.
-        """
-        machine, cursor = self.machine, self.machine.position.cursor
-        self.epoch = self.step = None
-        if not_before > (cursor.epoch, cursor.batch):
-            self._move_to(Cursor(*not_before, cursor.owed))
+    def skip_to(self, epoch: int, batch: int) -> None:
+        """For a framework that has resumed from a checkpoint of its own."""
+        cursor, batches = self.machine.position.cursor, self.source.batches
+        if (epoch, batch) > (cursor.epoch, cursor.batch):
+            self._move_to(
+                Cursor(epoch, batch) if batch < (batches or math.inf) else Cursor(epoch + 1)
+            )
             self._first_work = None
-        work = self._find_work()
+
+    def next_step(self, *, ends: bool = False) -> Work | None:
+        """Returns None after the last, or if the loop `ends` here. It may raise `Preemption`."""
+        machine = self.machine
+        self.epoch = self.step = None
+        work = None if ends else self._find_work()
         if machine.position.step >= self._max_steps:
             work = None
         self.boundary.data_digest = work.digest if work else 0
@@ -155,9 +165,9 @@ class Loop:
 
     def _finds_same_order(self, take: Callable[[Cursor, int], Work]) -> bool:
         cursor = self.machine.position.cursor
-        if cursor.epoch >= self.end_epoch:
+        if not self.has_more_at(cursor):
             return True
-        self._first_work = work = take(cursor, self.options.accumulate)
+        self._first_work = work = take(cursor, self._count_at(cursor))
         return len({cursor.digest, work.at.digest} - {0}) < 2
 
     def _find_work(self) -> Work | None:
@@ -176,12 +186,12 @@ class Loop:
         if not (outline := max(replica[0] for replica in outlines)):
             return self._take()
         self._move_to(cursor := Cursor(**objects.decode(outline)))
-        return self.source.follow(cursor, self.options.accumulate) if cursor.sizes else None
+        return self.source.follow(cursor, self._count_at(cursor)) if cursor.sizes else None
 
     def _take(self) -> Work | None:
         cursor, work, self._first_work = self.machine.position.cursor, self._first_work, None
-        while cursor.epoch < self.end_epoch:
-            work = work or self.source.take(cursor, self.options.accumulate)
+        while self.has_more_at(cursor):
+            work = work or self.source.take(cursor, self._count_at(cursor))
             if work.batches:
                 self._move_to(work.at)
                 return work
@@ -193,6 +203,9 @@ class Loop:
             cursor, work = work.after, None
         self._move_to(cursor)
         return None
+
+    def _count_at(self, cursor: Cursor) -> int:
+        return int(min(self.options.accumulate, self._most_batches - cursor.batch))
 
     def _move_to(self, cursor: Cursor) -> None:
         self.machine.position = replace(self.machine.position, cursor=cursor)

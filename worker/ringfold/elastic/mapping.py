@@ -6,17 +6,21 @@ again any batches that a lost worker had.
 
 import contextlib
 import itertools
-from collections.abc import Callable, Hashable, Iterator, Sequence
+import math
+from collections.abc import Callable, Hashable, Iterator, Sequence, Set
 from typing import Any
 
 from ringfold.elastic.assignment import Turn, deal
 from ringfold.elastic.checks import IN_MAP
 from ringfold.elastic.driver import Driver
 from ringfold.elastic.seeds import derive
-from ringfold.elastic.sources.base import Piece, Source, Work
+from ringfold.elastic.sources.base import Batch, Piece, Source, Work
 from ringfold.state.position import Cursor
 from ringfold.values import portable
 from ringfold_protos.errors import MismatchError
+
+Function = Callable[[Any, int], Any]
+"""Takes a batch, and its number."""
 
 # A stretch has so many batches for each worker. Every worker holds all those of a stream.
 _BATCHES_A_WORKER = 32
@@ -32,55 +36,91 @@ class Maps:
         self._count = 0
         """Maps are counted from the last boundary, since a joiner has made all of those too."""
 
-    def run(self, function: Callable[[Any], Any], source: Source) -> list[Any]:
+    @contextlib.contextmanager
+    def open(self, source: Source) -> Iterator["SharedMap"]:
         driver, position = self._driver, self._driver.machine.position
         driver.boundary.begin_map()
         with driver.machine.mapping(), driver.trainee.gradients.suspended():
             place = position.step, position.item, position.loops, driver.loop is None
             self._place, self._count = place, self._count + 1 if place == self._place else 0
-            seed = derive(position.seed, "map", *place, self._count)
-            return _SharedMap(driver, function, source, seed).run()
+            shared = SharedMap(driver, source, derive(position.seed, "map", *place, self._count))
+            with contextlib.closing(source):
+                seed = position.seed if source.terms.seed is None else source.terms.seed
+                source.open(seed, shared.forecast)
+                yield shared
 
 
-class _SharedMap:
-    def __init__(
-        self, driver: Driver, function: Callable[[Any], Any], source: Source, seed: int
-    ) -> None:
-        self._driver, self._function, self._source = driver, function, source
+class SharedMap:
+    def __init__(self, driver: Driver, source: Source, seed: int) -> None:
+        self._driver, self._source, self._seed = driver, source, seed
         self._communicator, self._division = driver.communicator, driver.trainee.division
-        self._is_alone, self._seed = driver.entry.is_alone, seed
-        each = _STREAMED_BATCHES_A_WORKER if source.holds_batches else _BATCHES_A_WORKER
-        self._count = each * len(self._costs()) * self._division.parts
+        self._is_alone = driver.entry.is_alone
+        self._count, self._stop = 1, math.inf
+        """The batches of a stretch, and the number of the first that is not wanted."""
         self._own_turns: Sequence[Turn] = ()
         """Those that this worker has yet to begin in this stretch."""
         self._next = Cursor()
+        self.awaited: list[int] = []
+        """In a turn of `turns`: the numbers of its batches."""
         self._has_told_of_notice = False
 
-    def run(self) -> list[Any]:
-        source, position, results = self._source, self._driver.machine.position, []
-        source.open(
-            position.seed if source.terms.seed is None else source.terms.seed, self._forecast
-        )
+    def results(
+        self, function: Function, stop: float = math.inf, batches_a_worker: int | None = None
+    ) -> Iterator[Any]:
+        """Goes on from the last batch that was taken, up to the one with the number `stop`."""
+        usual = _STREAMED_BATCHES_A_WORKER if self._source.holds_batches else _BATCHES_A_WORKER
+        count = (batches_a_worker or usual) * len(self._costs()) * self._division.parts
+        for work in self._stretches(count, stop):
+            yield from self._run_stretch(function, work)
+
+    def batches(self, stop: float = math.inf) -> Iterator[tuple[Batch, Any]]:
+        """As `results`, but each worker gets every batch, under its seed, and no call is made."""
+        was_alone, self._is_alone = self._is_alone, True
         try:
-            for work in self._works(Cursor()):
-                self._next = work.after
-                results += self._run_stretch(work)
+            for work in self._stretches(1, stop):
+                yield from ((piece.batch, self._load(piece)) for piece in self._pieces(work))
         finally:
-            source.close()
-        return results
+            self._is_alone = was_alone
+
+    def turns(self, used: Callable[[], Set[int] | None]) -> Iterator[tuple[Batch | None, Any]]:
+        """For a script that gathers its results itself. All workers get a batch in every turn.
+
+        A stand-in comes with None. After a turn, `used` gives the numbers of the batches whose
+        results the script has got, or None if it has asked for none. The others come again.
+        """
+        for work in self._stretches(len(self._costs()), math.inf):
+            missing = self._pieces(work)
+            while missing:
+                self.awaited = [piece.batch.number for piece in missing]
+                own = missing[0 if self._is_alone else self._communicator.rank :][:1]
+                yield own[0].batch if own else None, self._load([*own, *missing][0])
+                reports = list(self._gather({piece.batch.number: None for piece in own}, work))
+                if (done := used()) is None:
+                    done = {number for report in reports for number in report["results"]}
+                if any(report["has notice"] for report in reports):
+                    self._driver.boundary.interrupt_map()
+                missing = [piece for piece in missing if piece.batch.number not in done]
+
+    def _stretches(self, count: int, stop: float) -> Iterator[Work]:
+        self._count, self._stop = count, stop
+        for work in self._works(self._next):
+            self._next = work.after
+            yield work
 
     def _works(self, cursor: Cursor) -> Iterator[Work]:
-        while cursor.epoch == 0:
-            yield (work := self._source.take(cursor, self._count))
+        while cursor.epoch == 0 and cursor.batch < self._stop:
+            yield (
+                work := self._source.take(cursor, int(min(self._count, self._stop - cursor.batch)))
+            )
             cursor = work.after
 
-    def _run_stretch(self, work: Work) -> list[Any]:
+    def _run_stretch(self, function: Function, work: Work) -> list[Any]:
         found: dict[int, Any] = {}
         missing = self._pieces(work)
         while True:
             turns = deal(self._division.turns(missing), self._costs())[self._communicator.id]
             with self._driver.checks.guarding(IN_MAP) if turns else contextlib.nullcontext():
-                own = self._compute(turns)
+                own = self._compute(function, turns)
             reports = list(self._gather(own, work))
             for report in reports:
                 found |= report["results"]
@@ -89,20 +129,23 @@ class _SharedMap:
             if not (missing := [piece for piece in missing if piece.batch.number not in found]):
                 return [found[batch.number] for batch in work.batches]
 
-    def _compute(self, turns: Sequence[Turn]) -> dict[int, Any]:
-        trainee, results = self._driver.trainee, {}
+    def _compute(self, function: Function, turns: Sequence[Turn]) -> dict[int, Any]:
+        results = {}
         for number, turn in enumerate(turns, 1):
             # The workers of a replica must all make the same number of forward passes.
             if self._has_news_of_notice and self._communicator.replica is None:
                 break
             self._own_turns = turns[number:]
             piece, counts = self._division.own(turn)
-            batch = self._source.load(piece)
-            trainee.seed(piece.seed)
-            result = self._function(batch)
+            result = function(self._load(piece), piece.batch.number)
             if counts:
                 results[piece.batch.number] = result
         return results
+
+    def _load(self, piece: Piece) -> Any:
+        batch = self._source.load(piece)
+        self._driver.trainee.seed(piece.seed)
+        return batch
 
     def _gather(self, results: dict[int, Any], work: Work) -> Iterator[dict[str, Any]]:
         """Each worker decodes its own too, so that all return the same kinds of value."""
@@ -135,7 +178,7 @@ class _SharedMap:
             return {self._communicator.id: 1.0}
         return {member: replica[0].cost for member, replica in self._driver.boundary.votes.items()}
 
-    def _forecast(self) -> Iterator[Piece]:
+    def forecast(self) -> Iterator[Piece]:
         division, costs, own = self._division, self._costs(), self._communicator.id
         later = (
             turn

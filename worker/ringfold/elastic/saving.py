@@ -200,6 +200,12 @@ class Saver:
         if self.checkpoints is not None:
             self._last_step.mark(self.place)
 
+    def hold_start_of_step(self) -> None:
+        """The step has changed nothing yet, and is about to change more than a mark would show."""
+        self._last_step.unmark()
+        if self._should_hold:
+            self._hold()
+
     def note_map(self) -> None:
         """An evaluation inside a step may outlast a notice, which then needs the step's start."""
         if self._machine.may_have_updated:

@@ -51,19 +51,19 @@ class SharedStep:
 
     def batches(self) -> Iterator[Any]:
         """What is still owed after the loop's last batch comes as more batches of this step."""
-        yield from self._run(self.take())
+        yield from self._run(self._take())
         while self._trainee.gradients.is_accumulating and self._has_more:
-            yield from self._run(self.take())
+            yield from self._run(self._take())
         count = len(self.shares)
-        self.settle()
+        self._settle()
         while self.cursor.owed and not self._has_more:
             self._loop.boundary.forget_votes()
             for batch in self._owed_batches(count):
                 self._back_to_schedules()
                 yield from self._run(self._share_out(batch, is_owed=True))
-            self.settle()
+            self._settle()
 
-    def take(self) -> tuple[Share, Any]:
+    def _take(self) -> tuple[Share, Any]:
         """Adds the source's next batch to this step, and loads this worker's share of it."""
         work = self._loop.source.take(self.cursor, 1) if self._seeds else self._work
         self.cursor, self._loop.epoch = work.after, work.at.epoch
@@ -71,30 +71,17 @@ class SharedStep:
             self._back_to_schedules = self._trainee.hold_schedules()
         return self._share_out(work.batches[0], is_owed=False)
 
-    @contextlib.contextmanager
-    def running(self, share: Share, weights: Weights | None = None) -> Iterator[None]:
-        trainee = self._trainee
-        self.share, self._weights = share, weights
-        if share.is_empty:
-            trainee.buffers.hold()
-        trainee.seed(self._seeds[share])
-        try:
-            with trainee.gradients.computing(self):
-                yield
-        finally:
-            trainee.buffers.release()
-
     def weigh(self, weight: float) -> None:
         assert self.share is not None
-        self._weights = self.weights(self.share, weight)
+        self._weights = self._weights_for(self.share, weight)
 
-    def weights(self, share: Share, weight: float) -> Weights:
+    def _weights_for(self, share: Share, weight: float) -> Weights:
         return gathered_weights(self._communicator, 0.0 if share.is_empty else weight)
 
     def mean(self, x: Any, weight: float | None) -> Any:
         assert self.share is not None
         trainee, boundary = self._trainee, self._loop.boundary
-        weights = self.share.weights if weight is None else self.weights(self.share, weight)
+        weights = self.share.weights if weight is None else self._weights_for(self.share, weight)
         # In a loop that has backward passes, those bring the buffers and the common seed.
         is_update_next = not self._loop.machine.position.passes
         buffers = trainee.buffers.to_send() if is_update_next else None
@@ -107,7 +94,7 @@ class SharedStep:
             self._note_averaging(is_last=True)
         return mean
 
-    def settle(self) -> None:
+    def _settle(self) -> None:
         """Adds to what is owed the samples that did not count in the latest update."""
         communicator, boundary = self._communicator, self._loop.boundary
         if self._trainee.gradients.is_accumulating:
@@ -142,11 +129,19 @@ class SharedStep:
 
     @property
     def _has_more(self) -> bool:
-        return self.cursor.epoch < self._loop.end_epoch
+        return self._loop.has_more_at(self.cursor)
 
     def _run(self, taken: tuple[Share, Any]) -> Iterator[Any]:
-        with self.running(taken[0]):
-            yield taken[1]
+        (share, batch), trainee = taken, self._trainee
+        self.share, self._weights = share, None
+        if share.is_empty:
+            trainee.buffers.hold()
+        trainee.seed(self._seeds[share])
+        try:
+            with trainee.gradients.computing(self):
+                yield batch
+        finally:
+            trainee.buffers.release()
 
     def _share_out(self, batch: Batch, *, is_owed: bool) -> tuple[Share, Any]:
         share, piece = self._piece(batch, is_owed=is_owed)

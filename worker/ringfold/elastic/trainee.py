@@ -9,6 +9,7 @@ from ringfold.elastic.assignment import Division
 from ringfold.elastic.seeds import Generators
 from ringfold.state.buffers import Buffers
 from ringfold.state.comparison import digest_of
+from ringfold.state.position import Position
 from ringfold.state.registry import Registry
 from ringfold.values.dtypes import Spec
 from ringfold.values.pool import fault_in
@@ -94,6 +95,10 @@ class Trainee:
     def keeping_generators(self) -> Iterator[None]:
         with self.generators.seeded(0):
             yield
+
+    def adapted(self, position: Position) -> Position:
+        """For one that has just been loaded."""
+        return position
 
     def reserve_for_state(self) -> None:
         """A joiner does it before it enters, or the others would wait for its page faults."""

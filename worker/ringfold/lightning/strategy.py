@@ -1,27 +1,38 @@
-"""`ringfold.lightning.ElasticStrategy`. Lightning's own loop runs, as it would in one process."""
+"""`ringfold.lightning.ElasticStrategy`."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+import fcntl
+import functools
+import os
+from collections.abc import Callable
 from typing import Any
 
 import torch
+from lightning.pytorch.callbacks import BatchSizeFinder, LearningRateFinder
 from lightning.pytorch.strategies import ParallelStrategy
-from lightning.pytorch.utilities import rank_zero_only
 from torch import Tensor
 
 from ringfold.api.group import Group
-from ringfold.elastic.sources.loaders import check_can_be_shared
-from ringfold.lightning.state import TrainerProgress
+from ringfold.lightning import internals, refusals
+from ringfold.lightning.effects import Effects
+from ringfold.lightning.evaluation import SharedEvaluation
+from ringfold.lightning.fitting import Fitting
+from ringfold.lightning.logs import Logs
+from ringfold.process import user_files
 from ringfold.state.store import Location
-from ringfold.torch.training.hosted import Hosted, Options, Place, rank_in
+from ringfold.torch.training import hosted
+from ringfold.torch.training.hosted import Hosted, Options
+from ringfold.torch.training.shadows import shadowing
 
-_ENDLESS = 2**40
+# Each worker runs a tuner's trials alone, and then needs the file that it has put its model in.
+_TRIAL_FILES = ".lr_find_", ".scale_batch_size_"
 
 
 class ElasticStrategy(ParallelStrategy):
-    """Makes `Trainer.fit` survive kills, joins and SIGTERM. Its arguments are `ringfold.Elastic`'s.
+    """Makes `Trainer.fit` survive kills, joins and SIGTERM.
 
-    The loader's batch is the global one, which the workers share, so `world_size` stays 1.
+    The loader's batch is the global one, which the workers share, so `world_size` stays 1. The
+    arguments are those of `ringfold.Elastic`, and the `micro_batch` of its `steps`.
     """
 
     is_distributed = True  # Or Lightning would ignore `sync_dist`.
@@ -33,16 +44,14 @@ class ElasticStrategy(ParallelStrategy):
         checkpoints: Location | None = None,
         checkpoint_every: float = 600,
         compress: str | None = None,
+        micro_batch: int | None = None,
     ) -> None:
         super().__init__()
-        self._options = Options(group, checkpoints, checkpoint_every, compress)
+        self._options = Options(group, checkpoints, checkpoint_every, compress, micro_batch)
         self._held = contextlib.ExitStack()
-        self._rank = 0
-        self._elastic: Hosted | None = None
-        self._batches: Iterator[Any] | None = None
-        self._running: Hosted | None = None
-        """Set from the first batch on. A joiner gets there alone, so until then nothing is sent."""
-        self._is_in_training_step = False
+        self._logs: Logs | None = None
+        self._fitting: Fitting | None = None
+        self._leaves_loader_unread = False
 
     @property
     def root_device(self) -> torch.device:
@@ -51,12 +60,13 @@ class ElasticStrategy(ParallelStrategy):
 
     @property
     def global_rank(self) -> int:
-        return self._rank
+        return self._logs.rank if self._logs else 0
 
-    local_rank = global_rank
+    node_rank = global_rank
 
     @property
-    def node_rank(self) -> int:
+    def local_rank(self) -> int:
+        """Workers come and go, so none can count on another of its host, as for `prepare_data`."""
         return 0
 
     @property
@@ -68,80 +78,36 @@ class ElasticStrategy(ParallelStrategy):
         assert self.lightning_module is not None
         return self.lightning_module.trainer
 
-    # The course of a fit.
+    @property
+    def _elastic(self) -> Hosted | None:
+        return self._fitting.elastic if self._fitting else None
+
+    # The course of a fit, a validation or a test.
 
     def setup_environment(self) -> None:
         if len(self.parallel_devices or ()) != 1:
             raise ValueError("ElasticStrategy needs devices=1: start a process for each device")
         super().setup_environment()
-        self._trainer._accelerator_connector.use_distributed_sampler = False
-        if self._trainer.state.fn != "fit":
+        trainer, held = self._trainer, self._held
+        held.enter_context(internals.intercepting(trainer, self._run_stage, self._prepare_data))
+        if trainer.state.fn != "fit":
             return
-        if self._trainer.reload_dataloaders_every_n_epochs:
-            raise ValueError(
-                "ElasticStrategy keeps one loader: drop reload_dataloaders_every_n_epochs"
-            )
-        loggers = self._trainer.loggers
-        self._unversioned = [each for each in loggers if getattr(each, "_version", 0) is None]
-        self._group = self._options.attach(self._held)
-        self._rank = rank_zero_only.rank = rank_in(self._group)
+        refusals.check(trainer)
+        self._group = self._options.attach(held)
+        self._logs = Logs(trainer, hosted.rank_in(self._group))
+        self._requeue = held.enter_context(internals.deferring_requeue(trainer, self._note_requeue))
+        has_trials = any(
+            isinstance(c, LearningRateFinder | BatchSizeFinder) for c in trainer.callbacks
+        )
+        if not (has_trials or trainer.fast_dev_run):
+            self._leave_loader_unread()
 
     def model_to_device(self) -> None:
         assert self.model is not None
         self.model.to(self.root_device)
 
     def process_dataloader(self, dataloader: Any) -> Any:
-        if not self._trainer.training:
-            return dataloader
-        check_can_be_shared(dataloader)
-        return _SharedLoader(dataloader, self._fetch)
-
-    def on_train_start(self) -> None:
-        trainer = self._trainer
-        loader, *others = trainer.fit_loop._combined_loader.flattened
-        if others:
-            raise ValueError("ElasticStrategy shares out one training loader, not several")
-        # A plateau scheduler must see the same value everywhere, even one without `sync_dist`.
-        loop, monitored = (
-            trainer.fit_loop.epoch_loop,
-            trainer.fit_loop.epoch_loop._get_monitor_value,
-        )
-        loop._get_monitor_value = lambda key: self.broadcast(monitored(key))
-        self._held.callback(delattr, loop, "_get_monitor_value")
-        self._progress = TrainerProgress(trainer)
-        schedulers = [config.scheduler for config in self.lr_scheduler_configs]
-        stateful = [*self.optimizers, *schedulers, self._progress]
-        self._elastic = elastic = Hosted(
-            trainer.lightning_module,
-            stateful,
-            self._group,
-            self._options,
-            self._position,
-            self._take_rank,
-        )
-        self._held.enter_context(elastic)
-        epochs = _ENDLESS if trainer.max_epochs == -1 else trainer.max_epochs
-        self._batches = elastic.batches(loader.given, epochs=epochs)
-        self._progress.move_to(elastic.place(trainer.num_training_batches), has_epoch_begun=False)
-
-    def training_step(self, *args: Any, **kwargs: Any) -> Any:
-        self._is_in_training_step = True
-        try:
-            return super().training_step(*args, **kwargs)
-        finally:
-            self._is_in_training_step = False
-
-    def post_backward(self, closure_loss: Tensor) -> None:
-        if self._running is not None:
-            self._running.tell_rank()  # If rank 0 was lost in this step, the next logs it.
-
-    def block_backward_sync(self) -> Any:
-        return contextlib.nullcontext() if self._elastic is None else self._elastic.no_sync()
-
-    def on_train_end(self) -> None:
-        if self._running is not None:
-            self._running.gather("the end", [])  # Whoever saves the model next must be alive.
-        self._close(None)
+        return internals.Unread(dataloader) if self._leaves_loader_unread else dataloader
 
     def on_exception(self, exception: BaseException) -> None:
         self._close(exception)
@@ -150,106 +116,112 @@ class ElasticStrategy(ParallelStrategy):
         self._close(None)
         super().teardown()
 
-    # Collectives.
+    # Collectives. Each worker has the results of all, so most have nothing left to do.
 
     def barrier(self, name: str | None = None) -> None:
-        if self._running is not None:
-            self._running.gather("barrier", [])
+        if self._elastic is not None:
+            self._elastic.gather("barrier")
+        elif name == "pre_setup" and self._trainer.state.fn == "fit":
+            hosted.founders_barrier(self._group)  # Rank 0 alone may have prepared the data.
 
     def broadcast(self, obj: Any, src: int = 0) -> Any:
         if src != 0:
             raise ValueError("ranks change in an elastic job, so only rank 0 can broadcast")
-        if self._running is None:
-            return obj
-        if isinstance(obj, Tensor):
-            return obj.new_tensor(self._running.from_first(obj.tolist()))
-        return self._running.from_first(obj)
+        return obj if self._elastic is None else self._elastic.gather("broadcast", obj)[0]
 
     def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
-        """Every worker validates on the whole set, so only training has anything to gather."""
-        if self._running is None or not self._trainer.training:
-            return tensor.unsqueeze(0)
-        if sync_grads:
-            raise ValueError("ElasticStrategy's all_gather has no gradient")
-        rows = self._running.gather("all_gather", tensor.flatten().tolist())
-        return tensor.new_tensor(rows).reshape(len(rows), *tensor.shape)
+        if self._fitting is not None and self._fitting.has_part_of_batch:
+            raise ValueError(
+                "all_gather cannot work in training_step, which gets only some rows of a batch and "
+                "runs another number of times on each worker. Log, use a metric, or append to a "
+                "list. For a loss over the whole batch, set micro_batch to the batch size"
+            )
+        tensors = self._own_values("all_gather", tensor)
+        if len({each.shape for each in tensors}) > 1:
+            raise ValueError("all_gather: the workers' tensors have different shapes")
+        return torch.stack(tensors)
 
     def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
-        if self._running is None or not isinstance(tensor, Tensor):
-            return tensor
-        if not self._trainer.training:
-            return self.broadcast(tensor)
         op = str(getattr(reduce_op, "name", reduce_op or "sum")).lower().replace("avg", "mean")
         if op not in ("mean", "sum", "max", "min"):
             raise ValueError(f"ElasticStrategy reduces by mean, sum, max or min, not {reduce_op}")
-        if op == "mean" and self._is_in_training_step and tensor.is_floating_point():
-            return self._running.mean(tensor.detach())
-        rows = self._running.gather(op, tensor.flatten().tolist())
-        dtype = torch.result_type(tensor, 1.0) if op == "mean" else tensor.dtype
-        return tensor.new_tensor(getattr(rows, op)(axis=0), dtype=dtype).reshape(tensor.shape)
+        if not isinstance(tensor, Tensor) or len(found := self._own_values(op, tensor)) == 1:
+            return tensor
+        rows = torch.stack(found)
+        if op in ("max", "min"):
+            return rows.amax(0) if op == "max" else rows.amin(0)
+        return rows.sum(0) / len(rows) if op == "mean" else rows.sum(0)
 
     def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
-        if self._running is None:
-            return decision
-        votes = self._running.gather("decision", [bool(decision)])
-        return bool(votes.all() if all else votes.any())
+        votes = (
+            [decision] if self._elastic is None else self._elastic.gather("vote", bool(decision))
+        )
+        return bool(min(votes) if all else max(votes))
 
-    def save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
-        save = super().save_checkpoint
-        if self._running is None:
-            save(*args, **kwargs)
-        else:
-            self._running.by_first(lambda: save(*args, **kwargs))
+    def save_checkpoint(self, checkpoint: Any, filepath: Any, storage_options: Any = None) -> None:
+        save = functools.partial(
+            self.checkpoint_io.save_checkpoint, checkpoint, filepath, storage_options
+        )
+        if self._elastic is not None:
+            self._elastic.by_first(save)
+        elif self._is_own_file(filepath):
+            save()
 
-    def _fetch(self) -> Any:
-        """A joiner enters here, once all the hooks before its first batch have run."""
-        assert self._elastic is not None and self._batches is not None
-        self._running = None  # After a preemption, callbacks must find nothing to send to.
-        batch = next(self._batches)
-        if not self._progress.is_under_way:
-            position = self._elastic.place(self._trainer.num_training_batches)
-            self._progress.move_to(position, has_epoch_begun=True)
-            self._progress.is_under_way = True
-        self._running = self._elastic
-        return batch
+    def remove_checkpoint(self, filepath: Any) -> None:
+        if self._is_own_file(filepath):
+            self.checkpoint_io.remove_checkpoint(filepath)
 
-    def _position(self) -> Place:
+    def _is_own_file(self, path: Any) -> bool:
+        return self.global_rank == 0 or os.path.basename(path).startswith(_TRIAL_FILES)
+
+    def _own_values(self, name: str, tensor: Tensor) -> list[Tensor]:
+        """Each worker's, if training has left values on them that cover only their own parts."""
+        fitting = self._fitting
+        if not (fitting and fitting.elastic and fitting.effects.has_own_attributes):
+            return [tensor]
+        return fitting.elastic.gather(name, tensor)
+
+    def _run_stage(self, run_stage: Callable[[], Any]) -> Any:
         trainer = self._trainer
-        return trainer.current_epoch, trainer.fit_loop.epoch_loop.batch_progress.current.ready
+        if trainer.fast_dev_run or trainer.predicting:
+            return run_stage()
+        if trainer.training:
+            assert self._logs is not None
+            self._leave_loader_unread()
+            self._fitting = Fitting(trainer, self._options, self._group, self._logs, self._requeue)
+            with shadowing(trainer.fit_loop, run=self._fitting.run):
+                return run_stage()
+        with hosted.evaluating_apart_from_training(
+            self._options, trainer.lightning_module
+        ) as elastic:
+            if elastic is None:
+                return run_stage()
+            loop = internals.evaluation_loop_of(trainer)
+            with shadowing(
+                loop, run=SharedEvaluation(trainer, loop, elastic, Effects(trainer)).run
+            ):
+                return run_stage()
 
-    def _take_rank(self, rank: int) -> None:
-        is_promoted = rank == 0 and self._rank != 0
-        self._rank = rank_zero_only.rank = rank
-        if not is_promoted:
-            return
-        # A logger would empty the folder of the version that the lost worker wrote.
-        for logger in self._unversioned:
-            logger._version = None
-        if (bar := self._trainer.progress_bar_callback) is not None:
-            bar.enable()
-            bar.on_train_start(self._trainer, self.lightning_module)
-            bar.on_train_epoch_start(self._trainer, self.lightning_module)
+    def _leave_loader_unread(self) -> None:
+        loop, setup_data = self._trainer.fit_loop, self._trainer.fit_loop.setup_data
+
+        def setup_unread() -> None:
+            with shadowing(self, _leaves_loader_unread=True):
+                setup_data()
+            internals.FitParts(self._trainer).unwrap_loaders()
+
+        self._held.enter_context(shadowing(loop, setup_data=setup_unread))
+
+    def _prepare_data(self, prepare: Callable[[], None]) -> None:
+        """The workers of a host take turns, so only the first has to download anything."""
+        with (user_files.make_private_folder() / "prepare_data.lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            prepare()
+
+    def _note_requeue(self, number: int) -> None:
+        if self._fitting is not None:
+            self._fitting.requeue_signal = number
 
     def _close(self, error: BaseException | None) -> None:
-        self._running = self._elastic = self._batches = None
+        self._fitting = None
         self._held.__exit__(None if error is None else type(error), error, None)
-
-
-class _SharedLoader:
-    """Lightning counts an epoch's batches by its length, and so never reads past the epoch."""
-
-    def __init__(self, given: Any, fetch: Callable[[], Any]) -> None:
-        self.given = given
-        self._fetch = fetch
-
-    def __len__(self) -> int:
-        return len(self.given)
-
-    def __iter__(self) -> "_SharedLoader":
-        return self
-
-    def __next__(self) -> Any:
-        return self._fetch()
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(vars(self).get("given"), name)

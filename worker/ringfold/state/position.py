@@ -93,6 +93,11 @@ class Position:
         moved = replace(past, item=self.item + 1, first_epoch=epoch, next_epoch=epoch)
         return replace(moved, loops=0, answers=(), terms=None, options=None, cursor=Cursor(epoch))
 
+    def at_item(self, item: int) -> "Position":
+        """For a script whose items are its epochs."""
+        cursor = max(self.cursor, Cursor(item), key=lambda each: each.epoch)
+        return replace(self, item=item, first_epoch=item, next_epoch=item, cursor=cursor)
+
     def with_debts_due(self) -> "Position":
         """Moves what is owed to this loop's data into its cursor."""
         assert self.terms is not None

@@ -1,5 +1,5 @@
 """Hugging Face's `Trainer` as an elastic job."""
 
-from ringfold.transformers.trainer import Trainer
+from ringfold.transformers.trainer import Trainer, elastic
 
-__all__ = ["Trainer"]
+__all__ = ["Trainer", "elastic"]

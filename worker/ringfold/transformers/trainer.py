@@ -1,33 +1,82 @@
-"""`ringfold.transformers.Trainer`. Hugging Face's own loop runs, as it would in one process."""
+"""`ringfold.transformers.Trainer`, and the same for any subclass of Hugging Face's."""
 
 import contextlib
 import functools
-import itertools
 import os
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
 
-import torch
 import transformers
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from ringfold.api.group import Group
-from ringfold.elastic.shares import Share, Weights
 from ringfold.state.store import Location
-from ringfold.torch.training.hosted import Hosted, Options, rank_in
-from ringfold.transformers.roles import Roles
-from ringfold.transformers.state import TrainerProgress
+from ringfold.torch.training.hosted import Hosted, Options, evaluating_apart_from_training
+from ringfold.transformers import refusals
+from ringfold.transformers.evaluation import SharedEvaluation
+from ringfold.transformers.internals import Overrides, Parts
+from ringfold.transformers.training import Training
 
-# Hugging Face's loop starts within an epoch only if it is resuming from something.
-_THE_RUN = "the running job"
+T = TypeVar("T", bound=type)
 
 
-class Trainer(transformers.Trainer):
-    """A `transformers.Trainer` that survives kills, joins and SIGTERM.
+class _Behaviour(Overrides):
+    """It stands below a subclass in the order of methods, so that those of the subclass run."""
 
-    `per_device_train_batch_size` is the global batch, which the workers share. The last four
-    arguments are those of `ringfold.Elastic`.
-    """
+    _options: Options
+    _training: Training | None = None
+
+    @property
+    def _elastic(self) -> Hosted | None:
+        return self._training.elastic if self._training else None
+
+    def _run_training(self, resume: str | None, trial: Any, ignore_keys: Any) -> Any:
+        if trial is not None:
+            raise ValueError("hyperparameter_search cannot be elastic: make each trial a job")
+        self._training = Training(self, ignore_keys)
+        try:
+            return self._training.run(self._options, resume)
+        finally:
+            self._training = None
+
+    def evaluation_loop(
+        self,
+        dataloader: Any,
+        description: str,
+        prediction_loss_only: bool | None = None,
+        ignore_keys: Any = None,
+        metric_key_prefix: str = "eval",
+    ) -> Any:
+        if prediction_loss_only is None:
+            prediction_loss_only = self.args.prediction_loss_only
+        rest = description, prediction_loss_only, ignore_keys, metric_key_prefix
+        with contextlib.ExitStack() as held:
+            elastic = self._elastic or held.enter_context(
+                evaluating_apart_from_training(self._options, self.model)
+            )
+            if elastic is None:
+                return super().evaluation_loop(dataloader, *rest)
+            shared = SharedEvaluation(self, elastic, dataloader, prediction_loss_only, ignore_keys)
+            with shared.installed():
+                output = super().evaluation_loop(shared, *rest)
+            # They may decide a learning rate or an early stop, and `compute_metrics` may sample.
+            scalars = {k: v for k, v in output.metrics.items() if isinstance(v, int | float)}
+            output.metrics.update(elastic.gather("the metrics", scalars)[0])
+            return output
+
+    def _save_for_all(self, save: Callable[[], None]) -> None:
+        if self._elastic is None:
+            save()
+            return
+        self.store_flos()
+        self._elastic.by_first(save)
+        name = f"{PREFIX_CHECKPOINT_DIR}-{self.state.best_global_step}"
+        if os.path.exists(best := os.path.join(Parts(self).output_dir, name)):
+            self.state.best_model_checkpoint = best
+
+
+class _Arguments:
+    """It stands above a subclass, whose constructor would refuse these arguments."""
 
     def __init__(
         self,
@@ -36,143 +85,33 @@ class Trainer(transformers.Trainer):
         checkpoints: Location | None = None,
         checkpoint_every: float = 600,
         compress: str | None = None,
+        micro_batch: int | None = None,
         **kwargs: Any,
     ) -> None:
-        self._options = Options(group, checkpoints, checkpoint_every, compress)
-        self._elastic: Hosted | None = None
-        self._epoch = 0
-        self._resumed_from: str | None = None
-        self._batches: Iterator[Any] = iter(())
+        self._options = Options(group, checkpoints, checkpoint_every, compress, micro_batch)
         super().__init__(*args, **kwargs)
-        if self.args.world_size > 1 or self.args.n_gpu > 1 or self.is_deepspeed_enabled:
-            raise ValueError(
-                "ringfold.transformers.Trainer takes the place of DDP and DeepSpeed, and needs one "
-                "device for each process. Start it by `ringfold run`, or without a launcher's "
-                "WORLD_SIZE and LOCAL_RANK"
-            )
-        if self.args.auto_find_batch_size:
-            raise ValueError("auto_find_batch_size would give the workers different batches")
+        refusals.check(self)
 
-    def _inner_training_loop(self, *args: Any, **kwargs: Any) -> Any:
-        with contextlib.ExitStack() as self._held:
-            self._group = self._options.attach(self._held)
-            self._roles = self._held.enter_context(contextlib.closing(Roles(self)))
-            self._roles.take_rank(rank_in(self._group))
-            # Wrapped and not overridden, since a subclass's own must be averaged too.
-            self.training_step: Any = functools.partial(self._run_batch, self.training_step)
-            try:
-                return super()._inner_training_loop(*args, **kwargs)
-            finally:
-                self._elastic = None
-                del self.training_step
 
-    def _run_epoch(self, **given: Any) -> None:
-        """The run decides which epoch this is, since a joiner's own loop starts from the first."""
-        epoch, batch = self._enter(given) if self._elastic is None else (self._epoch + 1, 0)
-        self._epoch = epoch
-        if self.state.global_step >= self.state.max_steps or epoch >= self.state.num_train_epochs:
-            self.control.should_training_stop = True
-            return
-        self._position = epoch, batch
-        given |= {"epoch": epoch, "epochs_trained": epoch, "steps_trained_in_current_epoch": batch}
-        given["resume_from_checkpoint"] = self._resumed_from or _THE_RUN
-        self._resumed_from = None
-        super()._run_epoch(**given | {"train_dataloader": self._batches})
+class Trainer(_Arguments, _Behaviour):
+    """A `transformers.Trainer` that survives kills, joins and SIGTERM.
 
-    def _enter(self, given: dict[str, Any]) -> tuple[int, int]:
-        """Founds the run, resumes it or joins it. Returns the epoch and the batch to start from."""
-        self._roles.has_begun = True
-        self._resumed_from = given["resume_from_checkpoint"]
-        self._position = given["epochs_trained"], given["steps_trained_in_current_epoch"]
-        optimizer = getattr(self.optimizer, "optimizer", self.optimizer)
-        stateful = [optimizer, self.lr_scheduler, self.accelerator.scaler, TrainerProgress(self)]
-        self._elastic = elastic = Hosted(
-            self.model,
-            [each for each in stateful if each is not None],
-            self._group,
-            self._options,
-            lambda: self._position,
-            self._roles.take_rank,
-            self.args.gradient_accumulation_steps,
+    `per_device_train_batch_size` is the global batch, which the workers share. It also takes
+    `ringfold.Elastic`'s `group`, `checkpoints`, `checkpoint_every` and `compress`, and the
+    `micro_batch` of `steps`.
+    """
+
+
+@functools.cache
+def elastic(trainer_class: T) -> T:
+    """The elastic form of a subclass of `transformers.Trainer`, with the arguments of `Trainer`."""
+    if not (isinstance(trainer_class, type) and issubclass(trainer_class, transformers.Trainer)):
+        raise TypeError(
+            f"elastic takes a subclass of transformers.Trainer, not {trainer_class!r:.60}"
         )
-        self._held.enter_context(elastic)
-        loader = given["train_dataloader"]
-        plain = getattr(loader, "base_dataloader", loader)  # Accelerate has wrapped it.
-        batches = elastic.batches(plain, epochs=self.state.num_train_epochs)
-        self._batches = itertools.chain(list(itertools.islice(batches, 1)), batches)
-        return elastic.place(given["steps_in_epoch"])
-
-    def get_resumed_dataloader(self, loader: Any, *args: Any, **kwargs: Any) -> Any:
-        return loader  # It already stands at the run's batch.
-
-    def _load_rng_state(self, checkpoint: str | None) -> None:
-        if checkpoint != _THE_RUN:
-            super()._load_rng_state(checkpoint)
-
-    def get_batch_samples(
-        self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device
-    ) -> tuple[list[Any], None]:
-        """Each batch gets its own count of tokens, so that its loss is a mean over this share."""
-        assert self._elastic is not None
-        batches = list(itertools.islice(epoch_iterator, num_batches))
-        shares = self._elastic.shares_of_step
-        counts = [self._get_num_items_in_batch([batch], device) for batch in batches]
-        runs: list[tuple[Share, Weights, Any]] = [(each, each.weights, None) for each in shares]
-        if None not in counts:
-            weights = list(map(self._elastic.weights, shares, map(float, counts)))
-            totals = [sum(each.by_member.values()) for each in weights]
-            # The step's loss is over the tokens of all its batches, so one with few counts less.
-            divisors = [
-                torch.tensor(each.own * sum(totals) / total if each.own else 1.0, device=device)
-                for each, total in zip(weights, totals, strict=True)
-            ]
-            runs = list(zip(shares, weights, divisors, strict=True))
-        self._runs = iter(runs)
-        return batches, None
-
-    def _run_batch(self, training_step: Any, model: Any, inputs: Any, _: None) -> Any:
-        """Returns the loss of the whole batch, so that any worker can log it."""
-        elastic = self._elastic
-        assert elastic is not None
-        share, weights, tokens = next(self._runs)
-        with elastic.running(share, weights):
-            loss = training_step(model, inputs, tokens)
-        self._is_standing_in = share.is_empty
-        own_operations = float(self.floating_point_ops(inputs))
-        part = float(loss) * weights.own if weights.own else 0.0
-        row = [part, weights.own, own_operations * (not share.is_empty)]
-        total, weight, operations = elastic.gather("loss", row).sum(axis=0).tolist()
-        self.current_flos += operations - own_operations  # The loop adds this worker's next.
-        return torch.full_like(loss, total / (weight or 1))
-
-    def _track_num_input_tokens(self, inputs: Any) -> None:
-        before = self.state.num_input_tokens_seen
-        super()._track_num_input_tokens(inputs)
-        if self._elastic is not None and self.args.include_num_input_tokens_seen != "no":
-            own = (self.state.num_input_tokens_seen - before) * (not self._is_standing_in)
-            total = int(self._elastic.gather("tokens", [own]).sum())
-            self.state.num_input_tokens_seen = before + total
-
-    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
-        """Rank 0's metrics count, since they may decide a learning rate or an early stop."""
-        output = super().evaluation_loop(*args, **kwargs)
-        if self._elastic is not None and output.metrics is not None:
-            scalars = {k: v for k, v in output.metrics.items() if isinstance(v, int | float)}
-            output.metrics.update(self._elastic.from_first(scalars))
-        return output
-
-    def _save_checkpoint(self, model: Any, trial: Any) -> None:
-        save = super()._save_checkpoint
-        if self._elastic is None:
-            save(model, trial)
-            return
-        self.store_flos()
-        self._elastic.by_first(lambda: save(model, trial))
-        name = f"{PREFIX_CHECKPOINT_DIR}-{self.state.best_global_step}"
-        if os.path.exists(best := os.path.join(self._get_output_dir(trial), name)):
-            self.state.best_model_checkpoint = best
-
-    def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
-        if self._elastic is not None:
-            self._elastic.gather("the end", [])  # Whoever saves the model next must be alive.
-        return super()._finalize_training(*args, **kwargs)
+    if trainer_class is transformers.Trainer:
+        return cast(T, Trainer)
+    if issubclass(trainer_class, _Behaviour):
+        return trainer_class
+    bases = _Arguments, trainer_class, _Behaviour
+    return cast(T, type(trainer_class.__name__, bases, {"__doc__": trainer_class.__doc__}))

@@ -67,6 +67,9 @@ class AverageEveryStep:
 class AveragedStep:
     """One step of `steps`. The script may go over its micro-batches more than once."""
 
+    gain = 1.0
+    """It multiplies the mean of the gradients, for a framework that has divided the loss itself."""
+
     def __init__(self, loop: Loop, work: Work, sums: Sums, heap: HeapCeiling) -> None:
         self.loop, self._work, self._sums, self._heap = loop, work, sums, heap
         self._communicator, self._trainee = loop.communicator, loop.trainee
@@ -251,6 +254,7 @@ class AveragedStep:
         first = next(member for member, turns in held.items() if turns)
         if not all(held.values()):
             yield from self._share_template([first])
+        self._before_closing()
         while communicator.members == members:
             vote = self.loop.boundary.vote(self._weight, self._added_weight)
             try:
@@ -260,6 +264,9 @@ class AveragedStep:
                 if not (yield from self._share_template(members)):
                     raise
         return None
+
+    def _before_closing(self) -> None:
+        """A call in here counts only if the round does."""
 
     def _share_template(self, tellers: Sequence[int]) -> Generator[Any, None, bool]:
         """Workers that have added nothing learn what the others have. Returns whether any had to.
@@ -292,7 +299,9 @@ class AveragedStep:
             return 1.0 if math.isclose(factor, 1.0, rel_tol=1e-15) else factor
 
         self._trainee.gradients.take(
-            closed.last_bucket, closed.flags, scale(self._unit, lambda vote: vote.weight)
+            closed.last_bucket,
+            closed.flags,
+            scale(self._unit * self.gain, lambda vote: vote.weight),
         )
         if not self._sums.is_empty:
             added = closed.added

@@ -76,6 +76,10 @@ class Source(abc.ABC):
         """Anything that is like `piece` will do, since it will have no weight."""
         return self.load(piece)
 
+    def load_aside(self, piece: Piece) -> Any:
+        """One that no forecast has held. What is being loaded ahead stays."""
+        return self.load(piece)
+
     def follow(self, cursor: Cursor, count: int) -> Work:
         """As `take`, for a cursor that another worker has taken. It may leave this one behind."""
         return self.take(cursor, count)

@@ -98,6 +98,9 @@ class IndexLoader(IndexSource):
     def load(self, piece: Piece) -> Any:
         return self._started().load(_request(piece), self._later_requests())
 
+    def load_aside(self, piece: Piece) -> Any:
+        return self._started().fetcher[_request(piece)]
+
     def close(self) -> None:
         if self._loading is not None:
             self._loadings.put_back(self._loader, self._loading)

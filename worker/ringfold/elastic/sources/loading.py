@@ -31,8 +31,8 @@ class Loading:
         self._requests = _Requests()
         self._batches: Any = None
         self._epoch: int | None = None
-        fetcher = _Fetcher(given.dataset, given.collate_fn, given.batch_sampler is not None)
-        self._loader = loader_like(given, fetcher, batch_size=None, sampler=self._requests)
+        self.fetcher = _Fetcher(given.dataset, given.collate_fn, given.batch_sampler is not None)
+        self._loader = loader_like(given, self.fetcher, batch_size=None, sampler=self._requests)
 
     def warm_up(self, request: Request) -> None:
         """Starts the processes, and has each open whatever the dataset opens on first use."""

@@ -24,6 +24,8 @@ class Elastic(BaseElastic):
         compress: "bf16" or "int8", for what is averaged.
     """
 
+    _trainee_kind = TorchTrainee
+
     def __init__(
         self,
         model: nn.Module,
@@ -35,7 +37,7 @@ class Elastic(BaseElastic):
     ) -> None:
         if not isinstance(model, nn.Module):
             raise TypeError(f"the model must be a torch.nn.Module, not {type(model).__name__}")
-        trainee = TorchTrainee(model, stateful)
+        trainee = self._trainee_kind(model, stateful)
         options = group, checkpoints, checkpoint_every, compress
         super().__init__(trainee, lambda: sharding.replica_of(model), *options)
         self._gradients, held = trainee.gradients, self._held

@@ -55,12 +55,14 @@ def tensors_in(value: Any, path: str = "") -> Iterator[tuple[str, Tensor]]:
 
 
 def read_only_parts(holders: Sequence[Any]) -> dict[str, Any]:
-    """Leaves out what may hold a module's buffers. Optimizers have a watch of their own."""
+    """Leaves out what may hold a module's buffers. Optimizers and adapters watch themselves."""
     parts: dict[str, Any] = {}
     for index, holder in enumerate(holders):
         if isinstance(holder, Tensor):
             parts[f"stateful[{index}]"] = holder
-        elif not isinstance(holder, nn.Module | torch.optim.Optimizer):
+        elif _placement_of(holder) is not Placement.OWN and not isinstance(
+            holder, nn.Module | torch.optim.Optimizer
+        ):
             state = holder if isinstance(holder, dict) else holder.state_dict()
             entries = state.items() if isinstance(state, dict) else [("state", state)]
             parts |= {

@@ -1,43 +1,70 @@
-"""`Elastic` inside a framework's own training loop, which it serves with the short form."""
+"""`Elastic` inside a framework's own loop. Each of the framework's epochs is an item of `epochs`.
+
+An evaluation that a step calls for is put off until the next step begins, or the epoch's loop has
+ended. The state is then that of a finished step, which a notice of preemption can save at once. So
+an adapter keeps in its state whether an evaluation is due.
+"""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+import functools
+import itertools
+import logging
+import math
+from collections.abc import Callable, Generator, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
 
-import numpy as np
 from torch import nn
 
 from ringfold.api.communicator import GroupCommunicator
 from ringfold.api.group import Group
-from ringfold.elastic.attaching import own_group
+from ringfold.elastic.attaching import is_launched, lasting_group
 from ringfold.elastic.base import check_options
-from ringfold.elastic.shares import Share, Weights
-from ringfold.elastic.short_form import SharedStep
-from ringfold.elastic.sources.base import Source
-from ringfold.state import position
+from ringfold.elastic.entry import Standing
+from ringfold.elastic.loop import Loop
+from ringfold.elastic.machine import Phase, Point
+from ringfold.elastic.mapping import SharedMap
+from ringfold.elastic.noting import NotedShare, NotedStep
+from ringfold.elastic.sources.base import Batch, Piece, Work, checked_count
+from ringfold.elastic.sources.loaders import check_can_be_shared
+from ringfold.state import comparison, position
+from ringfold.state.registry import Placement
 from ringfold.state.store import Location
 from ringfold.torch.training.elastic import Elastic
-from ringfold.values import objects
-from ringfold.values.dtypes import Array
+from ringfold.torch.training.holders import registry_of
+from ringfold.torch.training.trainee import TorchTrainee
+from ringfold.values import portable
 
-Place = tuple[int, int]
-"""An epoch, and a batch within it."""
+logger = logging.getLogger("ringfold")
 
 
 @dataclass(frozen=True)
 class Options:
-    group: Group | None
-    checkpoints: Location | None
-    checkpoint_every: float
-    compress: str | None
+    group: Group | None = None
+    checkpoints: Location | None = None
+    checkpoint_every: float = 600
+    compress: str | None = None
+    micro_batch: int | None = None
 
     def __post_init__(self) -> None:
         check_options(self.group, self.checkpoints, self.checkpoint_every, self.compress)
+        if self.micro_batch is not None:
+            checked_count("micro_batch", self.micro_batch, 1)
 
     def attach(self, held: contextlib.ExitStack) -> Group:
         """A framework asks for the rank long before it has an optimizer."""
-        return self.group or own_group(None, held)
+        return self.group or lasting_group(held)
+
+
+class Course(Protocol):
+    """What the framework says of its training. All workers must answer alike."""
+
+    def has_epoch(self, epoch: int) -> bool: ...
+
+    def is_epoch_cut_short(self) -> bool: ...
+
+    def is_at_limit(self) -> bool:
+        """Whether it has taken its most steps. A job that is given more goes on from there."""
 
 
 def rank_in(group: Group) -> int:
@@ -45,12 +72,23 @@ def rank_in(group: Group) -> int:
     return group.rank if GroupCommunicator(group).is_member else 1
 
 
-class Hosted(Elastic):
-    """`place` says where the framework's loop stands, since that may cut an epoch short.
+def founders_barrier(group: Group) -> None:
+    """Before there is an `Elastic`. Nobody waits for a joiner then."""
+    if (communicator := GroupCommunicator(group)).is_member:
+        communicator.gather_bytes("the founders' barrier", b"")
 
-    `on_rank` is told this worker's rank before each step, and whenever a duty changes hands.
-    With `accumulation`, the framework fetches so many batches before it runs the first.
-    """
+
+class _HostedTrainee(TorchTrainee):
+    def adapted(self, loaded: position.Position) -> position.Position:
+        """In a checkpoint of version 1, which has no options, all epochs are one loop."""
+        is_version_1 = loaded.terms is not None and loaded.options is None
+        return loaded.at_item(loaded.cursor.epoch) if is_version_1 else loaded
+
+
+class Hosted(Elastic):
+    """`on_rank` is told this worker's rank after each call that may have changed it."""
+
+    _trainee_kind = _HostedTrainee
 
     def __init__(
         self,
@@ -58,9 +96,7 @@ class Hosted(Elastic):
         stateful: Sequence[Any],
         group: Group,
         options: Options,
-        place: Callable[[], Place],
         on_rank: Callable[[int], None],
-        accumulation: int | None = None,
     ) -> None:
         super().__init__(
             model,
@@ -70,71 +106,194 @@ class Hosted(Elastic):
             checkpoint_every=options.checkpoint_every,
             compress=options.compress,
         )
-        self._communicator = self._driver.communicator
-        self._place, self._on_rank, self._accumulation = place, on_rank, accumulation
+        self._communicator, self._machine = self._driver.communicator, self._driver.machine
+        self._options, self._on_rank = options, on_rank
+        self._first_place = 0, 0
+        self._is_item_left_open = self.is_apart = False
+        """The second says that it runs code of which each worker has its own amount."""
+        self._held.push(self._leave_after_error)
+        self._tell_rank()
 
     @property
-    def shares_of_step(self) -> list[Share]:
-        return self._step.shares
+    def is_afresh(self) -> bool:
+        """Whether this worker founds a run, and no checkpoint of Ringfold's was there."""
+        return self._driver.entry.standing is Standing.FOUNDED
 
-    def place(self, batches: int) -> Place:
-        """Where this step began, if the framework takes that many batches of each epoch."""
-        cursor = self._driver.machine.position.cursor
-        return (cursor.epoch, cursor.batch) if cursor.batch < batches else (cursor.epoch + 1, 0)
+    @property
+    def is_in_mid_epoch(self) -> bool:
+        now = self._machine.position
+        return max((now.cursor.epoch, now.cursor.batch), self._first_place) > (now.item, 0)
 
-    def tell_rank(self) -> None:
-        self._on_rank(self._communicator.rank)
+    # The loops.
 
-    def gather(self, name: str, row: Sequence[float]) -> Array:
-        """Every worker's row, by rank."""
-        rows = self._gather_bytes(name, np.array(row, np.float64).tobytes())
-        self.tell_rank()
-        if len(set(map(len, rows))) > 1:
-            raise ValueError(f"{name}: the workers' tensors have different numbers of elements")
-        return np.array(list(map(np.frombuffer, rows)))
+    def start_at(self, epoch: int, batch: int) -> None:
+        """For a run that begins afresh from one of the framework's own checkpoints."""
+        self._first_place = epoch, batch
+        self._machine.position = self._machine.position.at_item(epoch)
 
-    def from_first(self, value: Any) -> Any:
-        """Rank 0's plain Python value, whoever has that rank by then."""
-        return objects.decode(self._gather_bytes("value", objects.encode(value, "the value"))[0])
+    def items_of(self, count_or_items: Any) -> Generator[Any, None, None]:
+        """As `epochs`."""
+        items: Any = self.epochs(count_or_items)
+        with contextlib.closing(items):
+            for item in items:
+                self._tell_rank()
+                yield item
+                if self._is_item_left_open:
+                    break
+        self._tell_rank()
+
+    def epochs_of(self, course: Course) -> Iterator[int]:
+        def is_due(epoch: int) -> bool:
+            item = self._machine.position.item
+            is_begun = epoch < item or (epoch == item and self.is_in_mid_epoch)
+            return is_begun or course.has_epoch(epoch)
+
+        return self.items_of(itertools.takewhile(is_due, itertools.count()))
+
+    def steps_of(
+        self,
+        course: Course | None,
+        loader: Any,
+        accumulate: int,
+        most_batches: float = math.inf,
+        first_batch: int = 0,
+    ) -> Generator[NotedStep, None, None]:
+        def begin(loop: Loop, work: Work) -> NotedStep:
+            loop.step = step = NotedStep(loop, work, self._policy)
+            return step
+
+        options = position.Options(accumulate=accumulate, micro_batch=self._options.micro_batch)
+        steps = self._loop(course, loader, options, (first_batch, most_batches), begin)
+        return self._driver.closed_with_item(steps)
+
+    def shares_of(
+        self, course: Course, loader: Any, most_batches: float
+    ) -> Generator[NotedShare, None, None]:
+        check_can_be_shared(loader)
+        begin = functools.partial(NotedShare, self._driver)
+        steps = self._loop(course, loader, position.Options(), (0, most_batches), begin)
+        return self._driver.closed_with_item(steps)
+
+    def micro_batches(self, step: NotedStep | NotedShare) -> Generator[Any, None, None]:
+        with self._driver.rescuing():
+            for batch in step.micro_batches():
+                with self.apart():
+                    yield batch
+        self._tell_rank()
+
+    def whole(self, batch: Batch) -> Any:
+        """Loads all of one of the step's batches, on this worker too."""
+        loop = self._driver.loop
+        assert loop is not None
+        return loop.source.load_aside(Piece(batch, 0, batch.size, loop.seed("whole", batch.number)))
+
+    @property
+    def cuts_batches(self) -> bool:
+        return self._driver.loop is not None and self._driver.loop.source.is_cut
+
+    def before_evaluation(self) -> None:
+        """At the very start of a step."""
+        self._driver.saver.hold_start_of_step()
+
+    def evaluating(self, loader: Any) -> contextlib.AbstractContextManager[SharedMap]:
+        return self._mapping(loader)
+
+    def seed(self, seed: int) -> None:
+        self._driver.trainee.seed(seed)
+
+    def begin_sums(self) -> None:
+        self._gradients.begin_sums()
+
+    def hiding_gradients(self) -> contextlib.AbstractContextManager[None]:
+        return self._gradients.suspended()
+
+    def save_after_break(self) -> None:
+        if cause := self._driver.saver.save_alone():
+            logger.error("%s", self._driver.saver.loss(cause))
+
+    @contextlib.contextmanager
+    def apart(self) -> Iterator[None]:
+        was_apart, self.is_apart = self.is_apart, True
+        try:
+            yield
+        finally:
+            self.is_apart = was_apart
+
+    # Calls. A worker that nobody would answer gets its own value back.
+
+    def gather(self, name: str, value: Any = None) -> list[Any]:
+        """Every worker's, by rank."""
+        if self.is_apart or self._driver.entry.is_alone or self._machine.phase is Phase.CLOSED:
+            return [value]
+        with self._driver.rescuing():
+            gathered = self._communicator.gather_bytes(name, portable.encode(value, name))
+        self._tell_rank()
+        return [portable.decode(replica[0]) for replica in gathered.values()]
+
+    def any_of(self, name: str, flags: Sequence[bool]) -> list[bool]:
+        """For each flag, whether some worker has it."""
+        return list(map(any, zip(*self.gather(name, list(map(bool, flags))), strict=True)))
 
     def by_first(self, duty: Callable[[], object]) -> None:
         """Rank 0 does it while the others wait. If it is lost meanwhile, the next starts over."""
-        while True:
-            is_first = self._communicator.rank == 0
-            self.tell_rank()
-            if is_first:
-                duty()
-            if self.gather("a duty of rank 0", [is_first]).any():
+        while not self._driver.entry.is_alone:
+            if is_first := self._communicator.rank == 0:
+                with self.apart():
+                    duty()
+            if self.is_apart or any(self.gather("a duty of rank 0", is_first)):
                 return
 
-    def weights(self, share: Share, count: float) -> Weights:
-        with self._driver.rescuing():
-            return self._step.weights(share, count)
-
-    @contextlib.contextmanager
-    def running(self, share: Share, weights: Weights) -> Iterator[None]:
-        """For a batch that was fetched ahead."""
-        self._gradients.is_syncing = share is self.shares_of_step[-1]
-        with self._step.running(share, weights):
-            yield
-
-    def _gather_bytes(self, name: str, data: bytes) -> list[bytes]:
-        with self._driver.rescuing():
-            return [replica[0] for replica in self._communicator.gather_bytes(name, data).values()]
-
-    def _shared(self, source: Source, epochs: int) -> Iterator[Any]:
-        driver = self._driver
-        with driver.running(source, position.Options(epochs)) as loop, driver.rescuing():
-            while (work := loop.next_step(not_before=self._place())) is not None:
-                self.tell_rank()
-                loop.step = self._step = step = SharedStep(driver, loop, work)
-                yield from step.batches() if self._accumulation is None else self._ahead(step)
+    def _loop(
+        self,
+        course: Course | None,
+        loader: Any,
+        options: position.Options,
+        batches: tuple[int, float],
+        begin: Callable[[Loop, Work], Any],
+    ) -> Generator[Any, None, None]:
+        driver, source = self._driver, self._sources.of(loader)
+        if options.micro_batch is not None and not source.is_cut:
+            raise ValueError(
+                f"the batches of this {type(loader).__name__} are given out whole, so micro_batch "
+                "cannot cut them. Make them that small, and accumulate their gradients"
+            )
+        with driver.running(source, options, batches[1]) as loop, driver.rescuing():
+            loop.skip_to(*max(self._first_place, (self._machine.position.first_epoch, batches[0])))
+            while True:
+                is_cut_short = course is not None and course.is_epoch_cut_short()
+                is_at_limit = course is not None and course.is_at_limit()
+                if (
+                    is_at_limit
+                    and not is_cut_short
+                    and loop.has_more_at(self._machine.position.cursor)
+                ):
+                    loop.point_after, self._is_item_left_open = Point.END, True
+                work = loop.next_step(ends=is_cut_short or is_at_limit)
+                self._tell_rank()
+                if work is None:
+                    return
+                yield (step := begin(loop, work))
                 step.finish()
-        self.tell_rank()
 
-    def _ahead(self, step: SharedStep) -> Iterator[Any]:
-        for _ in range(self._accumulation or 1):
-            yield step.take()[1]
-            if step.cursor.batch == 0:
-                break
-        step.settle()
+    def _tell_rank(self) -> None:
+        if self._driver.entry.standing is not Standing.JOINING:
+            self._on_rank(self._communicator.rank)
+
+    def _leave_after_error(self, _: object, error: BaseException | None, __: object) -> None:
+        """A lasting group would otherwise keep the others waiting for this worker."""
+        if error is not None and self._options.group is None:
+            self._communicator.leave(error)
+
+
+@contextlib.contextmanager
+def evaluating_apart_from_training(options: Options, model: nn.Module) -> Iterator[Hosted | None]:
+    """Yields None if this worker must evaluate alone: it has no peers, or their models differ."""
+    with contextlib.ExitStack() as held:
+        group = options.attach(held) if options.group or is_launched() else None
+        if group is None or not GroupCommunicator(group).is_member:
+            yield None
+            return
+        options = replace(options, checkpoints=None)
+        elastic = held.enter_context(Hosted(nn.Module(), [], group, options, lambda _: None))
+        digest = comparison.digest(registry_of([model], is_for_checkpoints=True), [Placement.SAME])
+        yield elastic if len(set(elastic.gather("the model's digest", digest))) == 1 else None
