@@ -12,7 +12,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from ringfold import CallTimeoutError, MismatchError, Network, RingfoldError, WorkerLostError
+from ringfold import (
+    CallTimeoutError,
+    MembershipChangedError,
+    MismatchError,
+    Network,
+    RingfoldError,
+    WorkerLostError,
+)
 from tests.support.cluster import wait_until
 from tests.support.internals import message_sockets_of
 
@@ -241,6 +248,27 @@ def test_messages_outlive_a_change_of_epoch(cluster, network):
         return handle.result() is None or handle.result().sum()
 
     assert cluster.team(2, network=network).run(disagree_in_between) == [True, 4 * MIB]
+
+
+@pytest.mark.parametrize("suffix", ["", "_async"])
+def test_once_the_ranks_have_closed_up_a_message_to_one_fails_as_a_broadcast_does(cluster, suffix):
+    def pass_on(group, names):
+        def make(rank):
+            made = getattr(group, word + suffix)(7 if word == "send" else 0, rank)
+            return made.result() if suffix else made
+
+        word, peer = ("send", 2) if group.rank == 0 else ("recv", 0)
+        is_involved = group.rank in (0, 2)
+        assert group.all_reduce(1) == 3
+        if is_involved:
+            with pytest.raises(MembershipChangedError, match="the members are now"):
+                make(peer)
+            return make(group.members.index(names[peer]))
+
+    team = cluster.team(4, min_workers=1)
+    names = team[0].run(lambda group: group.members)
+    team.pop(1).kill()
+    assert team.run(pass_on, names) == [None, 7, None]
 
 
 def test_all_that_was_sent_outlives_the_sender(cluster, network):

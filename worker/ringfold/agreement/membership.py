@@ -82,3 +82,9 @@ def stale_failure(plan: Plan, settings: JobSettings, change: str) -> Failure:
         advice = f"That is below min_workers={settings.min_workers}: sync waits for more"
     message = f"{change}, and the members are now {listed(plan.names)}. {advice}"
     return Failure(FailureKind.MEMBERSHIP, message)
+
+
+def renumbered_failure(plan: Plan) -> Failure:
+    """A message takes no call's number, so each worker's first fails by itself."""
+    message = f"the members are now {listed(plan.names)}. Find the peer's rank, and call again"
+    return Failure(FailureKind.MEMBERSHIP, message)

@@ -11,7 +11,7 @@ from typing import Any
 from numpy import ndarray
 
 from ringfold import _native
-from ringfold.agreement.membership import ANY_MEMBERSHIP, KnownMembers, Outcome
+from ringfold.agreement.membership import ANY_MEMBERSHIP, KnownMembers, Outcome, renumbered_failure
 from ringfold.calls.call import (
     Call,
     RefusedCall,
@@ -277,6 +277,9 @@ class Dispatcher(_native.Dispatcher):
         may_defer: bool = False,
     ) -> tuple[Route | AnySource, Call]:
         self.queue.check_open()
+        if rank is not None and (plan := self.plan).membership != self.acknowledged_plan.membership:
+            self.deliver(Message.word, Outcome(0, plan), acknowledges=True)
+            raise renumbered_failure(plan).error(f"{'send to' if sends else 'recv from'} {rank!r}")
         route = checked_route(self.plan, self.id, sends, rank, tag)
         leaves, structure = flatten(x, copies_values=True)
         prepared = self._prepared((Message, sends), leaves, structure)
