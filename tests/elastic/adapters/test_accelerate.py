@@ -161,6 +161,64 @@ def test_an_evaluation_that_adds_up_by_itself_gets_every_batch(job):
     assert_close(job.run(work, 2), [stock(job, work)] * 2)
 
 
+def test_padding_sums_and_triggers_are_one_processs(job):
+    def work(is_stock=False):
+        import torch
+
+        accelerator, model, optimizer, _, training, held_out = prepared(is_stock)
+        for batch in training:
+            with accelerator.accumulate(model):
+                accelerator.backward(model(**batch).loss)
+                optimizer.step()
+                optimizer.zero_grad()
+            if 13 in batch["input_ids"][:, 0]:
+                accelerator.set_trigger()
+            if accelerator.sync_gradients and accelerator.check_trigger():
+                break
+        model.eval()
+        rows, total = [], 0
+        for batch in held_out:
+            ragged = batch["input_ids"][:, : 2 + batch["input_ids"][0, 0] % 5]
+            found = accelerator.gather(accelerator.pad_across_processes(ragged, 1, pad_index=-1))
+            rows += [row[row >= 0].tolist() for row in found]
+            total += accelerator.reduce(torch.tensor(len(ragged)), "sum").item()
+        return weights(model), rows, total
+
+    assert_close(the_same(job.run(work, 3)), stock(job, work))
+
+
+def test_it_resumes_from_accelerates_own_checkpoint_and_a_new_rank_0_starts_the_trackers(job):
+    def work(is_stock=False):
+        from accelerate.tracking import GeneralTracker
+
+        class Tracker(GeneralTracker):
+            name, requires_logging_directory, tracker = "list", False, None
+
+            def log(self, values, step=None):
+                logged.append(step)
+
+        logged, step = [], 0 if is_stock else 2
+        accelerator, model, optimizer, _, training, _ = prepared(is_stock, 1, log_with=Tracker())
+        accelerator.init_trackers("run")
+        if not is_stock:
+            accelerator.load_state(folder() / "state")
+        for batch in accelerator.skip_first_batches(training, step):
+            if (me(), step, is_stock) == ("w0", 3, False):
+                die()
+            accelerator.backward(model(**batch).loss)
+            optimizer.step()
+            optimizer.zero_grad()
+            if accelerator.sync_gradients:
+                accelerator.log({}, step := step + 1)
+            if is_stock and step == 2:
+                accelerator.save_state(folder() / "state")
+        return logged, weights(model)
+
+    (_, right), (victim, survivor) = stock(job, work), job.start(work, 2)
+    assert_close(survivor.result(), ([4, 5], right))
+    assert_killed(victim)
+
+
 def skips(accelerator, model, optimizer, batch, number):
     pass
 

@@ -1,5 +1,6 @@
 """`ringfold.lightning`, against plain Lightning in one process."""
 
+import importlib
 import os
 import shutil
 import signal
@@ -209,6 +210,15 @@ def test_trials_leave_no_checkpoint_and_the_fit_after_them_starts_afresh(job):
     assert_close(the_same(job.run(work, 2)), right)
 
 
+def test_a_finder_runs_its_trials_before_the_fit(job):
+    def work(is_stock=False):
+        finders = [parts()[1].LearningRateFinder(num_training_steps=15)]
+        options = {"checkpoints": folder() / "saved"}
+        return fit(is_stock=is_stock, options=options, callbacks=finders, accumulate_grad_batches=1)
+
+    assert_close(the_same(job.run(work, 2)), stock(job, work))
+
+
 def test_the_workers_share_a_test_after_a_fit(job):
     def work(is_stock=False):
         module, points = parts()[0], []
@@ -380,3 +390,15 @@ def test_what_cannot_be_right_is_refused_at_the_start_by_name(job):
             fit(data=(module.loaders(), None))
 
     job.run(work, 1)
+
+
+def test_a_release_that_lacks_a_private_name_is_refused_on_import(job):
+    def work():
+        from lightning.pytorch.loops import _TrainingEpochLoop
+
+        from ringfold.lightning import internals
+
+        del _TrainingEpochLoop._should_check_val_fx
+        importlib.reload(internals)
+
+    assert_failed(job.start(work, 1).outcomes(), ImportError, "lightning .* lacks .*_should_check")

@@ -42,6 +42,7 @@ ARGUMENTS = {
     "use_cpu": True,
     "disable_tqdm": True,
 }
+VOCABULARY = {str(number): number for number in range(WORDS)}
 UNSAVED = {"save_strategy": "no", "load_best_model_at_end": False}
 
 
@@ -119,6 +120,7 @@ def in_each_step(disturb, when="training"):
         {},
         {"max_steps": 4, "dataloader_drop_last": True, "eval_on_start": True},
         {"eval_strategy": "steps", "eval_steps": 2, "label_smoothing_factor": 0.1, **UNSAVED},
+        {"dataloader_num_workers": 1, "dataloader_multiprocessing_context": "fork"},
         {"lr_scheduler_type": "reduce_lr_on_plateau", "gradient_checkpointing": True},
         {"train_sampling_strategy": "sequential", "eval_accumulation_steps": 1},
     ],
@@ -296,7 +298,8 @@ def test_callbacks_hear_of_the_same_events_and_rank_0_alone_may_stop_the_job(job
     assert_close(found, right)
 
 
-def test_trls_counters_cover_the_whole_batch_through_faults(job):
+@pytest.mark.parametrize("method", ["SFT", "DPO"])
+def test_trls_counters_cover_the_whole_batch_through_faults(job, method):
     def work(disturb=None, is_stock=False, **options):
         import datasets
         import peft
@@ -310,17 +313,20 @@ def test_trls_counters_cover_the_whole_batch_through_faults(job):
             def on_step_begin(self, *_, **__):
                 disturb(trainer._elastic)
 
-        words = tokenizers.models.WordLevel({str(n): n for n in range(WORDS)}, "0")
+        words = tokenizers.Tokenizer(tokenizers.models.WordLevel(VOCABULARY, "0"))
+        words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+        tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="0")
+        rows = [{"text": f"{n + 1} " + "3 " * (n % 4 + 1)} for n in range(25)]
+        if method == "DPO":
+            rows = [{"prompt": "1 ", "chosen": each["text"], "rejected": "2 "} for each in rows]
         own = {"logging_steps": 2, "include_num_input_tokens_seen": "non_padding", "bf16": False}
-        rows = [{"input_ids": [t for t in each["labels"] if t >= 0]} for each in texts()]
-        trainer = (trl.SFTTrainer if is_stock else ringfold.transformers.elastic(trl.SFTTrainer))(
+        kind = getattr(trl, f"{method}Trainer")
+        trainer = (kind if is_stock else ringfold.transformers.elastic(kind))(
             gpt2(),
-            trl.SFTConfig(folder() / "out", **ARGUMENTS | UNSAVED | own),
+            args=getattr(trl, f"{method}Config")(folder() / "out", **ARGUMENTS | UNSAVED | own),
             train_dataset=datasets.Dataset.from_list(rows),
             eval_dataset=datasets.Dataset.from_list(rows[:7]),
-            processing_class=transformers.PreTrainedTokenizerFast(
-                tokenizer_object=tokenizers.Tokenizer(words), eos_token="0"
-            ),
+            processing_class=tokenizer,
             peft_config=peft.LoraConfig(task_type="CAUSAL_LM", r=2, fan_in_fan_out=True),
             callbacks=[] if is_stock else [Reach],
             **options,

@@ -25,11 +25,11 @@ def check(trainer: Any) -> None:
         for callback in trainer.callbacks
         if isinstance(callback, kind)
     }
-    finders = callbacks.LearningRateFinder, callbacks.BatchSizeFinder
     for callback in trainer.callbacks:
         hook = type(callback).on_train_epoch_start
         reasons[f"{type(callback).__name__} runs trials in the midst of a fit"] = (
-            isinstance(callback, finders) and hook is not callbacks.Callback.on_train_epoch_start
+            isinstance(callback, callbacks.LearningRateFinder)
+            and hook is not callbacks.Callback.on_train_epoch_start
         )
     reasons["a training_step that takes dataloader_iter reads batches that cannot be shared"] = (
         is_param_in_hook_signature(module.training_step, "dataloader_iter", explicit=True)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from lightning.pytorch.callbacks import BatchSizeFinder, LearningRateFinder
+from lightning.pytorch.callbacks import LearningRateFinder
 from lightning.pytorch.strategies import ParallelStrategy
 from torch import Tensor
 
@@ -25,7 +25,7 @@ from ringfold.torch.training.hosted import Hosted, Options
 from ringfold.torch.training.shadows import shadowing
 
 # Each worker runs a tuner's trials alone, and then needs the file that it has put its model in.
-_TRIAL_FILES = ".lr_find_", ".scale_batch_size_"
+_TRIAL_FILE = ".lr_find_"
 
 
 class ElasticStrategy(ParallelStrategy):
@@ -96,9 +96,7 @@ class ElasticStrategy(ParallelStrategy):
         self._group = self._options.attach(held)
         self._logs = Logs(trainer, hosted.rank_in(self._group))
         self._requeue = held.enter_context(internals.deferring_requeue(trainer, self._note_requeue))
-        has_trials = any(
-            isinstance(c, LearningRateFinder | BatchSizeFinder) for c in trainer.callbacks
-        )
+        has_trials = any(isinstance(c, LearningRateFinder) for c in trainer.callbacks)
         if not (has_trials or trainer.fast_dev_run):
             self._leave_loader_unread()
 
@@ -172,7 +170,7 @@ class ElasticStrategy(ParallelStrategy):
             self.checkpoint_io.remove_checkpoint(filepath)
 
     def _is_own_file(self, path: Any) -> bool:
-        return self.global_rank == 0 or os.path.basename(path).startswith(_TRIAL_FILES)
+        return self.global_rank == 0 or os.path.basename(path).startswith(_TRIAL_FILE)
 
     def _own_values(self, name: str, tensor: Tensor) -> list[Tensor]:
         """Each worker's, if training has left values on them that cover only their own parts."""
