@@ -207,6 +207,17 @@ def test_a_replacement_that_comes_after_the_end_holds_nothing_up(script):
     assert ringfold("run", "-n", 2, "--min-workers", 1, "--restarts", 1, path).returncode == 0
 
 
+def test_a_script_that_fails_after_its_training_fails_the_job(script):
+    path = script("""
+        with ringfold.Elastic(0.0) as elastic:
+            for _ in elastic.shares(4, 2):
+                is_first = elastic.group.rank == 0
+        sys.exit(3 * is_first)
+    """)
+    finished = ringfold("run", "-n", 2, "--restarts", 1, path)
+    assert finished.returncode == 3 and "status 3 after its training" in finished.stderr
+
+
 def test_a_replacement_for_a_job_that_has_crashed_holds_nothing_up(script):
     path = script("ringfold.attach().barrier()\nos._exit(9)")
     assert ringfold("run", "-n", 2, "--min-workers", 1, "--restarts", 1, path).returncode == 9

@@ -260,10 +260,11 @@ def test_once_the_ranks_have_closed_up_a_message_to_one_fails_as_a_broadcast_doe
         word, peer = ("send", 2) if group.rank == 0 else ("recv", 0)
         is_involved = group.rank in (0, 2)
         assert group.all_reduce(1) == 3
-        if is_involved:
-            with pytest.raises(MembershipChangedError, match="the members are now"):
-                make(peer)
-            return make(group.members.index(names[peer]))
+        if not is_involved:
+            return None
+        with pytest.raises(MembershipChangedError, match="the members are now"):
+            make(peer)
+        return make(group.members.index(names[peer]))
 
     team = cluster.team(4, min_workers=1)
     names = team[0].run(lambda group: group.members)

@@ -51,7 +51,7 @@ def evaluate(accelerator, model, loader, reach=lambda: None):
         with torch.no_grad():
             output = model(**batch)
         found = accelerator.gather_for_metrics((output.loss.repeat(3), output.logits.argmax(-1)))
-        losses.append(found[0][: len(found[1])])
+        losses.append(found[0])
         guesses.append(found[1])
     return torch.cat(losses).mean().item(), torch.cat(guesses).numpy()
 
@@ -219,6 +219,55 @@ def test_it_resumes_from_accelerates_own_checkpoint_and_a_new_rank_0_starts_the_
     assert_killed(victim)
 
 
+@pytest.mark.parametrize("is_guarded", [False, True], ids=["by all", "by the main process"])
+def test_save_state_numbers_its_folders_and_overwrites_none_of_another_run(job, is_guarded):
+    def work():
+        from accelerate.utils import ProjectConfiguration
+
+        naming = ProjectConfiguration(folder(), automatic_checkpoint_naming=True)
+        accelerator, model, optimizer, _, training, _ = prepared(False, 1, project_config=naming)
+        for epoch in accelerator.epochs(3):
+            for batch in training:
+                accelerator.backward(model(**batch).loss)
+                optimizer.step()
+                optimizer.zero_grad()
+            if (me(), epoch, is_guarded) == ("w0", 1, False):
+                die()
+            if accelerator.is_main_process or not is_guarded:
+                accelerator.save_state()
+
+    job.start(work, 2)[not is_guarded :].results()
+    saved = sorted(path.parent.name for path in job.folder.glob("checkpoints/*/optimizer.bin"))
+    assert saved == [f"checkpoint_{number}" for number in range(3)]
+    assert_failed(job.start(work, 1).outcomes(), ValueError, "already exists")
+
+
+def test_a_second_model_is_trained_like_the_first_unless_it_would_resume_from_that(job):
+    def work(**options):
+        import torch
+
+        accelerator, found = prepared(accumulate=1, **options)[0], []
+        for _ in range(2):
+            accelerator.free_memory()
+            optimizer = torch.optim.SGD((model := gpt2()).parameters(), 0.5)
+            loader = torch.utils.data.DataLoader(torch.arange(32).reshape(8, 4), 4)
+            model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
+            for rows in loader:
+                accelerator.backward(model(rows, labels=rows).loss)
+                optimizer.step()
+                optimizer.zero_grad()
+            found.append(weights(model))
+        return found
+
+    the_same(the_same(job.run(work, 2)))
+    outcomes = job.start(lambda: work(checkpoints=folder() / "saved"), 1).outcomes()
+    assert_failed(outcomes, RuntimeError, "a second training would resume")
+
+
+def gathers_first(accelerator, model, optimizer, batch, number):
+    accelerator.gather(model(**batch).loss)
+
+
 def skips(accelerator, model, optimizer, batch, number):
     pass
 
@@ -238,6 +287,7 @@ def goes_back_twice(accelerator, model, optimizer, batch, number):
 @pytest.mark.parametrize(
     ("body", "cause"),
     [
+        (gathers_first, "before backward"),
         (skips, "without accelerator.backward"),
         (counts_batches, "gradient_accumulation_steps"),
         (goes_back_twice, "takes one backward"),

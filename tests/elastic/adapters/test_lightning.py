@@ -232,21 +232,75 @@ def test_the_workers_share_a_test_after_a_fit(job):
     assert_close(the_same([metrics for metrics, _ in found]), right)
 
 
-def test_a_validation_that_adds_up_by_itself_is_right_too(job):
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_a_validation_that_adds_up_by_itself_is_right_too(job, is_nested):
     def work(is_stock=False):
+        class Meter:
+            correct = 0
+
         class Counting(parts()[0].Module):
             def on_validation_epoch_start(self):
-                self.correct = 0
+                self.correct, self.meters = 0, {"top 1": Meter()}
 
             def validation_step(self, batch, _):
-                self.correct += int((self.layers(batch[0]).argmax(1) == batch[1]).sum())
+                holder = self.meters["top 1"] if is_nested else self
+                holder.correct += int((self.layers(batch[0]).argmax(1) == batch[1]).sum())
 
             def on_validation_epoch_end(self):
-                self.log("val", float(self.correct), sync_dist=True)
+                self.log("val", float(self.correct + self.meters["top 1"].correct), sync_dist=True)
 
-        return fit(kind=Counting, is_stock=is_stock)
+        return fit(kind=Counting, is_stock=is_stock, max_epochs=1)
 
     assert_close(the_same(job.run(work, 2)), stock(job, work))
+
+
+def test_running_values_nested_lists_and_means_of_losses_go_through_faults(job):
+    def work(disturb=None, is_stock=False, **options):
+        module, _, torch = parts()
+
+        class Collecting(module.Module):
+            def setup(self, stage):
+                self.kept = {"mean": module.torchmetrics.MeanMetric(), "losses": [[], []]}
+
+            def training_step(self, batch, number):
+                self.last = loss = super().training_step(batch, number)
+                self.log("running", self.accuracy.compute())
+                self.kept["mean"].update(loss)
+                self.kept["losses"][number % 2].append(loss.detach())
+                return loss
+
+            def on_train_epoch_end(self):
+                self.log("mean", self.kept["mean"].compute(), sync_dist=True)
+                self.log("odd", torch.stack(self.kept["losses"][1]).sum())
+
+            def on_validation_epoch_end(self):
+                self.log("rows", float(self.all_gather(torch.cat(self.scores)).numel()))
+                self.scores.clear()
+
+        return fit(in_each_step(disturb), Collecting, is_stock=is_stock, options=options)
+
+    assert_close(through_faults(job, work), stock(job, work))
+    assert_close(*logs(job))
+
+
+def test_a_loss_that_ignores_labels_or_weighs_classes_is_the_whole_batchs(job):
+    def work(is_stock=False, accumulate=1):
+        module, _, torch = parts()
+
+        class Weighing(module.Module):
+            def training_step(self, batch, _):
+                (x, y), weight = batch, torch.tensor([1.0, 5.0]).double()
+                y = y.masked_fill(x[:, 2] > 0.5, 9)
+                loss = torch.nn.functional.cross_entropy(self.layers(x), y, weight, ignore_index=9)
+                self.log("loss", loss, on_epoch=True)
+                return 2 * loss
+
+        return fit(kind=Weighing, is_stock=is_stock, accumulate_grad_batches=accumulate)
+
+    assert_close(the_same(job.run(work, 3)), stock(job, work))
+    assert_close(*logs(job))
+    outcomes = job.start(lambda: work(accumulate=2), 2).outcomes()
+    assert_failed(outcomes, ValueError, "batches cannot be accumulated")
 
 
 def test_hooks_run_in_lightnings_order_and_see_the_whole_batch(job):

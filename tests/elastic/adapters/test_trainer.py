@@ -14,6 +14,7 @@ from tests.support.cluster import TORCH, Team, wait_until
 from tests.support.commands import needs
 from tests.support.jobs import (
     admit,
+    assert_failed,
     assert_killed,
     die,
     folder,
@@ -145,8 +146,8 @@ def test_a_stream_goes_through_those_faults(job):
             datasets.Dataset.from_list(texts()).to_iterable_dataset(5).shuffle(1, buffer_size=4)
         )
         reach = in_each_step(disturb or (lambda _: None), "begin" * (not is_stock))
-        options |= {"train_dataset": stream}
-        return train(reach, is_stock, options, max_steps=8, gradient_accumulation_steps=3)[0]
+        options |= {"train_dataset": stream, "eval_dataset": stream.take(17)}
+        return train(reach, is_stock, options, max_steps=8, gradient_accumulation_steps=3)
 
     assert_close(through_faults(job, work, stop=5), stock(job, work))
 
@@ -265,6 +266,42 @@ def test_each_sample_has_its_own_dropout_mask_whichever_worker_draws_it(job):
     assert_close(through_faults(job, lambda *given, **options: work(*given, **options)[0]), right)
 
 
+def test_a_subclasss_loss_with_class_weights_is_the_whole_batchs(job):
+    def work(is_stock=False):
+        import torch
+        import transformers
+
+        import ringfold.transformers
+
+        class Weighing(transformers.Trainer):
+            def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+                labels = inputs.pop("labels")[:, 1]
+                logits, weight = model(**inputs).logits[:, 0], torch.arange(1.0, WORDS + 1)
+                return torch.nn.functional.cross_entropy(logits, labels, weight)
+
+        own = {"gradient_accumulation_steps": 1, "eval_strategy": "no"}
+        arguments = transformers.TrainingArguments(folder(), **ARGUMENTS | UNSAVED | own)
+        kind = Weighing if is_stock else ringfold.transformers.elastic(Weighing)
+        (trainer := kind(gpt2(), arguments, train_dataset=texts())).train()
+        return weights(trainer.model), history(trainer)
+
+    assert_close(the_same(job.run(work, 3)), stock(job, work))
+
+
+def test_no_worker_joins_a_scripts_second_training_from_its_first(job):
+    def work():
+        def reach(trainer, point):
+            if (trainer.state.global_step, point) == (1, "begin"):
+                admit(trainer._elastic, "late")
+
+        train()
+        return train(reach)
+
+    team, late = job.start(work, 1), job.joiner(work, "late")
+    assert_failed([late.outcome()], ValueError, "in a later training")
+    assert_close(team.results()[0], stock(job))
+
+
 def test_under_a_torchrun_for_each_worker_they_train_one_model(job):
     def work():
         os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", LOCAL_WORLD_SIZE="1")
@@ -284,10 +321,13 @@ def test_callbacks_hear_of_the_same_events_and_rank_0_alone_may_stop_the_job(job
                 if state.is_world_process_zero and event == "on_step_end":
                     control.should_epoch_stop = state.global_step == 1
                     control.should_training_stop = state.global_step == 5
+                if state.is_world_process_zero and (event, state.global_step) in wishes:
+                    setattr(control, wishes.pop((event, state.global_step)), True)
 
             return heard
 
         events, base = [], transformers.TrainerCallback
+        wishes = {("on_log", 2): "should_evaluate", ("on_evaluate", 2): "should_save"}
         trainer = build(is_stock=is_stock)
         trainer.add_callback(type("Ear", (base,), {n: hear(n) for n in vars(base) if "on_" in n}))
         trainer.train()
@@ -325,7 +365,7 @@ def test_trls_counters_cover_the_whole_batch_through_faults(job, method):
             gpt2(),
             args=getattr(trl, f"{method}Config")(folder() / "out", **ARGUMENTS | UNSAVED | own),
             train_dataset=datasets.Dataset.from_list(rows),
-            eval_dataset=datasets.Dataset.from_list(rows[:7]),
+            eval_dataset=datasets.Dataset.from_list(rows[:8]),
             processing_class=tokenizer,
             peft_config=peft.LoraConfig(task_type="CAUSAL_LM", r=2, fan_in_fan_out=True),
             callbacks=[] if is_stock else [Reach],

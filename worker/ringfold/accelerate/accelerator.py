@@ -3,7 +3,6 @@
 import atexit
 import contextlib
 import functools
-import shutil
 import sys
 from collections.abc import Callable, Generator, Iterator
 from typing import Any
@@ -13,13 +12,13 @@ import torch
 from accelerate.utils import send_to_device
 
 from ringfold.accelerate import gathering, internals
+from ringfold.accelerate.duties import Duties
 from ringfold.accelerate.evaluation import EvaluationLoop
 from ringfold.accelerate.training import TrainingLoop
 from ringfold.api.group import Group
 from ringfold.state.store import Location
 from ringfold.torch.training import hosted
 from ringfold.torch.training.hosted import Hosted, Options
-from ringfold.torch.training.shadows import shadowing
 
 
 class Accelerator(accelerate.Accelerator):
@@ -50,11 +49,10 @@ class Accelerator(accelerate.Accelerator):
         self._training: TrainingLoop | None = None
         """The latest, even after it has ended."""
         self.flag_tensor: Any = None
-        self._saves = {"iteration": 0}
-        self._start_trackers: Callable[[], None] | None = None
+        self._duties, self._trained = Duties(self), list[Any]()
         self._is_in_epochs = False
         self._group = self._options.attach(self._held)
-        self._take_rank(hosted.rank_in(self._group))
+        self._duties.take_rank(hosted.rank_in(self._group))
         atexit.register(self._close_at_exit)
 
     def epochs(self, count_or_items: Any) -> Iterator[Any]:
@@ -144,7 +142,7 @@ class Accelerator(accelerate.Accelerator):
             self._elastic.gather("wait_for_everyone")
         else:
             hosted.founders_barrier(self._group)
-            self._take_rank(hosted.rank_in(self._group))
+            self._duties.take_rank(hosted.rank_in(self._group))
 
     # The main process, which is whoever has rank 0.
 
@@ -168,30 +166,11 @@ class Accelerator(accelerate.Accelerator):
     on_local_main_process = on_main_process
 
     def init_trackers(self, *args: Any, **kwargs: Any) -> None:
-        """Another worker starts them if it becomes the main process."""
-        self._start_trackers = functools.partial(super().init_trackers, *args, **kwargs)
-        self._take_rank(self.process_index)
+        self._duties.start_trackers(functools.partial(super().init_trackers, *args, **kwargs))
 
     def save_state(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> Any:
-        settings, save_state = self.project_configuration, super().save_state
-        number = max(settings.iteration, self._saves["iteration"])
-        if settings.automatic_checkpoint_naming:
-            output_dir = f"{self.project_dir}/checkpoints/checkpoint_{number}"
-
-        def save() -> None:
-            settings.iteration = number
-            if settings.automatic_checkpoint_naming:  # A lost rank 0 may have begun it.
-                shutil.rmtree(str(output_dir), ignore_errors=True)
-            with shadowing(self, wait_for_everyone=lambda: None):
-                save_state(output_dir, *args, **kwargs)
-
-        if self._elastic is not None:
-            self._elastic.by_first(save)
-        elif self.is_main_process:
-            save()
-        if settings.automatic_checkpoint_naming:
-            settings.iteration = self._saves["iteration"] = number + 1
-        return output_dir
+        save_state = functools.partial(super().save_state, output_dir, *args, **kwargs)
+        return self._duties.save(save_state) or output_dir
 
     def end_training(self) -> None:
         self._close(None)
@@ -210,7 +189,9 @@ class Accelerator(accelerate.Accelerator):
             if trains and prepared.optimizers:
                 elastic = self._opened()
                 loader.set_epoch(elastic.epoch)
-                loop = self._training = TrainingLoop(self, elastic, prepared)
+                loop = self._training = TrainingLoop(
+                    self, elastic, prepared, self._duties.forget_saves
+                )
                 held.callback(self._save_after_break, elastic, loop)
                 batches = loop.micro_batches(plain, first_batch)
             elif shared := self._elastic or held.enter_context(self._evaluating(prepared)):
@@ -229,13 +210,22 @@ class Accelerator(accelerate.Accelerator):
         return hosted.evaluating_apart_from_training(self._options, models)
 
     def _opened(self) -> Hosted:
+        models, optimizers, others = internals.prepared_by(self)
+        if not models or not optimizers:
+            raise RuntimeError("prepare the model and its optimizer before the training loop")
+        if self._trained != models + optimizers:  # As for the next fold of a cross-validation.
+            self._close(None)
         if self._elastic is None:
-            models, optimizers, others = internals.prepared_by(self)
-            if not models or not optimizers:
-                raise RuntimeError("prepare the model and its optimizer before the training loop")
+            if self._trained and self._options.checkpoints is not None:
+                raise RuntimeError(
+                    "a second training would resume from the checkpoints of the first. List all "
+                    "phases in one call of epochs(), and prepare all models before it"
+                )
+            self._trained = models + optimizers
             model = models[0] if len(models) == 1 else torch.nn.ModuleList(models)
-            stateful = [*optimizers, *others, self._saves]
-            self._elastic = Hosted(model, stateful, self._group, self._options, self._take_rank)
+            stateful, on_rank = [*optimizers, *others, self._duties.counts], self._duties.take_rank
+            self._elastic = Hosted(model, stateful, self._group, self._options, on_rank)
+            self._duties.may_overwrite = not self._elastic.is_afresh
         return self._elastic
 
     def _from_all(self, name: str, value: Any) -> list[Any]:
@@ -250,13 +240,6 @@ class Accelerator(accelerate.Accelerator):
                 "worker's own sums cover no fixed part of the data, so gather inside the loop"
             )
         return values[:1]
-
-    def _take_rank(self, rank: int) -> None:
-        process = accelerate.PartialState()
-        process.process_index = process.local_process_index = rank
-        if rank == 0 and self._start_trackers is not None:
-            start, self._start_trackers = self._start_trackers, None
-            start()
 
     def _refuse_what_cannot_be_right(self) -> None:
         kind = self.distributed_type.name

@@ -24,7 +24,7 @@ class EvaluationLoop:
         """The batches whose values the script has been given in this turn."""
 
     def batches(self, loader: Any) -> Generator[Any, None, None]:
-        self._full_size = getattr(loader, "batch_size", None) or 0
+        self._full_size = getattr(loader.batch_sampler, "batch_size", 0)
         with self._elastic.evaluating(loader) as shared:
             self._map = shared
             for self._batch, loaded in shared.batches(1):

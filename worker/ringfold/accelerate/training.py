@@ -14,10 +14,9 @@ import torch
 from ringfold.accelerate.internals import Prepared
 from ringfold.elastic.noting import NotedStep
 from ringfold.torch.training.hosted import Hosted
-from ringfold.torch.training.labels import LabelWeights
+from ringfold.torch.training.loss_weights import LossWeights, is_causal
 
 _END: Any = object()
-_CAUSAL_MODELS = "CausalLM", "LMHeadModel"
 _SKIPPED = (
     "the loop has passed over a micro-batch without accelerator.backward, so this worker might "
     "miss the update that the others make. To leave one out, multiply its loss by 0. If this loop "
@@ -26,12 +25,14 @@ _SKIPPED = (
 
 
 class TrainingLoop:
-    def __init__(self, accelerator: Any, elastic: Hosted, prepared: Prepared) -> None:
+    def __init__(
+        self, accelerator: Any, elastic: Hosted, prepared: Prepared, on_update: Callable[[], None]
+    ) -> None:
+        self._on_update = on_update
         self.is_half_updated = False
         """Whether the step in hand has gradients that no optimizer has used."""
         self._accelerator, self._elastic, self._prepared = accelerator, elastic, prepared
-        kinds = (type(each).__name__ for model in prepared.models for each in model.modules())
-        self._shifts_labels = any(name.endswith(_CAUSAL_MODELS) for name in kinds)
+        self._shifts_labels = any(map(is_causal, prepared.models))
         self._hidden = contextlib.ExitStack()
         self._has_moved_on = self._has_gradients = False
         self._next = _END
@@ -59,6 +60,7 @@ class TrainingLoop:
             self._check_last_step_was_used()
             self._elastic.begin_sums()  # The body may have cleared the gradients first.
         self._has_gradients = self.is_half_updated = True
+        self._weights.weigh(loss)
         run()
         step.note((float(loss.detach().mean()), step.weight))
         self._move_on()
@@ -70,7 +72,10 @@ class TrainingLoop:
     def share(self, value: Any) -> list[Any]:
         """What a `gather` returns. Over a step's calls, that is each micro-batch's value once."""
         if not self._has_moved_on:
-            return [value]
+            raise RuntimeError(
+                "a gather or a reduce before backward would see only this worker's micro-batch. "
+                "Make it afterwards. Once sync_gradients is true, `loss` is the whole step's mean"
+            )
         own = self._shown.setdefault(self._calls, [])
         self._calls += 1
         own += [value] if self._counts else []
@@ -83,12 +88,12 @@ class TrainingLoop:
     def _run(self, step: NotedStep) -> Iterator[Any]:
         step.needs_micro_batch, step.gain = True, len(step.work.batches)
         self._step, self._has_gradients = step, False
-        weights = LabelWeights(self._elastic, step, is_shifted=self._shifts_labels)
+        self._weights = LossWeights(self._elastic, step, is_shifted=self._shifts_labels)
         self._shown: dict[int, list[Any]] = {}
         with contextlib.closing(self._elastic.micro_batches(step)) as self._batches, self._hidden:
             self._next = next(self._batches)
             while (batch := self._next) is not _END:
-                weights.weigh(batch)
+                self._weights.look_at(batch)
                 self._has_moved_on, self._counts, self._calls = False, step.counts, 0
                 self._elastic.seed(step.seed)  # The last body's end may have drawn numbers.
                 yield batch
@@ -103,6 +108,7 @@ class TrainingLoop:
 
     def _note_update(self, *_: Any) -> None:
         self.is_half_updated = False
+        self._on_update()
 
     def _check_last_step_was_used(self) -> None:
         parameters = (each for model in self._prepared.models for each in model.parameters())

@@ -54,6 +54,9 @@ class Call:
         self.inputs: list[Any] = [None] * len(leaves)
         if collective.reads_input:
             self.inputs = self._to_host(may_defer)
+        elif may_defer:
+            for kind, leaf in zip(prepared.tree.kinds, leaves, strict=False):
+                kind.note_caller(leaf)
         self.is_deferred = bool(self._unready)
         self.outputs = outputs
         self._out = None

@@ -25,6 +25,7 @@ from ringfold.elastic.sources.indices import Indices, Permutations
 from ringfold.elastic.sources.streams import Stream
 from ringfold.elastic.steps import Steps, checked_weight
 from ringfold.elastic.trainee import Trainee
+from ringfold.process import supervision
 from ringfold.process.settings import Replica
 from ringfold.state.checkpoints import Checkpoints
 from ringfold.state.folder import Shard
@@ -49,6 +50,7 @@ class BaseElastic:
     ) -> None:
         check_options(group, checkpoints, checkpoint_every, compress)
         self._compress = compress
+        supervision.tell_launcher(has_trained=False)
         with contextlib.ExitStack() as held:
             replica = find_replica() if group is None else GroupCommunicator(group).replica
             # The first to be entered is the last to close, so the worker leaves before it waits
@@ -200,6 +202,7 @@ class BaseElastic:
         if self._driver.machine.phase is not Phase.CLOSED:
             try:
                 self._driver.close(error)
+                supervision.tell_launcher(has_trained=error is None)
             finally:
                 self._held.__exit__(kind, error, _)
 

@@ -27,10 +27,12 @@ class Record:
     logs: dict[tuple[str, str, int], dict[str, Any]] = dataclasses.field(default_factory=dict)
     """By the hook, the name, and how often the hook has logged that name before."""
     states: dict[str, tuple[metrics.State, bool]] = dataclasses.field(default_factory=dict)
-    appended: list[tuple[attributes.Path, list[Any]]] = dataclasses.field(default_factory=list)
+    appended: dict[attributes.Path, list[Any]] = dataclasses.field(default_factory=dict)
     changed: str = ""
     """An attribute whose change no other worker can repeat."""
     outputs: Any = None
+    weight: float = 1.0
+    """That of its loss in its batch's."""
 
 
 def is_users(callback: Any) -> bool:
@@ -42,8 +44,8 @@ def is_users(callback: Any) -> bool:
 
 class Effects:
     def __init__(self, trainer: Any) -> None:
-        self.has_own_attributes = False
-        """Whether training has left values on each worker that cover only its own micro-batches."""
+        self.own_attribute = ""
+        """One that training has changed, and that so covers only this worker's micro-batches."""
         self._module = trainer.lightning_module
         self._owners = [self._module, *filter(is_users, trainer.callbacks)]
         self._lists: list[attributes.Path] = []
@@ -71,21 +73,22 @@ class Effects:
         """Takes the records of one batch's parts. `batch_size` is that of its loader."""
         records, found = [Record(**note.value) for note in notes], self._find_metrics()
         for name in dict.fromkeys(name for record in records for name in record.states):
-            states, calls = zip(*(r.states[name] for r in records if name in r.states), strict=True)
-            metrics.add_batch(found[name], states, was_called=any(calls))
-        for path, items in (each for record in records for each in record.appended):
-            attributes.list_at(self._owners, path).extend(items)
+            parts = [(*r.states[name], r.weight) for r in records if name in r.states]
+            states, calls, shares = zip(*parts, strict=True)
+            metrics.add_batch(found[name], states, shares, was_called=any(calls))
+        for path in dict.fromkeys(path for record in records for path in record.appended):
+            attributes.list_at(self._owners, path).extend(_appended(path, notes))
             if path not in self._lists:
                 self._lists.append(path)
         for key in dict.fromkeys(key for record in records for key in record.logs):
-            logs = [
-                (r.logs[key], n.size) for r, n in zip(records, notes, strict=True) if key in r.logs
-            ]
+            logs = [(r.logs[key], r.weight) for r in records if key in r.logs]
             first, options = logs[0][0], logs[0][0]["options"]
             weights, total = _weights(logs, batch_size)
             if "value" not in first:
                 value = found[first["metric"]]
-            elif "metric" in first and len(notes) > 1:
+            elif first.get("is running") and first["metric"] in records[0].states:
+                value = found[first["metric"]].compute()
+            elif first.get("is running") is False and len(notes) > 1:
                 value = metrics.batch_value(found[first["metric"]])
             else:
                 value = _reduced([log["value"] for log, _ in logs], weights, options)
@@ -94,11 +97,13 @@ class Effects:
 
     def state(self) -> dict[str, Any]:
         states = {name: metrics.state_of(metric) for name, metric in self._find_metrics().items()}
-        lists = ((path, attributes.list_at(self._owners, path)) for path in self._lists)
+        lists = (each for each in attributes.values_in(self._owners) if each[0] in self._lists)
         return {
             "metrics": {name: state for name, state in states.items() if state[0]},
-            "lists": [each for each in lists if attributes.can_be_sent(each[1])],
-            "has own attributes": self.has_own_attributes,
+            "lists": [
+                (p, v) for p, v in lists if isinstance(v, list) and attributes.can_be_sent(v)
+            ],
+            "own attribute": self.own_attribute,
         }
 
     def load(self, state: dict[str, Any]) -> None:
@@ -106,17 +111,14 @@ class Effects:
             metrics.load(metric, state["metrics"].get(name))
         self._lists = [path for path, _ in state["lists"]]
         for path, items in state["lists"]:
-            attributes.list_at(self._owners, path)[:] = items
-        self.has_own_attributes = state["has own attributes"]
+            with contextlib.suppress(IndexError):  # The epoch's first hook has yet to make it.
+                attributes.list_at(self._owners, path)[:] = items
+        self.own_attribute = state["own attribute"]
 
     def _find_metrics(self) -> dict[str, Any]:
-        def held_by(owner: Any) -> Iterator[tuple[str, Any]]:
-            for name, value in vars(owner).items():
-                yield from value.named_modules(prefix=name) if isinstance(value, nn.Module) else ()
-
         named = [*self._module.named_modules()]
-        for number, owner in enumerate(self._owners):
-            named += ((f"{number}:{name}", each) for name, each in held_by(owner))
+        for path, value in attributes.values_in(self._owners):
+            named += value.named_modules(prefix=repr(path)) if isinstance(value, nn.Module) else ()
         once = {
             id(each): (name, each) for name, each in reversed(named) if isinstance(each, Metric)
         }
@@ -133,10 +135,10 @@ class Effects:
             "batch size": None if given is None else float(given),
         }
         for path, metric in self._metrics.items():
-            if value is metric or (
-                isinstance(value, Tensor) and value is metrics.batch_value(metric)
-            ):
-                log["metric"] = path
+            is_running = isinstance(value, Tensor) and value is metrics.running_value(metric)
+            is_of_batch = isinstance(value, Tensor) and value is metrics.batch_value(metric)
+            if value is metric or is_running or is_of_batch:
+                log |= {"metric": path, "is running": is_running}
         if not isinstance(value, Metric) or "metric" not in log:
             log |= {"value": _number(name, value), "samples": self._size}
             if given is None and self._size is None:
@@ -146,21 +148,38 @@ class Effects:
 
 
 def merged_outputs(notes: Sequence[Note]) -> Any:
+    records = (Record(**note.value) for note in notes)
+    found = [(record.outputs, record.weight) for record in records if record.outputs]
+    return _merged(*zip(*found, strict=True)) if found else {}
+
+
+def _merged(values: Sequence[Any], weights: Sequence[float]) -> Any:
     """As the whole batch would have given them: scalars are means, and rows stand in order."""
+    if isinstance(first := values[0], dict):
+        return {key: _merged([each[key] for each in values], weights) for key in first}
+    if len(values) == 1 or not isinstance(first, Tensor | float):
+        return first
+    if isinstance(first, float) or (first.ndim == 0 and first.is_floating_point()):
+        pairs = zip(values, weights, strict=True)
+        return sum(each * weight for each, weight in pairs if weight) / (sum(weights) or 1)
+    if first.ndim == 0:
+        return sum(values)
+    return torch.cat(list(values)) if len({each.shape[1:] for each in values}) == 1 else values
 
-    def merged(values: Sequence[Any], sizes: Sequence[int]) -> Any:
-        if isinstance(first := values[0], dict):
-            return {key: merged([each[key] for each in values], sizes) for key in first}
-        if len(values) == 1 or not isinstance(first, Tensor | float):
-            return first
-        if isinstance(first, float) or (first.ndim == 0 and first.is_floating_point()):
-            return sum(each * size for each, size in zip(values, sizes, strict=True)) / sum(sizes)
-        if first.ndim == 0:
-            return sum(values)
-        return torch.cat(list(values)) if len({each.shape[1:] for each in values}) == 1 else values
 
-    found = [(note.value["outputs"], note.size) for note in notes if note.value["outputs"]]
-    return merged(*zip(*found, strict=True)) if found else {}
+def _appended(path: attributes.Path, notes: Sequence[Note]) -> list[Any]:
+    """Where each part has appended one result, the whole batch would have appended one too."""
+
+    def is_result(value: Any) -> bool:
+        if isinstance(value, dict):
+            return all(map(is_result, value.values()))
+        return isinstance(value, float) or (isinstance(value, Tensor) and value.ndim == 0)
+
+    parts = [note.value["appended"].get(path, []) for note in notes]
+    # With parts of one sample, those may as well be a value for each sample.
+    if max(note.size for note in notes) > 1 and all(len(p) == 1 and is_result(p[0]) for p in parts):
+        return [_merged([each[0] for each in parts], [note.value["weight"] for note in notes])]
+    return [item for each in parts for item in each]
 
 
 def _number(name: str, value: Any) -> float:
@@ -174,17 +193,17 @@ def _number(name: str, value: Any) -> float:
 
 
 def _weights(
-    logs: Sequence[tuple[dict[str, Any], int]], batch_size: int | None
+    logs: Sequence[tuple[dict[str, Any], float]], batch_size: int | None
 ) -> tuple[list[float], int]:
     """Each part's weight in the batch's mean, and the batch's in the epoch's."""
-    given = [log["batch size"] for log, _ in logs]
-    samples = [log.get("samples") or size for log, size in logs]
-    if None in given:
-        return samples, sum(samples)
+    given, samples = ([log.get(key) for log, _ in logs] for key in ("batch size", "samples"))
+    as_the_loss = [weight for _, weight in logs]
+    if None in given or given == samples:
+        return as_the_loss, int(sum(filter(None, samples))) or 1
     # The script may pass a constant, and not the size of what it was given.
-    if len(set(given)) == 1 and given[0] in (1, batch_size) and given != samples:
-        return samples, int(given[0])
-    return given, int(sum(given))
+    if len(set(given)) == 1 and given[0] in (1, batch_size):
+        return as_the_loss, int(given[0] or 1)
+    return [each or 0.0 for each in given], int(sum(filter(None, given)))
 
 
 def _reduced(values: Sequence[float], weights: Sequence[float], options: dict[str, Any]) -> float:

@@ -25,6 +25,7 @@ from ringfold.lightning.evaluation import SharedEvaluation
 from ringfold.lightning.logs import Logs
 from ringfold.lightning.state import TrainerProgress
 from ringfold.torch.training.hosted import Hosted, Options
+from ringfold.torch.training.loss_weights import LossWeights, is_causal
 from ringfold.torch.training.shadows import shadowing
 
 Step = NotedStep | NotedShare
@@ -49,7 +50,7 @@ class Fitting:
         self._requeue = requeue
         self._trainer, self._module = trainer, trainer.lightning_module
         self._options, self._group, self._logs = options, group, logs
-        self._parts = internals.FitParts(trainer)
+        self._parts, self._is_causal = internals.FitParts(trainer), is_causal(self._module)
 
     def run(self) -> None:
         trainer, parts = self._trainer, self._parts
@@ -180,12 +181,15 @@ class Fitting:
     def _closure(self, elastic: Hosted, step: NotedStep) -> Any:
         """An optimizer such as L-BFGS calls it several times."""
         parts, batches = self._parts, step.work.batches
+        weights = LossWeights(elastic, step, is_shifted=self._is_causal)
+        run = functools.partial(parts.forward_and_backward, weights.weigh)
         with torch.enable_grad():
             parts.zero_grad()
             for piece in elastic.micro_batches(step):
                 self._stand_at(batch := step.piece.batch, is_processed=False)
                 size = step.piece.size if elastic.cuts_batches else None
-                self._compute(piece, batch, size=size, run=parts.forward_and_backward)
+                weights.look_at(piece)
+                self._compute(piece, batch, size=size, run=run)
             for batch, notes in zip(batches, step.notes, strict=True):
                 self._stand_at(batch, is_processed=False)
                 self._replay(notes)
@@ -213,11 +217,13 @@ class Fitting:
             for key, value in outputs.items()
             if key == "loss" or (is_wanted and attributes.can_be_sent(value))
         }
+        record.weight = self._step.weight if isinstance(self._step, NotedStep) else size or 1
         self._step.note(vars(record))
 
     def _replay(self, notes: Any) -> None:
         self.effects.replay(notes, self._batch_size)
-        self.effects.has_own_attributes |= any(note.value["changed"] for note in notes)
+        changed = (note.value["changed"] for note in notes)
+        self.effects.own_attribute = max(self.effects.own_attribute, *changed, "")
         self._outputs = merged_outputs(notes)
 
     def _end_batch(self, batch: Batch) -> None:

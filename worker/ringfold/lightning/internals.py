@@ -249,12 +249,15 @@ class FitParts:
         if zero := automatic._make_zero_grad_fn(0, self._trainer.optimizers[0]):
             zero()
 
-    def forward_and_backward(self, batch: Any, number: int) -> dict[str, Any]:
+    def forward_and_backward(
+        self, weigh: Callable[[Tensor], None], batch: Any, number: int
+    ) -> dict[str, Any]:
         """Returns what `on_train_batch_end` would get. The loss is divided for accumulation."""
         trainer, module = self._trainer, self._trainer.lightning_module
         result = self._epoch.automatic_optimization._training_step(self._arguments(batch, number))
         if result.closure_loss is None:
             return {}
+        weigh(result.closure_loss)
         loss = trainer.precision_plugin.pre_backward(result.closure_loss, module)
         trainer.precision_plugin.backward(loss, module, trainer.optimizers[0])
         return dict(result.asdict())

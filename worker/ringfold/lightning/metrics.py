@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import torchmetrics
 from torch import Tensor
-from torchmetrics import Metric
+from torchmetrics import MeanMetric, Metric
 from torchmetrics.utilities.data import dim_zero_cat, dim_zero_mean
 
 from ringfold.torch.training.releases import require
@@ -46,6 +46,11 @@ def batch_value(metric: Any) -> Any:
     return metric._forward_cache
 
 
+def running_value(metric: Any) -> Any:
+    """What its `compute` has returned since it was last updated."""
+    return metric._computed
+
+
 @contextlib.contextmanager
 def afresh(metric: Any) -> Iterator[None]:
     earlier, value = state_of(metric), metric._forward_cache
@@ -58,8 +63,17 @@ def afresh(metric: Any) -> Iterator[None]:
         metric._forward_cache = value
 
 
-def add_batch(metric: Any, states: Sequence[State], *, was_called: bool) -> None:
+def add_batch(
+    metric: Any, states: Sequence[State], weights: Sequence[float], *, was_called: bool
+) -> None:
     """If it `was_called` and not only updated, its `batch_value` becomes that of all `states`."""
+    if isinstance(metric, MeanMetric) and all(n == each["weight"] for n, each in states):
+        # Each part has given it a mean, which together must count as the batch's one.
+        shares = (weight / (sum(weights) or 1) for weight in weights)
+        states = [
+            (count, {name: value * share for name, value in values.items()})
+            for (count, values), share in zip(states, shares, strict=True)
+        ]
     batch = _merged(metric, states)
     if was_called:
         with afresh(metric):

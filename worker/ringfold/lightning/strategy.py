@@ -175,9 +175,17 @@ class ElasticStrategy(ParallelStrategy):
     def _own_values(self, name: str, tensor: Tensor) -> list[Tensor]:
         """Each worker's, if training has left values on them that cover only their own parts."""
         fitting = self._fitting
-        if not (fitting and fitting.elastic and fitting.effects.has_own_attributes):
+        if not (fitting and fitting.elastic and self._trainer.training):
             return [tensor]
-        return fitting.elastic.gather(name, tensor)
+        if not (attribute := fitting.effects.own_attribute):
+            return [tensor]
+        found = fitting.elastic.gather(name, tensor)
+        if name in ("sum", "all_gather") and len(found) > 1 and all(map(found[0].equal, found)):
+            raise ValueError(
+                f"training_step changes self.{attribute}, so this {name} may be of the whole epoch "
+                "or of one worker's part. Keep its results in logs, metrics or lists alone"
+            )
+        return found
 
     def _run_stage(self, run_stage: Callable[[], Any]) -> Any:
         trainer = self._trainer

@@ -27,6 +27,8 @@ class Note:
     """These three are set once the worker is in an elastic run. Its script may choose them."""
     was_drained: bool = False
     was_stopped: bool = False
+    has_trained: bool = False
+    """Its script is past its `Elastic`, and no other worker makes up for what fails there."""
     has_lost_steps: bool = False
     """A replacement would start from before them, and the job would seem to be well."""
 

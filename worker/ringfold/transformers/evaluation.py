@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sized
 from typing import Any, NamedTuple
 
 import torch
@@ -68,7 +68,9 @@ class SharedEvaluation(DataLoaderStateMixin):
         for result, following in itertools.pairwise(itertools.chain(results, [None])):
             found = _Found(*result or ())
             self.end_of_dataloader = following is None
-            self.remainder = (found.size or 0) % args.eval_batch_size
+            # A collator may make several rows of a sample, as of a pair of preferences.
+            rows = len(self.dataset) if isinstance(self.dataset, Sized) else found.size or 0
+            self.remainder = 0 if args.dataloader_drop_last else rows % args.eval_batch_size
             self._outputs = found.outputs
             self._trl.add_batch([found.trl], [1.0])
             yield found.inputs or ({} if found.size is None else {"": torch.empty(found.size, 0)})

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import transformers
 
-from ringfold.torch.training.labels import count_of_labels
+from ringfold.torch.training.loss_weights import count_of_labels
 from ringfold.torch.training.releases import require
 
 require(

@@ -4,6 +4,8 @@ import contextlib
 import functools
 import math
 import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +14,7 @@ from transformers.optimization import GreedyLR
 
 from ringfold.elastic.noting import NotedStep
 from ringfold.torch.training.hosted import Hosted, Options, rank_in
-from ringfold.torch.training.labels import LabelWeights
+from ringfold.torch.training.loss_weights import LossWeights
 from ringfold.torch.training.shadows import shadowing
 from ringfold.transformers.internals import Parts, TrlCounters
 from ringfold.transformers.roles import Roles
@@ -114,14 +116,17 @@ class Training:
         trainer.current_gradient_accumulation_steps = 1
         self._model.train()  # A hot spare has no `training_step` to do these.
         getattr(trainer.optimizer, "train", lambda: None)()
-        weights = LabelWeights(elastic, step, is_shifted=parts.shifts_labels)
+        weights = LossWeights(elastic, step, is_shifted=parts.shifts_labels)
         for inputs in elastic.micro_batches(step):
-            if (count := parts.counted_labels(inputs)) is None:
-                weights.weigh(inputs)
-            else:
+            weights.look_at(inputs)
+            if (count := parts.counted_labels(inputs)) is not None:
                 step.weigh(float(count))
             operations, tokens = trainer.floating_point_ops(inputs), parts.input_tokens(inputs)
-            with self._trl.captured(inputs) as trl:
+            backward = functools.partial(self._backward, weights, count is not None)
+            with (
+                self._trl.captured(inputs) as trl,
+                shadowing(trainer.accelerator, backward=backward),
+            ):
                 divisor = None if count is None else torch.as_tensor(count).clamp(min=1)
                 loss = trainer.training_step(self._model, inputs, divisor)
             step.note(_Found(float(loss), step.weight, float(operations), tokens, trl))
@@ -138,6 +143,11 @@ class Training:
             self._trl.add_batch([each.trl for each in batch], [each.weight for each in batch])
         for _ in batches[1:]:
             self._tell("on_substep_end")
+
+    def _backward(self, weights: LossWeights, is_summed: bool, loss: Any, **options: Any) -> None:
+        accelerator = self._trainer.accelerator
+        weights.weigh(loss, is_summed=is_summed)
+        type(accelerator).backward(accelerator, loss, **options)
 
     def _update(self, step: NotedStep) -> None:
         trainer, parts = self._trainer, self._parts
@@ -162,13 +172,38 @@ class Training:
         """A callback may go by the clock, or run on rank 0 alone, so the workers must agree."""
         control, decisions = self._trainer.control, self._progress.decisions
         asked = control.should_log, control.should_evaluate, control.should_save
-        logs, decisions.evaluates, decisions.saves = self._agree(elastic, *asked)
-        self._act(logs=logs)
+        logs, *later = self._agree(elastic, *asked)
+        if logs:
+
+            def put_off(control: Any) -> None:
+                later[:] = later[0] or control.should_evaluate, later[1] or control.should_save
+                control.should_evaluate = control.should_save = False
+
+            with self._hearing("on_log", put_off):
+                self._act(logs=True)
+            later = self._agree(elastic, *later)
+        decisions.evaluates, decisions.saves = later
+
+    def _hearing(self, event: str, react: Callable[[Any], None]) -> AbstractContextManager[None]:
+        """The `Trainer` acts at once on what callbacks ask for in that event."""
+        handler = self._trainer.callback_handler
+        tell = getattr(handler, event)
+
+        def told(*arguments: Any, **options: Any) -> Any:
+            react(control := tell(*arguments, **options))
+            return control
+
+        return shadowing(handler, **{event: told})
 
     def _evaluate_and_save(self, elastic: Hosted) -> None:
         decisions = self._progress.decisions
         if decisions.evaluates or decisions.saves:
-            self._act(evaluates=decisions.evaluates, saves=decisions.saves)
+
+            def agree_on_saving(control: Any) -> None:
+                (control.should_save,) = self._agree(elastic, control.should_save)
+
+            with self._hearing("on_evaluate", agree_on_saving):
+                self._act(evaluates=decisions.evaluates, saves=decisions.saves)
             decisions.evaluates = decisions.saves = False
             self._agree(elastic)
 

@@ -25,7 +25,7 @@ _events: dict[int, Any] = {}
 
 def start_to_host(tensor: Any) -> Any:
     """Returns a tensor on the host, which has the values once it `is_free`."""
-    torch, caller = sys.modules["torch"], _callers_stream(tensor)
+    torch, caller = sys.modules["torch"], callers_stream(tensor)
     # The caller's next kernel may change the tensor, and a copy on the device takes little time.
     kept = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
     kept.copy_(tensor.detach())
@@ -41,7 +41,7 @@ def start_to_host(tensor: Any) -> Any:
 
 def expect_write(tensor: Any) -> None:
     """On the caller's thread, whose stream may still be reading the tensor or writing it."""
-    hold(tensor, _callers_stream(tensor).record_event())
+    hold(tensor, callers_stream(tensor).record_event())
 
 
 def write(tensor: Any, host: Any) -> None:
@@ -79,7 +79,8 @@ def await_free(tensor: Any) -> None:
         event.synchronize()
 
 
-def _callers_stream(tensor: Any) -> Any:
+def callers_stream(tensor: Any) -> Any:
+    """It is remembered as one that may read results."""
     stream = sys.modules["torch"].cuda.current_stream(tensor.device)
     _streams(tensor.device).callers.add(stream)
     return stream

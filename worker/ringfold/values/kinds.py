@@ -26,6 +26,9 @@ class Kind:
         """If `to_host` would wait for a device, a leaf with the value to come. Otherwise None."""
         return None if self.is_ready(leaf) else leaf
 
+    def note_caller(self, leaf: Any) -> None:
+        """On the caller's thread, for a leaf that only says what a result should be like."""
+
     def to_host(self, leaf: Any, spec: Spec) -> Array:
         """The values in row-major order. It copies only what is strided or on a device."""
         if spec.carries == "float0":

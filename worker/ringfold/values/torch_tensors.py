@@ -28,11 +28,15 @@ class TorchTensor(Kind):
             return cuda_copies.start_to_host(leaf)
         return super().snapshot(leaf)
 
-    def to_host(self, leaf: Any, spec: Spec) -> Array:
-        _check_has_data(leaf)
+    def note_caller(self, leaf: Any) -> None:
         if leaf.is_cuda:
-            leaf = cuda_copies.start_to_host(leaf)
+            cuda_copies.callers_stream(leaf)
+
+    def to_host(self, leaf: Any, spec: Spec) -> Array:
+        """It pins no memory, which a checkpoint would leave locked for the whole of a state."""
+        _check_has_data(leaf)
         cuda_copies.await_free(leaf)
+        self.note_caller(leaf)
         if not _is_visible(leaf) or not leaf.is_contiguous():
             leaf = leaf.detach().resolve_conj().resolve_neg().contiguous().cpu()
         return _view(leaf)

@@ -135,6 +135,8 @@ class _Supervisor:
             self._await_all(_PREEMPTION_SECONDS if is_notice else _STOP_SECONDS)
             status = 128 + self._stop_signal if self._running or self._failed else 0
             return next((child.finish() for child in self._with_lost_steps()), status)
+        if failed_late := next(filter(self._has_failed_after_training, self._failed), None):
+            return failed_late.finish()
         return self._fail() if self._failed and not self._has_finished() else 0
 
     def kill_all(self) -> None:
@@ -212,6 +214,9 @@ class _Supervisor:
         if not self._is_elastic():
             say(failure)
             return False
+        if self._has_failed_after_training(child):
+            say(f"{failure} after its training, so the job's results may be incomplete")
+            return True
         status = self._status()
         if (last := last_run(status)) and last.finishers:
             say(f"{failure}, but the run has finished")
@@ -227,6 +232,10 @@ class _Supervisor:
 
     def _note_of(self, child: Child) -> supervision.Note:
         return supervision.read_note(self._notes / self._names[child])
+
+    def _has_failed_after_training(self, child: Child) -> bool:
+        """By an error of its own, as in saving the model, and not by a signal."""
+        return self._note_of(child).has_trained and 0 < (child.status or 0) < 128
 
     def _with_lost_steps(self) -> list[Child]:
         return [child for child in self._failed if self._note_of(child).has_lost_steps]

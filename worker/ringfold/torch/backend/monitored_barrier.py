@@ -40,10 +40,12 @@ class MonitoredBarrier:
         self._count += 1
         for rank in others:
             group.send_async(np.array([self._count, *place], float), rank, tag=_TAG)
-        for rank, answer in [(rank, group.recv_async(0, rank, tag=_TAG)) for rank in others]:
+        for rank, answer in [
+            (rank, group.recv_async(np.zeros(()), rank, tag=_TAG)) for rank in others
+        ]:
             try:
                 while answer.result(max(deadline - time.monotonic(), 0)) != self._count:
-                    answer = group.recv_async(0, rank, tag=_TAG)
+                    answer = group.recv_async(np.zeros(()), rank, tag=_TAG)
             except (TimeoutError, RingfoldError):
                 is_missing[rank] = True
         for rank in others:
@@ -64,7 +66,7 @@ class MonitoredBarrier:
             if missed is not None and its_place != place:
                 return missed
             self._invitation = None
-            group.send_async(int(number), 0, tag=_TAG)
+            group.send_async(np.array(number), 0, tag=_TAG)
             is_missing: Array = group.recv(np.zeros(group.size, bool), 0, tag=_TAG)
             if not is_missing[group.rank]:
                 return is_missing

@@ -10,6 +10,7 @@ import functools
 import itertools
 import logging
 import math
+import weakref
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
@@ -28,7 +29,7 @@ from ringfold.elastic.noting import NotedShare, NotedStep
 from ringfold.elastic.sources.base import Batch, Piece, Work, checked_count
 from ringfold.elastic.sources.loaders import check_can_be_shared
 from ringfold.state import comparison, position
-from ringfold.state.registry import Placement
+from ringfold.state.registry import Item, Placement
 from ringfold.state.store import Location
 from ringfold.torch.training.elastic import Elastic
 from ringfold.torch.training.holders import registry_of
@@ -36,6 +37,8 @@ from ringfold.torch.training.trainee import TorchTrainee
 from ringfold.values import portable
 
 logger = logging.getLogger("ringfold")
+
+_trainings: weakref.WeakKeyDictionary[Group, int] = weakref.WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -109,9 +112,11 @@ class Hosted(Elastic):
         self._communicator, self._machine = self._driver.communicator, self._driver.machine
         self._options, self._on_rank = options, on_rank
         self._first_place = 0, 0
-        self._is_item_left_open = self.is_apart = False
-        """The second says that it runs code of which each worker has its own amount."""
+        self._is_item_left_open = self._is_misplaced = self.is_apart = False
+        """The last says that it runs code of which each worker has its own amount."""
         self._held.push(self._leave_after_error)
+        if stateful:
+            self._count_training(group)
         self._tell_rank()
 
     @property
@@ -275,7 +280,21 @@ class Hosted(Elastic):
                 yield (step := begin(loop, work))
                 step.finish()
 
+    def _count_training(self, group: Group) -> None:
+        """A joiner's script is in its first, and must not go on there with a later one's state."""
+        number = _trainings[group] = _trainings.get(group, 0) + 1
+        is_joiner = self._driver.entry.standing is Standing.JOINING
+
+        def load(theirs: int) -> None:
+            self._is_misplaced = is_joiner and theirs != number
+
+        self._driver.trainee.registry.items.append(
+            Item("training", Placement.OWN, lambda: number, load)
+        )
+
     def _tell_rank(self) -> None:
+        if self._is_misplaced:
+            raise ValueError("the run is in a later training of this script, which none can join")
         if self._driver.entry.standing is not Standing.JOINING:
             self._on_rank(self._communicator.rank)
 
