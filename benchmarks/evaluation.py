@@ -3,6 +3,7 @@
 The machine's most is what two jobs that know nothing of each other get done together.
 """
 
+import importlib
 import math
 import statistics
 import tempfile
@@ -20,14 +21,16 @@ import ringfold.accelerate
 import ringfold.lightning
 import ringfold.transformers
 from benchmarks import harness
-from tests.support.cluster import Cluster
+from tests.support.cluster import Cluster, Team
 from tests.support.jobs import Job, folder
 
-TEXTS, TOKENS, WORDS, BATCH, ROUNDS = 256, 32, 1000, 4, 9
+TEXTS, TOKENS, WORDS, BATCH, ROUNDS = 256, 64, 1000, 2, 5
 
-IMPORTS = "ringfold.accelerate", "ringfold.lightning", "ringfold.transformers"
+IMPORTS = ("benchmarks.evaluation",)
 
 Evaluate = Callable[[], float]
+
+_prepared: list[Evaluate] = []
 
 
 def by_trainer(model: Any, texts: Any) -> Evaluate:
@@ -63,37 +66,43 @@ def by_accelerate(model: Any, texts: Any) -> Evaluate:
     return evaluate
 
 
-def timed(adapter: Callable[[Any, Any], Evaluate]) -> tuple[float, float]:
+def prepare(_: object, adapter: Callable[[Any, Any], Evaluate]) -> None:
     torch.set_num_threads(1)
     torch.manual_seed(0)
     sizes = {"n_embd": 256, "n_layer": 4, "n_head": 4, "vocab_size": WORDS}
     config = transformers.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0, use_cache=False)
     texts = [{"input_ids": row, "labels": row} for row in torch.randint(WORDS, (TEXTS, TOKENS))]
-    evaluate = adapter(transformers.GPT2LMHeadModel(config), texts)
-    seconds = []
-    for _ in range(ROUNDS):
-        start, loss = time.perf_counter(), evaluate()
-        seconds.append(time.perf_counter() - start)
-    return statistics.median(seconds), loss
+    _prepared.append(adapter(transformers.GPT2LMHeadModel(config), texts))
+    _prepared[0]()
+
+
+def timed(_: object) -> tuple[float, float]:
+    start, loss = time.perf_counter(), _prepared[0]()
+    return time.perf_counter() - start, loss
+
+
+def compare(job: Job, adapter: Callable[[Any, Any], Evaluate]) -> tuple[float, ...]:
+    """The three take turns, since a shared machine's speed drifts."""
+    alone, other, pair = (job.start(lambda: None, workers) for workers in (1, 1, 2))
+    everyone = Team(alone + other + pair)
+    everyone.results()
+    everyone.start(prepare, adapter).results(600)
+    teams = alone, pair, Team(alone + other)
+    rounds = [[max(team.run(timed)) for team in teams] for _ in range(ROUNDS)]
+    (_, right), (_, loss), _ = rounds[0]
+    assert math.isclose(loss, right, rel_tol=1e-6), (loss, right)
+    one, two, apart = (statistics.median(s for s, _ in each) for each in zip(*rounds, strict=True))
+    return one, two, one / two, 2 * one / apart
 
 
 def main() -> None:
     adapters = {"`Trainer`": by_trainer, "Lightning": by_lightning, "Accelerate": by_accelerate}
     harness.heading("adapter", "1 worker (s)", "2 workers (s)", "speed-up", "the machine's most")
-    with tempfile.TemporaryDirectory() as name, Cluster(imports=IMPORTS) as cluster:
-        cluster.own_coordinator()
-        job = Job(cluster, Path(name))
-
-        def slowest(adapter: Any, *sizes: int) -> tuple[float, float]:
-            teams = [job.start(lambda: timed(adapter), workers) for workers in sizes]
-            return max(result for team in teams for result in team.results(600))
-
-        for label, adapter in adapters.items():
-            (one, right), (two, loss) = slowest(adapter, 1), slowest(adapter, 2)
-            assert math.isclose(loss, right, rel_tol=1e-6), (loss, right)
-            most = 2 * one / slowest(adapter, 1, 1)[0]
-            harness.row(label, *(f"{each:.2f}" for each in (one, two, one / two, most)))
+    for label, adapter in adapters.items():
+        with tempfile.TemporaryDirectory() as name, Cluster(imports=IMPORTS) as cluster:
+            cluster.own_coordinator()
+            harness.row(label, *(f"{x:.2f}" for x in compare(Job(cluster, Path(name)), adapter)))
 
 
 if __name__ == "__main__":
-    main()
+    importlib.import_module(IMPORTS[0]).main()  # Workers then find its functions by name.

@@ -20,7 +20,7 @@ from tests.support.buckets import S3Server
 
 SCRIPT = harness.ROOT / "examples" / "trainer_gpt2.py"
 PLOT = harness.ROOT / "docs" / "fine_tuning.svg"
-STEPS, KILLS, NOTICE = 70, (5, 50), 60
+STEPS, KILLS, NOTICE = 40, (3, 24), 32
 EVENTS = "kill", "join", "kill", "preemption"
 TOLERANCE = 1e-4
 

@@ -1,6 +1,6 @@
 """Fine-tunes distilgpt2 with LoRA on a stream of Python's own manual, through TRL's SFTTrainer.
 
-ringfold run -n 3 --restarts 1 examples/trainer_gpt2.py OUTPUT CHECKPOINTS --kill-at 5 50
+ringfold run -n 3 --restarts 1 examples/trainer_gpt2.py OUTPUT CHECKPOINTS --kill-at 3 24
 
 CHECKPOINTS is a folder or a URL such as s3://bucket/run.
 """
@@ -49,13 +49,13 @@ transformers.set_seed(0)  # TRL draws LoRA's first weights before it sets the se
 arguments = trl.SFTConfig(
     options.output,
     per_device_train_batch_size=6,  # The global batch.
-    max_steps=70,
+    max_steps=40,
     learning_rate=2e-3,
     logging_steps=1,
     eval_strategy="steps",
-    eval_steps=35,
+    eval_steps=20,
     bf16=False,
-    gradient_checkpointing=False,
+    activation_checkpointing=False,
     disable_tqdm=True,
 )
 with ringfold.attach(min_workers=1) as group:

@@ -218,8 +218,9 @@ def test_a_notice_during_an_evaluation_saves_before_its_batch_has_ended(job, ste
     arguments = {"eval_strategy": "steps", "eval_steps": step, **UNSAVED}
     saved = {"checkpoints": job.folder / "saved"}
     assert_killed(*job.start(lambda: train(reach, options=saved, **arguments), 1))
-    found = job.run(lambda: train(options=saved, **arguments), 2)
-    assert_close(the_same(found), stock(job, **arguments))
+    team = job.start(lambda: train(options=saved, **arguments), 2)
+    assert_close(the_same(team.results()), stock(job, **arguments))
+    assert sum("resuming from" in line for line in team[0].log()) == 1
 
 
 def test_the_workers_share_an_evaluation_after_training_and_each_gets_all_predictions(job):

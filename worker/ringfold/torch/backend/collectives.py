@@ -232,7 +232,7 @@ class Collectives:
         seconds = self._dispatcher.queue.timeout
         if isinstance(limit := getattr(opts, "timeout", opts), timedelta) and limit >= timedelta():
             seconds = limit.total_seconds()
-        self._monitored_barrier.run(self._calls_made, seconds, names_all=wait_all_ranks)
+        self._monitored_barrier.run(seconds, names_all=wait_all_ranks)
 
     # Messages.
 

@@ -24,22 +24,22 @@ class MonitoredBarrier:
         self._invitation: Handle | None = None
         """The next that this rank has yet to answer."""
 
-    def run(self, calls_made: int, seconds: float, *, names_all: bool) -> None:
+    def run(self, seconds: float, *, names_all: bool) -> None:
         """The errors start as Gloo's do, since people search their logs for those words."""
-        rank, place = self._group.rank, [calls_made, seconds]
-        is_missing = self._attend(place, seconds) if rank else self._host(place, seconds)
+        rank = self._group.rank
+        is_missing = self._attend(seconds) if rank else self._host(seconds)
         if ranks := np.flatnonzero(is_missing).tolist():
             who = f"Ranks {', '.join(map(str, ranks))}" if names_all else f"Rank {ranks[0]}"
             failure = f"{who} failed to pass monitoredBarrier in {seconds * 1000:.0f} ms"
             reached = f"Rank {rank} successfully reached monitoredBarrier, but: "
             raise dist.DistError(reached * (rank != 0 and rank not in ranks) + failure)
 
-    def _host(self, place: list[float], seconds: float) -> Array:
+    def _host(self, seconds: float) -> Array:
         group, deadline = self._group, time.monotonic() + seconds
         is_missing, others = np.zeros(group.size, bool), range(1, group.size)
         self._count += 1
         for rank in others:
-            group.send_async(np.array([self._count, *place], float), rank, tag=_TAG)
+            group.send_async(np.array([self._count, seconds], float), rank, tag=_TAG)
         for rank, answer in [
             (rank, group.recv_async(np.zeros(()), rank, tag=_TAG)) for rank in others
         ]:
@@ -52,23 +52,23 @@ class MonitoredBarrier:
             group.send_async(is_missing, rank, tag=_TAG)
         return is_missing
 
-    def _attend(self, place: list[float], seconds: float) -> Array:
-        """A missed barrier at another `place` was skipped. One at this place may be this one."""
+    def _attend(self, seconds: float) -> Array:
+        """A missed barrier with another timeout was skipped. One with the same may be this one."""
         group, missed = self._group, None
         while True:
-            self._invitation = self._invitation or group.recv_async(np.zeros(3), 0, tag=_TAG)
+            self._invitation = self._invitation or group.recv_async(np.zeros(2), 0, tag=_TAG)
             try:
-                number, *its_place = self._invitation.result(None if missed is None else seconds)
+                number, its_seconds = self._invitation.result(None if missed is None else seconds)
             except TimeoutError:
                 if missed is None:
                     raise
                 return missed
-            if missed is not None and its_place != place:
+            if missed is not None and its_seconds != seconds:
                 return missed
             self._invitation = None
             group.send_async(np.array(number), 0, tag=_TAG)
             is_missing: Array = group.recv(np.zeros(group.size, bool), 0, tag=_TAG)
             if not is_missing[group.rank]:
                 return is_missing
-            if its_place == place:
+            if its_seconds == seconds:
                 missed = is_missing

@@ -1,7 +1,7 @@
 """`ringfold.torch.Elastic`."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from torch import nn
@@ -24,8 +24,6 @@ class Elastic(BaseElastic):
         compress: "bf16" or "int8", for what is averaged.
     """
 
-    _trainee_kind = TorchTrainee
-
     def __init__(
         self,
         model: nn.Module,
@@ -37,7 +35,7 @@ class Elastic(BaseElastic):
     ) -> None:
         if not isinstance(model, nn.Module):
             raise TypeError(f"the model must be a torch.nn.Module, not {type(model).__name__}")
-        trainee = self._trainee_kind(model, stateful)
+        trainee = self._make_trainee(model, stateful)
         options = group, checkpoints, checkpoint_every, compress
         super().__init__(trainee, lambda: sharding.replica_of(model), *options)
         self._gradients, held = trainee.gradients, self._held
@@ -64,3 +62,6 @@ class Elastic(BaseElastic):
 
     def _whole_loss(self, loss: Any) -> Any:
         return loss if self._shared_step is None else self.mean(loss)
+
+    def _make_trainee(self, model: nn.Module, stateful: Sequence[Any]) -> TorchTrainee:
+        return TorchTrainee(model, stateful)

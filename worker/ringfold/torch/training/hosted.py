@@ -91,8 +91,6 @@ class _HostedTrainee(TorchTrainee):
 class Hosted(Elastic):
     """`on_rank` is told this worker's rank after each call that may have changed it."""
 
-    _trainee_kind = _HostedTrainee
-
     def __init__(
         self,
         model: nn.Module,
@@ -101,6 +99,9 @@ class Hosted(Elastic):
         options: Options,
         on_rank: Callable[[int], None],
     ) -> None:
+        self._training = _trainings[group] = _trainings.get(group, 0) + bool(stateful)
+        self._runs_training = self._training
+        self._is_joiner = not GroupCommunicator(group).is_member
         super().__init__(
             model,
             *stateful,
@@ -112,11 +113,9 @@ class Hosted(Elastic):
         self._communicator, self._machine = self._driver.communicator, self._driver.machine
         self._options, self._on_rank = options, on_rank
         self._first_place = 0, 0
-        self._is_item_left_open = self._is_misplaced = self.is_apart = False
-        """The last says that it runs code of which each worker has its own amount."""
+        self._is_item_left_open = self.is_apart = False
+        """The second says that it runs code of which each worker has its own amount."""
         self._held.push(self._leave_after_error)
-        if stateful:
-            self._count_training(group)
         self._tell_rank()
 
     @property
@@ -280,20 +279,21 @@ class Hosted(Elastic):
                 yield (step := begin(loop, work))
                 step.finish()
 
-    def _count_training(self, group: Group) -> None:
-        """A joiner's script is in its first, and must not go on there with a later one's state."""
-        number = _trainings[group] = _trainings.get(group, 0) + 1
-        is_joiner = self._driver.entry.standing is Standing.JOINING
+    def _make_trainee(self, model: nn.Module, stateful: Sequence[Any]) -> TorchTrainee:
+        """The state says which of the script's trainings it is of. A joiner is in its first."""
 
-        def load(theirs: int) -> None:
-            self._is_misplaced = is_joiner and theirs != number
+        def load(number: int) -> None:
+            self._runs_training = number
 
-        self._driver.trainee.registry.items.append(
-            Item("training", Placement.OWN, lambda: number, load)
-        )
+        trainee = _HostedTrainee(model, stateful)
+        if stateful:
+            trainee.registry.items.append(
+                Item("training", Placement.OWN, lambda: self._training, load)
+            )
+        return trainee
 
     def _tell_rank(self) -> None:
-        if self._is_misplaced:
+        if self._is_joiner and self._runs_training != self._training:
             raise ValueError("the run is in a later training of this script, which none can join")
         if self._driver.entry.standing is not Standing.JOINING:
             self._on_rank(self._communicator.rank)
