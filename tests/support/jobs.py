@@ -56,6 +56,11 @@ def steps_in(path):
     return sorted(int(file.name.split("-")[1]) for file in path.glob("step-*"))
 
 
+def is_saved(path, step):
+    """A checkpoint has its name while it is still being written, but then has a marker too."""
+    return steps_in(path) == [step] and not any(path.glob(".writing-*"))
+
+
 def assert_killed(*workers):
     for worker in workers:
         worker.process.join(PATIENCE)

@@ -17,6 +17,7 @@ from tests.support.jobs import (
     assert_killed,
     die,
     folder,
+    is_saved,
     me,
     preempt,
     steps_in,
@@ -183,7 +184,7 @@ def test_a_notice_during_a_validation_saves_before_its_batch_has_ended(job, inte
     def reach(trainer, point):
         if point == "validating":
             preempt()
-            wait_until(lambda: steps_in(folder() / "saved") == [trainer.global_step])
+            wait_until(lambda: is_saved(folder() / "saved", trainer.global_step))
             die()
 
     arguments = {"val_check_interval": interval, "options": {"checkpoints": job.folder / "saved"}}

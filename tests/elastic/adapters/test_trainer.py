@@ -18,9 +18,9 @@ from tests.support.jobs import (
     assert_killed,
     die,
     folder,
+    is_saved,
     me,
     preempt,
-    steps_in,
     the_same,
     through_faults,
 )
@@ -212,7 +212,7 @@ def test_a_notice_during_an_evaluation_saves_before_its_batch_has_ended(job, ste
     def reach(trainer, point):
         if point == "evaluating":
             preempt()
-            wait_until(lambda: steps_in(folder() / "saved") == [step])
+            wait_until(lambda: is_saved(folder() / "saved", step))
             die()
 
     arguments = {"eval_strategy": "steps", "eval_steps": step, **UNSAVED}
@@ -220,7 +220,8 @@ def test_a_notice_during_an_evaluation_saves_before_its_batch_has_ended(job, ste
     assert_killed(*job.start(lambda: train(reach, options=saved, **arguments), 1))
     team = job.start(lambda: train(options=saved, **arguments), 2)
     assert_close(the_same(team.results()), stock(job, **arguments))
-    assert sum("resuming from" in line for line in team[0].log()) == 1
+    log = team[0].log()
+    assert sum("resuming from" in line for line in log) == 1, log
 
 
 def test_the_workers_share_an_evaluation_after_training_and_each_gets_all_predictions(job):
