@@ -43,14 +43,18 @@ check-protos: $(PROTOC_VENV)/.has-protoc
 	diff -r -x '*.proto' -x '__*' build/protos/ringfold_protos/v1 protos/ringfold_protos/v1
 	for file in build/protos/ringfold/fold/*; do diff $$file $(dir $(XLA_PROTO)) || exit; done
 
-bench: $(VENV)/.has-bench build/mpich build/impi
+bench: $(VENV)/.has-bench build/mpich build/impi build/bare.so
 	$(BIN)/python -m benchmarks.compare $(ARGS)
 
-bench-messages: build/mpich build/impi
+bench-collectives bench-messages: build/mpich build/impi
 bench-elastic: build/torchft
 bench-fine_tuning bench-evaluation: $(VENV)/.has-frameworks
 bench-%: $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks.$* $(ARGS)
+
+build/bare.so: benchmarks/bare.c
+	mkdir -p build
+	$(CC) -O3 -march=native -Wall -shared -fPIC $< -o $@
 
 # The MPIs install the same file names, so all but Open MPI get a prefix of their own.
 build/mpich: | $(BIN)/python

@@ -5,15 +5,12 @@ result. Whatever can be done before the clock starts, such as allocating, is don
 """
 
 import os
-import socket
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 Call = Callable[[], Any]
-
-_SLICE_BYTES = 256 << 10
 
 
 class Ringfold:
@@ -169,54 +166,3 @@ class JaxPsum(JaxOnGloo):
             (self.size * x.size,), self.sharding, shards
         )
         return lambda: self.psum(spread).block_until_ready()
-
-
-class BareExchange:
-    """The limit: the bytes of a ring all-reduce go round a TCP ring, and nothing is added."""
-
-    is_checked = False
-
-    def __init__(self, rank: int, size: int, port: int) -> None:
-        from benchmarks.harness import patiently
-
-        self.size = size
-        with socket.create_server(("127.0.0.1", port + rank)) as listener:
-            successor = ("127.0.0.1", port + (rank + 1) % size)
-            self.succ = patiently(lambda: socket.create_connection(successor))
-            self.pred = listener.accept()[0]
-        self.succ.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self.succ.setblocking(False)
-        self.pred.setblocking(False)
-
-    def barrier(self) -> None:
-        for _ in range(self.size):
-            self._exchange(memoryview(b"!"), memoryview(bytearray(1)))
-
-    def prepare(self, collective: str, x: np.ndarray) -> Call:
-        share = x.nbytes * (self.size - 1) // self.size
-        source = x.data.cast("B")[-share:]
-        # As in the ring's first half, bytes land in a small buffer and are passed on from there.
-        target, staging = x.copy().data.cast("B")[-share:], memoryview(bytearray(_SLICE_BYTES))
-
-        def exchange() -> None:
-            for start in range(0, share, _SLICE_BYTES):
-                part = slice(start, start + _SLICE_BYTES)
-                passing = staging[: len(source[part])]
-                self._exchange(source[part], passing)
-                self._exchange(passing, target[part])
-
-        return exchange
-
-    def _exchange(self, source: memoryview, target: memoryview) -> None:
-        sent = received = 0
-        while sent < len(source) or received < len(target):
-            try:
-                if sent < len(source):
-                    sent += self.succ.send(source[sent:])
-            except BlockingIOError:
-                pass
-            try:
-                if received < len(target):
-                    received += self.pred.recv_into(target[received:])
-            except BlockingIOError:
-                os.sched_yield()

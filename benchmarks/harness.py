@@ -24,6 +24,7 @@ T = TypeVar("T")
 ROOT = Path(__file__).parents[1]
 MPICH = ROOT / "build" / "mpich"
 INTEL_MPI = ROOT / "build" / "impi"
+BARE_LIBRARY = ROOT / "build" / "bare.so"
 CONTENDERS = {
     "Ringfold": "benchmarks.contenders:Ringfold",
     "Gloo": "benchmarks.contenders:Gloo",
@@ -33,7 +34,7 @@ CONTENDERS = {
     "MPICH release_gather": "benchmarks.contenders:Mpi",
     "Intel MPI": "benchmarks.contenders:Mpi",
     "JAX psum": "benchmarks.contenders:JaxPsum",
-    "bare exchange": "benchmarks.contenders:BareExchange",
+    "bare C": "benchmarks.bare:BareC",
 }
 _ANSWER_SECONDS = 900
 _TURN_SECONDS = 0.15

@@ -5,7 +5,7 @@ import os
 import statistics
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from multiprocessing.connection import Client
 from typing import Any
@@ -76,17 +76,17 @@ def time_calls(
     count = max(nbytes // 4, 1) // (size if collective.endswith("gather") else 1)
     shape = (count,) if len(given.offsets) == 1 else (size, -1)
     arrays = [given.fill(aligned(count).reshape(shape)) for _ in range(batch)]
-    calls = [contender.prepare(collective, array) for array in arrays]
+    make_calls = _batch_of(contender, collective, arrays)
     seconds = []
     for _ in range(1 + rounds):  # The first only warms.
         contender.barrier()
         start = time.perf_counter()
-        results = [call() for call in calls]
+        results = make_calls()
         seconds.append((time.perf_counter() - start) / batch)
         contender.barrier()  # Checking must not take the processor from a rank that is still timed.
         while results:
             result = results.pop()
-            if expected is not None and getattr(contender, "is_checked", True):
+            if expected is not None:
                 joined = np.concatenate(result) if isinstance(result, list) else np.asarray(result)
                 expected.check(joined, _TOLERANCES.get(collective, 0))
             result = joined = None
@@ -95,6 +95,13 @@ def time_calls(
     if nbytes >= 2**29:
         pool.release_idle(0)  # The next contender needs the memory.
     return statistics.median(seconds[1:])
+
+
+def _batch_of(contender: Any, collective: str, arrays: list[np.ndarray]) -> Callable[[], list[Any]]:
+    if hasattr(contender, "prepare_batch"):
+        return contender.prepare_batch(arrays)
+    calls = [contender.prepare(collective, array) for array in arrays]
+    return lambda: [call() for call in calls]
 
 
 def load(path: str) -> Any:

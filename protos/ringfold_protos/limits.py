@@ -22,5 +22,8 @@ MAX_RING_ENTRIES = 2**18
 MAX_MESSAGE_BYTES = 4 * 2**20
 # The status of many large jobs is longer than anything that the coordinator takes in.
 MAX_REPLY_BYTES = 256 * 2**20
+# Of a small call's result, and of those that all the workers of a run report after a fault.
+MAX_KEPT_BYTES = 2**18
+MAX_KEPT_BYTES_OF_RUN = 2**23
 # Of the description of a call, which travels only to explain a mismatch.
 MAX_DESCRIPTION_BYTES = 2 * 2**20

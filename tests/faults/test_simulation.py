@@ -6,9 +6,9 @@ import pytest
 
 from ringfold.agreement import deadlines, machine, splitting
 from ringfold.agreement.states import TRANSITIONS, Event
-from ringfold_protos.protocol.messages import FailureKind
+from ringfold_protos.protocol.messages import FailureKind, Leave
 from ringfold_protos.protocol.timing import Timing
-from ringfold_server.runs import decision, eviction, presence
+from ringfold_server.runs import decision, eviction, judgement, presence, run
 from tests.support.simulation import World
 
 
@@ -57,7 +57,7 @@ def is_found(finding, **flaws):
     for seed in range(1500):
         try:
             World(seed, **flaws).run()
-        except AssertionError as error:
+        except (AssertionError, AttributeError, KeyError) as error:  # A flaw may also crash it.
             if re.search(finding, str(error)):
                 return True
     return False
@@ -108,8 +108,20 @@ def blame_the_sender(self, committed, real=decision._Recovery._with_every_member
     return self._conclude(committed, dict.fromkeys(senders, eviction.late(0)))
 
 
+def keep_only_the_first(self, kept, keep=run.Run._keep):
+    return not self.record.kept and keep(self, kept)
+
+
 INNOCENT, STATE_LOST, HANG = "an innocent worker", "the state is lost", "never ends"
+DIFFER, NO_RESULT = "the workers differ", "without its result"
 PLANTED = {
+    "small: all must hold it": ((judgement, "with_kept", lambda report, _: report), DIFFER),
+    "small: nobody hands it on": ((judgement, "to_hand_on", lambda *_: None), NO_RESULT),
+    "small: an older one serves": ((run.Run, "_keep", keep_only_the_first), DIFFER),
+    "small: a leaver takes it along": (
+        (machine.Agreement, "goodbye", lambda self, reason: Leave(self.finished, reason)),
+        DIFFER,
+    ),
     "1: half the silence": (
         (eviction, "_is_silent", lambda c, seconds, real=eviction._is_silent: real(c, seconds / 2)),
         INNOCENT,

@@ -12,6 +12,7 @@ import pytest
 from ringfold import Reducer
 from ringfold.fold import kernels, xla
 from ringfold.fold.codecs import Plain
+from ringfold.fold.compiling import specs_for
 from ringfold.fold.kernels import KernelSpec, compile_kernel
 from ringfold.fold.table import fold_for
 from ringfold.fold.tracing import trace
@@ -32,7 +33,8 @@ REDUCERS = {
 def specs_of(op, dtype, compress=None):
     fold = fold_for(op, dtype_named(dtype), compress)
     assert fold.obstacle is None
-    return {fold._spec(*use) for use in fold._kernels}
+    specs = specs_for(trace(op, dtype_named(dtype)), dtype_named(dtype), compress)
+    return set(filter(None, specs.values()))
 
 
 def nbytes(codec, count):

@@ -12,7 +12,7 @@ import trustme
 
 from ringfold import AttachError, Network, WorkerLostError, _native
 from tests.faults.calls import assert_all, roll_call
-from tests.support.cluster import Cluster, Team
+from tests.support.cluster import Cluster
 from tests.support.commands import needs_hosts
 from tests.support.hosts import SWITCH_ADDRESS
 from tests.support.wan import Wan, shows_in_the_clear, with_a_bit_flipped
@@ -148,20 +148,3 @@ def test_workers_that_disagree_on_encryption_are_refused(cluster):
     assert_all(
         [cluster.attach(workers=1, **options).outcome()], AttachError, "between hosts", "True"
     )
-
-
-def test_without_libssl_only_an_encrypted_job_is_refused(cluster):
-    def lose_libssl(_):
-        def load_openssl():
-            raise RuntimeError("libssl.so.3: cannot open shared object file")
-
-        _native.load_openssl = load_openssl
-
-    team = Team([cluster.worker(), cluster.worker()])
-    team.run(lose_libssl)
-    for worker, encrypt in zip(team, (True, None), strict=True):
-        options = {"job": cluster.new_job(), "workers": 1, "network": Network(encrypt=encrypt)}
-        worker.start_attach(cluster.coordinator.address, **options)
-    refused, attached = team.outcomes()
-    assert_all([refused], AttachError, "libssl.so.3", "RINGFOLD_ENCRYPT=0")
-    assert attached is None

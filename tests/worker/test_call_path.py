@@ -118,6 +118,7 @@ def test_native_code_runs_a_new_call_only_if_that_is_one_program(cluster):
     """A call that is queued just as the turn comes free is bound before its first attempt."""
 
     def always_queued(group):
+        group.all_gather(1)  # An epoch's first small call has a round of its own.
         queue = attachment_of(group).dispatcher.queue
         queue.run = lambda call, status=None: queue.submit(call).result()
         x = np.full(group.rank + 1, group.rank + 10)

@@ -144,16 +144,23 @@ def test_a_finished_call_pins_nothing(group):
     wait_until(lambda: pool.live_bytes <= before, seconds=5)
 
 
-def test_the_pool_reuses_has_a_bound_and_gives_memory_back():
-    small = _native.Pool(4 * MIB, 2 * MIB)
-    blocks = [small.take(MIB) for _ in range(6)]
-    assert all(np.frombuffer(block, np.uint8).ctypes.data % 64 == 0 for block in blocks)
-    del blocks
-    assert (small.live_bytes, small.idle_bytes) == (0, 4 * MIB)
-    reused = small.take(MIB)
-    assert small.idle_bytes == 3 * MIB
-    other_size = small.take(3 * MIB)
-    assert small.idle_bytes == 2 * MIB
-    del reused, other_size
-    small.release_idle(0)
-    assert small.idle_bytes == 0
+def test_the_pool_reuses_has_a_bound_and_gives_memory_back(cluster):
+    def take(nbytes):
+        return _native.allocate([nbytes], np.dtype(np.uint8))
+
+    def use_the_pool(_):
+        pool = _native.result_pool
+        pool.set_limits(4 * MIB, 2 * MIB)
+        blocks = [take(MIB) for _ in range(6)]
+        assert all(block.ctypes.data % 64 == 0 for block in blocks)
+        del blocks
+        assert (pool.live_bytes, pool.idle_bytes) == (0, 4 * MIB)
+        reused = take(MIB)
+        assert pool.idle_bytes == 3 * MIB
+        other_size = take(3 * MIB)
+        assert pool.idle_bytes == 2 * MIB
+        del reused, other_size
+        pool.release_idle(0)
+        return pool.idle_bytes
+
+    assert cluster.worker().run(use_the_pool) == 0

@@ -14,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ringfold import _native
-from ringfold._native import Extent, Format, Operand, Phase, Place, Program, Space, Step
+from ringfold._native import Extent, Format, Loan, Operand, Phase, Place, Program, Space, Step
 
 BYTES, SIGNATURE, SLICE = Format(1, 1), b"s" * 16, 64
 MEMORY, LINK = Operand(Place.MEMORY, 0, 0, BYTES), Operand(Place.LINK, 0, 0, BYTES)
@@ -23,7 +23,7 @@ MEMORY, LINK = Operand(Place.MEMORY, 0, 0, BYTES), Operand(Place.LINK, 0, 0, BYT
 def program(lengths, source, target, count=None):
     space = Space([Extent(index, 0, length) for index, length in enumerate(lengths)])
     step = Step(count or sum(lengths), None, [source], [target])
-    return Program([7], [space], [Phase(SLICE, 2, 0, [[step]], False)], None, False)
+    return Program([7], [space], [Phase(SLICE, 2, 0, [[step]])])
 
 
 def frames(data, call=1):
@@ -119,8 +119,8 @@ def lend_pages(_, pipes_allowed):
     """Sends once whole, and returns the status of a second time, when the reader hangs up."""
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     data = np.random.default_rng(0).bytes(3 << 20)
-    phase = Phase(len(data), 2, 0, [[Step(len(data), None, [MEMORY], [LINK])]], True)
-    lending = Program([7], [Space([Extent(0, 0, len(data))])], [phase], None, False)
+    phase = Phase(len(data), 2, 0, [[Step(len(data), None, [MEMORY], [LINK])]], Loan.UNTIL_RECEIVED)
+    lending = Program([7], [Space([Extent(0, 0, len(data))])], [phase])
     with linked() as (pump, peer), ThreadPoolExecutor(1) as reader:
         received = reader.submit(peer.recv, 32 + len(data), socket.MSG_WAITALL)
         if not pipes_allowed:

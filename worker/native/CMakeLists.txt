@@ -7,6 +7,7 @@ option(RINGFOLD_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
 find_package(Python 3.11 REQUIRED
              COMPONENTS Interpreter Development.Module NumPy ${SKBUILD_SABI_COMPONENT})
 find_package(nanobind CONFIG REQUIRED)
+find_package(OpenSSL 3 REQUIRED)
 execute_process(
   COMMAND "${Python_EXECUTABLE}" -c
           "import importlib.util as u; print(u.find_spec('jaxlib').submodule_search_locations[0])"
@@ -20,7 +21,7 @@ target_compile_features(extension PRIVATE cxx_std_20)
 target_compile_options(extension PRIVATE -Wall -Wextra -fno-tree-slp-vectorize)
 target_include_directories(extension PRIVATE .)
 target_include_directories(extension SYSTEM PRIVATE "${JAXLIB_DIR}/include" ${Python_NumPy_INCLUDE_DIRS})
-target_link_libraries(extension PRIVATE ${CMAKE_DL_LIBS})
+target_link_libraries(extension PRIVATE OpenSSL::SSL ${CMAKE_DL_LIBS})
 
 if(RINGFOLD_SANITIZE)
   set(SANITIZERS -fsanitize=address,undefined -fno-sanitize-recover=all)

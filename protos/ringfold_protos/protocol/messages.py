@@ -7,7 +7,7 @@ from enum import IntEnum
 from ringfold_protos import errors
 from ringfold_protos.protocol.plan import Plan
 
-PROTOCOL = 6
+PROTOCOL = 7
 """Covers these messages, the link handshake, frames and schedules. Attaching checks it."""
 
 PREEMPTION = "it was given notice by SIGTERM"
@@ -131,8 +131,6 @@ class Hello:
     """Tells apart the jobs that one name covers, such as the steps of a Slurm job."""
     replica: str = ""
     index: int = 0
-    tls_obstacle: str = ""
-    """Why it could not encrypt a link, if its settings may come to ask for that."""
     protocol: int = PROTOCOL
     token_digest: bytes = b""
     """The SHA-256 of the token that opened the stream, which the coordinator fills in."""
@@ -240,6 +238,15 @@ class Cause(IntEnum):
 
 
 @dataclass(frozen=True)
+class Kept:
+    """A small call that a worker has returned, though others may still lack its result."""
+
+    call: int
+    sealed: bytes = b""
+    """The result, under a key that only the workers have. A barrier has none."""
+
+
+@dataclass(frozen=True)
 class Report:
     """The worker has frozen `epoch`. `signature` is that of call `entered`, if still in it."""
 
@@ -256,6 +263,7 @@ class Report:
     """How long ago its process last waited for another worker, in any group or message."""
     problem: str = ""
     """Why the state could not be sent, for `Cause.UNSENDABLE`."""
+    kept: Kept | None = None
 
     @property
     def is_in_call(self) -> bool:
@@ -274,6 +282,7 @@ class Join:
 class Leave:
     last_call: int
     reason: str = ""
+    kept: Kept | None = None
 
 
 # From the coordinator.
@@ -306,6 +315,8 @@ class Verdict:
     timeout_seconds: float = 0.0
     lost: tuple[int, ...] = ()
     """The members that it goes without."""
+    kept: Kept | None = None
+    """Call `committed`, for the survivors that lack it."""
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ from ringfold_protos.v1.session_pb2 import Training as Training
 from ringfold_protos.v1.session_pb2 import Awaiting as Awaiting
 from ringfold_protos.v1.session_pb2 import Probed as Probed
 from ringfold_protos.v1.session_pb2 import Measured as Measured
+from ringfold_protos.v1.session_pb2 import Kept as Kept
 from ringfold_protos.v1.session_pb2 import Report as Report
 from ringfold_protos.v1.session_pb2 import Join as Join
 from ringfold_protos.v1.session_pb2 import Leave as Leave

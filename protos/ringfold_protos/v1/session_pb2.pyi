@@ -158,7 +158,7 @@ class Parent(_message.Message):
     def __init__(self, run_id: _Optional[str] = ..., siblings: _Optional[_Iterable[int]] = ..., root_job: _Optional[str] = ...) -> None: ...
 
 class Hello(_message.Message):
-    __slots__ = ("protocol", "job", "id", "name", "host", "address", "shares_memory", "settings", "timeout_seconds", "rank", "task", "devices", "parent", "run_id", "epoch", "launch", "replica", "index", "tls_obstacle", "token_digest")
+    __slots__ = ("protocol", "job", "id", "name", "host", "address", "shares_memory", "settings", "timeout_seconds", "rank", "task", "devices", "parent", "run_id", "epoch", "launch", "replica", "index", "token_digest")
     PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     JOB_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
@@ -177,7 +177,6 @@ class Hello(_message.Message):
     LAUNCH_FIELD_NUMBER: _ClassVar[int]
     REPLICA_FIELD_NUMBER: _ClassVar[int]
     INDEX_FIELD_NUMBER: _ClassVar[int]
-    TLS_OBSTACLE_FIELD_NUMBER: _ClassVar[int]
     TOKEN_DIGEST_FIELD_NUMBER: _ClassVar[int]
     protocol: int
     job: str
@@ -197,9 +196,8 @@ class Hello(_message.Message):
     launch: str
     replica: str
     index: int
-    tls_obstacle: str
     token_digest: bytes
-    def __init__(self, protocol: _Optional[int] = ..., job: _Optional[str] = ..., id: _Optional[int] = ..., name: _Optional[str] = ..., host: _Optional[str] = ..., address: _Optional[str] = ..., shares_memory: bool = ..., settings: _Optional[_Union[JobSettings, _Mapping]] = ..., timeout_seconds: _Optional[float] = ..., rank: _Optional[int] = ..., task: _Optional[int] = ..., devices: _Optional[_Iterable[int]] = ..., parent: _Optional[_Union[Parent, _Mapping]] = ..., run_id: _Optional[str] = ..., epoch: _Optional[int] = ..., launch: _Optional[str] = ..., replica: _Optional[str] = ..., index: _Optional[int] = ..., tls_obstacle: _Optional[str] = ..., token_digest: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, protocol: _Optional[int] = ..., job: _Optional[str] = ..., id: _Optional[int] = ..., name: _Optional[str] = ..., host: _Optional[str] = ..., address: _Optional[str] = ..., shares_memory: bool = ..., settings: _Optional[_Union[JobSettings, _Mapping]] = ..., timeout_seconds: _Optional[float] = ..., rank: _Optional[int] = ..., task: _Optional[int] = ..., devices: _Optional[_Iterable[int]] = ..., parent: _Optional[_Union[Parent, _Mapping]] = ..., run_id: _Optional[str] = ..., epoch: _Optional[int] = ..., launch: _Optional[str] = ..., replica: _Optional[str] = ..., index: _Optional[int] = ..., token_digest: _Optional[bytes] = ...) -> None: ...
 
 class Progress(_message.Message):
     __slots__ = ("entered", "label", "in_call", "call_seconds", "stalled_seconds", "calls", "bytes_sent", "waited_seconds", "steps", "training")
@@ -269,8 +267,16 @@ class Measured(_message.Message):
     is_unreachable: bool
     def __init__(self, number: _Optional[int] = ..., bytes_per_second: _Optional[float] = ..., round_trip_seconds: _Optional[float] = ..., is_unreachable: bool = ...) -> None: ...
 
+class Kept(_message.Message):
+    __slots__ = ("call", "sealed")
+    CALL_FIELD_NUMBER: _ClassVar[int]
+    SEALED_FIELD_NUMBER: _ClassVar[int]
+    call: int
+    sealed: bytes
+    def __init__(self, call: _Optional[int] = ..., sealed: _Optional[bytes] = ...) -> None: ...
+
 class Report(_message.Message):
-    __slots__ = ("epoch", "cause", "held", "entered", "signature", "description", "in_sync", "unreachable", "away_seconds", "problem")
+    __slots__ = ("epoch", "cause", "held", "entered", "signature", "description", "in_sync", "unreachable", "away_seconds", "problem", "kept")
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     CAUSE_FIELD_NUMBER: _ClassVar[int]
     HELD_FIELD_NUMBER: _ClassVar[int]
@@ -281,6 +287,7 @@ class Report(_message.Message):
     UNREACHABLE_FIELD_NUMBER: _ClassVar[int]
     AWAY_SECONDS_FIELD_NUMBER: _ClassVar[int]
     PROBLEM_FIELD_NUMBER: _ClassVar[int]
+    KEPT_FIELD_NUMBER: _ClassVar[int]
     epoch: int
     cause: Cause
     held: int
@@ -291,7 +298,8 @@ class Report(_message.Message):
     unreachable: _containers.RepeatedScalarFieldContainer[int]
     away_seconds: float
     problem: str
-    def __init__(self, epoch: _Optional[int] = ..., cause: _Optional[_Union[Cause, str]] = ..., held: _Optional[int] = ..., entered: _Optional[int] = ..., signature: _Optional[bytes] = ..., description: _Optional[_Iterable[str]] = ..., in_sync: bool = ..., unreachable: _Optional[_Iterable[int]] = ..., away_seconds: _Optional[float] = ..., problem: _Optional[str] = ...) -> None: ...
+    kept: Kept
+    def __init__(self, epoch: _Optional[int] = ..., cause: _Optional[_Union[Cause, str]] = ..., held: _Optional[int] = ..., entered: _Optional[int] = ..., signature: _Optional[bytes] = ..., description: _Optional[_Iterable[str]] = ..., in_sync: bool = ..., unreachable: _Optional[_Iterable[int]] = ..., away_seconds: _Optional[float] = ..., problem: _Optional[str] = ..., kept: _Optional[_Union[Kept, _Mapping]] = ...) -> None: ...
 
 class Join(_message.Message):
     __slots__ = ("signature", "description")
@@ -302,12 +310,14 @@ class Join(_message.Message):
     def __init__(self, signature: _Optional[bytes] = ..., description: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Leave(_message.Message):
-    __slots__ = ("last_call", "reason")
+    __slots__ = ("last_call", "reason", "kept")
     LAST_CALL_FIELD_NUMBER: _ClassVar[int]
     REASON_FIELD_NUMBER: _ClassVar[int]
+    KEPT_FIELD_NUMBER: _ClassVar[int]
     last_call: int
     reason: str
-    def __init__(self, last_call: _Optional[int] = ..., reason: _Optional[str] = ...) -> None: ...
+    kept: Kept
+    def __init__(self, last_call: _Optional[int] = ..., reason: _Optional[str] = ..., kept: _Optional[_Union[Kept, _Mapping]] = ...) -> None: ...
 
 class Welcome(_message.Message):
     __slots__ = ("joins_run", "present")
@@ -326,7 +336,7 @@ class Failure(_message.Message):
     def __init__(self, kind: _Optional[_Union[FailureKind, str]] = ..., message: _Optional[str] = ...) -> None: ...
 
 class Verdict(_message.Message):
-    __slots__ = ("closes", "committed", "failure", "plan", "reason", "secret", "dead_after_seconds", "timeout_seconds", "lost")
+    __slots__ = ("closes", "committed", "failure", "plan", "reason", "secret", "dead_after_seconds", "timeout_seconds", "lost", "kept")
     CLOSES_FIELD_NUMBER: _ClassVar[int]
     COMMITTED_FIELD_NUMBER: _ClassVar[int]
     FAILURE_FIELD_NUMBER: _ClassVar[int]
@@ -336,6 +346,7 @@ class Verdict(_message.Message):
     DEAD_AFTER_SECONDS_FIELD_NUMBER: _ClassVar[int]
     TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
     LOST_FIELD_NUMBER: _ClassVar[int]
+    KEPT_FIELD_NUMBER: _ClassVar[int]
     closes: int
     committed: int
     failure: Failure
@@ -345,7 +356,8 @@ class Verdict(_message.Message):
     dead_after_seconds: float
     timeout_seconds: float
     lost: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, closes: _Optional[int] = ..., committed: _Optional[int] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., plan: _Optional[_Union[_plan_pb2.Plan, _Mapping]] = ..., reason: _Optional[str] = ..., secret: _Optional[bytes] = ..., dead_after_seconds: _Optional[float] = ..., timeout_seconds: _Optional[float] = ..., lost: _Optional[_Iterable[int]] = ...) -> None: ...
+    kept: Kept
+    def __init__(self, closes: _Optional[int] = ..., committed: _Optional[int] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., plan: _Optional[_Union[_plan_pb2.Plan, _Mapping]] = ..., reason: _Optional[str] = ..., secret: _Optional[bytes] = ..., dead_after_seconds: _Optional[float] = ..., timeout_seconds: _Optional[float] = ..., lost: _Optional[_Iterable[int]] = ..., kept: _Optional[_Union[Kept, _Mapping]] = ...) -> None: ...
 
 class Notice(_message.Message):
     __slots__ = ("epoch", "after_call", "describe")

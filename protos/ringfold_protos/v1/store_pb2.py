@@ -33,7 +33,7 @@ except AttributeError:
   ringfold__protos_dot_v1_dot_session__pb2 = ringfold__protos_dot_v1_dot_coordinator__pb2.ringfold_protos.v1.session_pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1eringfold_protos/v1/store.proto\x12\x0bringfold.v1\x1a$ringfold_protos/v1/coordinator.proto\"\xa7\x04\n\tRunRecord\x12*\n\x08settings\x18\x01 \x01(\x0b\x32\x18.ringfold.v1.JobSettings\x12\x1f\n\x04plan\x18\x02 \x01(\x0b\x32\x11.ringfold.v1.Plan\x12%\n\x07verdict\x18\x03 \x01(\x0b\x32\x14.ringfold.v1.Verdict\x12\x17\n\x0ftimeout_seconds\x18\x04 \x01(\x01\x12\x13\n\x0bis_subgroup\x18\x05 \x01(\x08\x12\x11\n\towns_name\x18\x06 \x01(\x08\x12\'\n\x07leavers\x18\x07 \x03(\x0b\x32\x16.ringfold.v1.Departure\x12\'\n\x07\x65victed\x18\x08 \x03(\x0b\x32\x16.ringfold.v1.Departure\x12$\n\x07\x63hanges\x18\t \x03(\x0b\x32\x13.ringfold.v1.Change\x12\x11\n\tevictions\x18\n \x01(\x04\x12\x11\n\taccepting\x18\x0b \x03(\x06\x12\x0e\n\x06launch\x18\x0c \x01(\t\x12\x0f\n\x07is_over\x18\r \x01(\x08\x12(\n\x05links\x18\x0e \x03(\x0b\x32\x19.ringfold.v1.MeasuredLink\x12\x12\n\nsplit_from\x18\x0f \x01(\t\x12\'\n\x07\x64rained\x18\x10 \x03(\x0b\x32\x16.ringfold.v1.Departure\x12\x12\n\nstopped_by\x18\x11 \x01(\t\x12\x15\n\rtoken_digests\x18\x12 \x03(\x0c\x12\x14\n\x0cwas_deserted\x18\x13 \x01(\x08\"\\\n\tDeparture\x12\n\n\x02id\x18\x01 \x01(\x06\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0e\n\x06reason\x18\x03 \x01(\t\x12\x11\n\tlast_call\x18\x04 \x01(\x12\x12\x12\n\nis_orderly\x18\x05 \x01(\x08\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1eringfold_protos/v1/store.proto\x12\x0bringfold.v1\x1a$ringfold_protos/v1/coordinator.proto\"\xc8\x04\n\tRunRecord\x12*\n\x08settings\x18\x01 \x01(\x0b\x32\x18.ringfold.v1.JobSettings\x12\x1f\n\x04plan\x18\x02 \x01(\x0b\x32\x11.ringfold.v1.Plan\x12%\n\x07verdict\x18\x03 \x01(\x0b\x32\x14.ringfold.v1.Verdict\x12\x17\n\x0ftimeout_seconds\x18\x04 \x01(\x01\x12\x13\n\x0bis_subgroup\x18\x05 \x01(\x08\x12\x11\n\towns_name\x18\x06 \x01(\x08\x12\'\n\x07leavers\x18\x07 \x03(\x0b\x32\x16.ringfold.v1.Departure\x12\'\n\x07\x65victed\x18\x08 \x03(\x0b\x32\x16.ringfold.v1.Departure\x12$\n\x07\x63hanges\x18\t \x03(\x0b\x32\x13.ringfold.v1.Change\x12\x11\n\tevictions\x18\n \x01(\x04\x12\x11\n\taccepting\x18\x0b \x03(\x06\x12\x0e\n\x06launch\x18\x0c \x01(\t\x12\x0f\n\x07is_over\x18\r \x01(\x08\x12(\n\x05links\x18\x0e \x03(\x0b\x32\x19.ringfold.v1.MeasuredLink\x12\x12\n\nsplit_from\x18\x0f \x01(\t\x12\'\n\x07\x64rained\x18\x10 \x03(\x0b\x32\x16.ringfold.v1.Departure\x12\x12\n\nstopped_by\x18\x11 \x01(\t\x12\x15\n\rtoken_digests\x18\x12 \x03(\x0c\x12\x14\n\x0cwas_deserted\x18\x13 \x01(\x08\x12\x1f\n\x04kept\x18\x14 \x01(\x0b\x32\x11.ringfold.v1.Kept\"\\\n\tDeparture\x12\n\n\x02id\x18\x01 \x01(\x06\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0e\n\x06reason\x18\x03 \x01(\t\x12\x11\n\tlast_call\x18\x04 \x01(\x12\x12\x12\n\nis_orderly\x18\x05 \x01(\x08\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -41,7 +41,7 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'ringfold_protos.v1.store_pb
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_RUNRECORD']._serialized_start=86
-  _globals['_RUNRECORD']._serialized_end=637
-  _globals['_DEPARTURE']._serialized_start=639
-  _globals['_DEPARTURE']._serialized_end=731
+  _globals['_RUNRECORD']._serialized_end=670
+  _globals['_DEPARTURE']._serialized_start=672
+  _globals['_DEPARTURE']._serialized_end=764
 # @@protoc_insertion_point(module_scope)

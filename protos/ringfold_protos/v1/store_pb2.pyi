@@ -10,7 +10,7 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class RunRecord(_message.Message):
-    __slots__ = ("settings", "plan", "verdict", "timeout_seconds", "is_subgroup", "owns_name", "leavers", "evicted", "changes", "evictions", "accepting", "launch", "is_over", "links", "split_from", "drained", "stopped_by", "token_digests", "was_deserted")
+    __slots__ = ("settings", "plan", "verdict", "timeout_seconds", "is_subgroup", "owns_name", "leavers", "evicted", "changes", "evictions", "accepting", "launch", "is_over", "links", "split_from", "drained", "stopped_by", "token_digests", "was_deserted", "kept")
     SETTINGS_FIELD_NUMBER: _ClassVar[int]
     PLAN_FIELD_NUMBER: _ClassVar[int]
     VERDICT_FIELD_NUMBER: _ClassVar[int]
@@ -30,6 +30,7 @@ class RunRecord(_message.Message):
     STOPPED_BY_FIELD_NUMBER: _ClassVar[int]
     TOKEN_DIGESTS_FIELD_NUMBER: _ClassVar[int]
     WAS_DESERTED_FIELD_NUMBER: _ClassVar[int]
+    KEPT_FIELD_NUMBER: _ClassVar[int]
     settings: _session_pb2.JobSettings
     plan: _plan_pb2.Plan
     verdict: _session_pb2.Verdict
@@ -49,7 +50,8 @@ class RunRecord(_message.Message):
     stopped_by: str
     token_digests: _containers.RepeatedScalarFieldContainer[bytes]
     was_deserted: bool
-    def __init__(self, settings: _Optional[_Union[_session_pb2.JobSettings, _Mapping]] = ..., plan: _Optional[_Union[_plan_pb2.Plan, _Mapping]] = ..., verdict: _Optional[_Union[_session_pb2.Verdict, _Mapping]] = ..., timeout_seconds: _Optional[float] = ..., is_subgroup: bool = ..., owns_name: bool = ..., leavers: _Optional[_Iterable[_Union[Departure, _Mapping]]] = ..., evicted: _Optional[_Iterable[_Union[Departure, _Mapping]]] = ..., changes: _Optional[_Iterable[_Union[_coordinator_pb2.Change, _Mapping]]] = ..., evictions: _Optional[int] = ..., accepting: _Optional[_Iterable[int]] = ..., launch: _Optional[str] = ..., is_over: bool = ..., links: _Optional[_Iterable[_Union[_plan_pb2.MeasuredLink, _Mapping]]] = ..., split_from: _Optional[str] = ..., drained: _Optional[_Iterable[_Union[Departure, _Mapping]]] = ..., stopped_by: _Optional[str] = ..., token_digests: _Optional[_Iterable[bytes]] = ..., was_deserted: bool = ...) -> None: ...
+    kept: _session_pb2.Kept
+    def __init__(self, settings: _Optional[_Union[_session_pb2.JobSettings, _Mapping]] = ..., plan: _Optional[_Union[_plan_pb2.Plan, _Mapping]] = ..., verdict: _Optional[_Union[_session_pb2.Verdict, _Mapping]] = ..., timeout_seconds: _Optional[float] = ..., is_subgroup: bool = ..., owns_name: bool = ..., leavers: _Optional[_Iterable[_Union[Departure, _Mapping]]] = ..., evicted: _Optional[_Iterable[_Union[Departure, _Mapping]]] = ..., changes: _Optional[_Iterable[_Union[_coordinator_pb2.Change, _Mapping]]] = ..., evictions: _Optional[int] = ..., accepting: _Optional[_Iterable[int]] = ..., launch: _Optional[str] = ..., is_over: bool = ..., links: _Optional[_Iterable[_Union[_plan_pb2.MeasuredLink, _Mapping]]] = ..., split_from: _Optional[str] = ..., drained: _Optional[_Iterable[_Union[Departure, _Mapping]]] = ..., stopped_by: _Optional[str] = ..., token_digests: _Optional[_Iterable[bytes]] = ..., was_deserted: bool = ..., kept: _Optional[_Union[_session_pb2.Kept, _Mapping]] = ...) -> None: ...
 
 class Departure(_message.Message):
     __slots__ = ("id", "name", "reason", "last_call", "is_orderly")

@@ -11,6 +11,7 @@ from ringfold_protos.protocol.messages import (
     Failure,
     FailureKind,
     JobSettings,
+    Kept,
     Verdict,
 )
 from ringfold_protos.protocol.plan import Plan
@@ -64,6 +65,8 @@ class RunRecord:
     """Of the tokens that its members attached with, which they may use for as long as it lasts."""
     was_deserted: bool = False
     """Whether its members all seemed to have exited, which a restarted coordinator cannot see."""
+    kept: Kept | None = None
+    """The latest small call that a member is known to have returned under `plan`."""
 
     @property
     def root_job(self) -> str:

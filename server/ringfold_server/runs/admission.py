@@ -11,7 +11,6 @@ from ringfold_protos.protocol.plan import Member
 from ringfold_protos.text import printable
 from ringfold_server.planning.placement import Refusal, given_topology
 
-_LONGEST_OBSTACLE = 300
 _ENCRYPT_SETTINGS = {
     Encryption.NONE: False,
     Encryption.BETWEEN_HOSTS: "between hosts",
@@ -91,16 +90,9 @@ def check_reachable(hello: Hello, others: Iterable[Hello | Member]) -> None:
 
 def check_together(workers: Collection[Hello]) -> None:
     """What depends on the hosts that a job has."""
-    hosts = {worker.host for worker in workers}
-    for worker in workers:
-        if worker.settings.measure:
-            _check_count("with measure=True, hosts", len(hosts), limits.MAX_MEASURED_HOSTS)
-        if worker.tls_obstacle and worker.settings.encryption.applies(between_hosts=len(hosts) > 1):
-            raise Refusal(
-                f"{printable(worker.name)} cannot encrypt its links: "
-                f"{printable(worker.tls_obstacle[:_LONGEST_OBSTACLE])}. Install OpenSSL 3 on its "
-                "host, or give every worker RINGFOLD_ENCRYPT=0 to send data in the clear"
-            )
+    if any(worker.settings.measure for worker in workers):
+        hosts = {worker.host for worker in workers}
+        _check_count("with measure=True, hosts", len(hosts), limits.MAX_MEASURED_HOSTS)
 
 
 def _described(settings: JobSettings) -> dict[str, object]:

@@ -112,7 +112,8 @@ def _stop(run: RunState, freeze: Freeze | None, presence: Presence, now: float) 
     if freeze is None:
         return FreezeEpoch(f"{record.stopped_by} is stopping the run")
     members = [member for member in record.plan.members if member.id in presence]
-    reports = {m: freeze.reports[m.id] for m in members if m.id in freeze.reports}
+    heard = (member for member in members if member.id in freeze.reports)
+    reports = {m: judgement.with_kept(freeze.reports[m.id], record.kept) for m in heard}
     if len(reports) < len(members) and now - freeze.since < _STOP_SECONDS:
         return Wait(f"{record.stopped_by} is stopping the run")
     unheard = Loss(Fault.STOPPED, f"did not answer when {record.stopped_by} stopped the run")
@@ -146,7 +147,11 @@ class _Recovery:
         self._run, self._freeze, self._presence, self._now = run, freeze, presence, now
         self._plan, self._settings = run.record.plan, run.record.settings
         self._timeout = run.record.timeout_seconds
-        self._reports = {w: report for w, report in freeze.reports.items() if w in presence}
+        self._reports = {
+            worker: judgement.with_kept(report, run.record.kept)
+            for worker, report in freeze.reports.items()
+            if worker in presence
+        }
         self._latest_call = max((each.entered for each in self._reports.values()), default=-1)
         self._retries = run.retries.of_call(self._latest_call, now)
         # Each new epoch restarts the workers' own clocks, so links that keep breaking stop those.

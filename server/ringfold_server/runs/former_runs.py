@@ -66,7 +66,7 @@ def _evictions_of(run: Run) -> RunRecord:
     return RunRecord(
         JobSettings(run.record.settings.workers),
         replace(run.plan, topology=b"", members=silent, rings=()),
-        replace(run.record.verdict, secret=b""),
+        replace(run.record.verdict, secret=b"", kept=None),
         run.record.timeout_seconds,
         owns_name=False,
         evicted=(*run.record.evicted, *run.removed()),

@@ -3,20 +3,33 @@
 import itertools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from ringfold_protos.protocol.messages import (
     STALE_SIGNATURE,
     Cause,
     Failure,
     FailureKind,
+    Kept,
     Report,
 )
 from ringfold_protos.protocol.plan import Member
 from ringfold_protos.text import listed, printable
+from ringfold_server.runs.freeze import Freeze
 
 Reports = Mapping[Member, Report]
 
 _MOST_VARIANTS_SHOWN = 6
+
+
+def with_kept(report: Report, kept: Kept | None) -> Report:
+    """A member that lacks a kept call counts as holding it, since the verdict hands it on."""
+    return replace(report, held=kept.call) if kept and report.held < kept.call else report
+
+
+def to_hand_on(kept: Kept | None, freeze: Freeze | None) -> Kept | None:
+    reports = freeze.reports.values() if freeze else ()
+    return kept if kept and any(report.held < kept.call for report in reports) else None
 
 
 def judge_calls(reports: Reports) -> tuple[int, Failure | None]:

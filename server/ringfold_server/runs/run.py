@@ -21,6 +21,7 @@ from ringfold_protos.protocol.messages import (
     Hello,
     Hint,
     Join,
+    Kept,
     Leave,
     Measured,
     Notice,
@@ -40,7 +41,7 @@ from ringfold_protos.protocol.status import Change, EndedRun
 from ringfold_protos.protocol.timing import Timing
 from ringfold_protos.text import listed, printable
 from ringfold_server.planning.planner import Observations, next_plan, ring_hosts
-from ringfold_server.runs import decision, eviction, outcomes
+from ringfold_server.runs import decision, eviction, judgement, outcomes
 from ringfold_server.runs.actions import (
     Action,
     Departure,
@@ -307,14 +308,27 @@ class Run:
         if leave.reason:
             reason = next((d.reason for d in self.record.drained if d.id == worker), reason)
         self._depart(worker, reason, leave.last_call, is_orderly=not leave.reason)
+        if self._keep(leave.kept) and (self.presence.connected or self.presence.absent):
+            self._save()  # Unlike a member, a leaver cannot say it again after a restart.
         if is_news and not self.has_ended:
             self._send(self.presence.connected, Notice(self.plan.epoch, leave.last_call))
         self._decide_if_ready(now)
 
     def _report(self, worker: int, report: Report, now: float) -> None:
         if not self.has_ended:
-            self._freeze(now, describe=report.cause is Cause.MISMATCH).add(worker, report, now)
+            self._keep(report.kept)
+            freeze = self._freeze(now, describe=report.cause is Cause.MISMATCH)
+            freeze.add(worker, replace(report, kept=None), now)
             self._decide_if_ready(now)
+
+    def _keep(self, kept: Kept | None) -> bool:
+        """Returns whether it is news. Every member has finished the calls before the latest."""
+        record = self.record
+        latest = record.kept.call if record.kept else record.verdict.committed
+        if kept is None or kept.call <= latest or self.has_ended:
+            return False
+        self.record = replace(record, kept=kept)
+        return True
 
     # An operator's commands. Each is stored before the operator hears that it is done.
 
@@ -401,6 +415,7 @@ class Run:
             failure=step.failure,
             reason=reason,
             lost=tuple(losses),
+            kept=judgement.to_hand_on(self.record.kept, self.freeze),
         )
         hosts = {worker.host for worker in members} | {each.host for each in self.joiners.values()}
         seen = Observations(self._round_trip_seconds, self.measuring.keep_only(hosts))
@@ -409,6 +424,7 @@ class Run:
             plan=next_plan(old, self.record.settings, members, seen) if members else old,
             links=tuple(seen.links),
             verdict=verdict,
+            kept=None,
             evicted=(*self.record.evicted, *evicted)[-max(_EVICTIONS_KEPT, len(evicted)) :],
             changes=(*self.record.changes, *change)[-_CHANGES_KEPT:],
             evictions=self.record.evictions + len(losses.keys() - self.leavers.keys()),

@@ -33,7 +33,8 @@ class Checks:
     def __init__(self, world):
         self.world = world
         self.outcomes, self.splits, self.plans, self.closed = {}, {}, {}, set()
-        self.lost, self.removed = set(), set()
+        self.lost, self.removed, self.said_goodbye = set(), set(), set()
+        self.returned_early, self.lost_from = [], {}
 
     def outcome(self, member, outcome):
         kind = outcome.failure and outcome.failure.kind
@@ -42,12 +43,22 @@ class Checks:
         if kind is FailureKind.STOPPED and (member.id in self.lost or self.world.has_lost_store):
             return  # It was sent away without a verdict, as an evicted worker is.
         contributors = outcome.plan.names if kind is None else None
-        agreed = self.outcomes.setdefault((outcome.plan.run_id, outcome.call), (kind, contributors))
-        assert (kind, contributors) == agreed, f"the workers differ on call {outcome.call}"
+        key, found = (outcome.plan.run_id, outcome.call), (kind, contributors)
+        if member.last_small == (outcome.plan, outcome.call):
+            self.returned_early.append((member.id, outcome.plan, key, found))
+        else:
+            self._compare(key, found)
         if kind is None and not self.world.skips_barrier:
             passed, members = member.attempt(outcome.plan).signatures, self.world.members
             signatures = {passed[w] for w in passed.keys() - self.lost if not members[w].is_gone}
             assert len(signatures) <= 1 and STALE_SIGNATURE not in signatures
+
+    def goodbye(self, member):
+        if member.id not in self.lost | self.removed:
+            self.said_goodbye.add(member.id)
+
+    def _compare(self, key, found):
+        assert self.outcomes.setdefault(key, found) == found, f"the workers differ on call {key[1]}"
 
     def split(self, run_id, call, has_succeeded):
         agreed = self.splits.setdefault((run_id, call), has_succeeded)
@@ -64,6 +75,7 @@ class Checks:
             return
         self.closed.add(key)
         self.lost.update(verdict.lost)
+        self.lost_from[key] = verdict.lost
         plan, members = self.plans[key], self.world.members
         holders = {m.id for m in plan.members if m.joined_at <= verdict.committed}
         for lost in map(members.get, verdict.lost):
@@ -83,7 +95,15 @@ class Checks:
     def end(self):
         """A healthy founder finishes its program, unless its job cannot do without a worker."""
         world = self.world
-        has_culprit = world.cuts or any(map(is_at_fault, world.processes))
+        # Only a worker that the very next verdict lost, unheard, may have seen another result.
+        for worker, plan, key, found in self.returned_early:
+            is_lost = worker in self.lost_from.get((plan.run_id, plan.epoch), ())
+            if not is_lost or worker in self.said_goodbye:
+                self._compare(key, found)
+        # One that leaves while the coordinator is down counts as dead, and takes its copy along.
+        unheard = (m for m in world.members.values() if m.id in self.lost - self.said_goodbye)
+        has_taken_a_copy = any(m.has_left and m.kept(m.finished) for m in unheard)
+        has_culprit = world.cuts or has_taken_a_copy or any(map(is_at_fault, world.processes))
         for process in world.processes[: world.settings.workers]:
             is_cut = any(process in ends for ends in world.cuts)
             if process.ending is None or is_at_fault(process) or is_cut or world.has_lost_store:

@@ -1,8 +1,9 @@
 """One process's place in one run: the real state machines, inside a model of the engine.
 
 The data plane is the weakest that any collective has. A worker can hold a call once its
-predecessor's signature has matched, and return it once everyone holds it. As in a real worker, the
-machine hears of a call that passes the gate only if something goes wrong.
+predecessor's signature has matched, and return it once everyone holds it. It can return a small
+call as soon as everyone has made it, whatever becomes of the others' frames. As in a real worker,
+the machine hears of a call that passes the gate only if something goes wrong.
 """
 
 from collections import deque
@@ -25,6 +26,7 @@ class Call:
     membership: int
     by_rank: bool = False
     is_sync: bool = False
+    is_small: bool = False
 
     @property
     def signature(self):
@@ -41,6 +43,12 @@ class Attempt:
     holders: set = field(default_factory=set)
     asks_for_verdict: bool = False
     sends_state: bool = False
+    loses_last_frames: bool = False
+    """Whether those of a worker that has gone never arrive."""
+
+
+def result_of(plan, call):
+    return f"call {call} of {plan.names}".encode()
 
 
 class Member:
@@ -58,7 +66,7 @@ class Member:
             Address("127.0.0.1", 1), job, name, shared, Network(), timeout, rank, None, (), None
         )
         self.outbox, self.inbox = Outbox(hello), deque()
-        self.machine = Agreement(settings, self, process.waits, timeout)
+        self.machine = Agreement(settings, self, process.waits, timeout, self.kept)
         self.watch, self.known = Watch(process.waits), KnownMembers()
         self.is_connected = self.has_connected = False
         self.last_error = ""
@@ -70,6 +78,8 @@ class Member:
         # What native code keeps: its counters, and the call that it is running by itself.
         self.entered = self.finished = -1
         self.unwatched = None
+        self.last_small = None
+        """The plan and the number of the last call that it returned without a closing barrier."""
 
     @property
     def is_gone(self):
@@ -77,6 +87,11 @@ class Member:
 
     def send(self, message):
         self.outbox.put(message)
+
+    def kept(self, call):
+        if self.last_small == (self.machine.plan, call):
+            return messages.Kept(call, result_of(*self.last_small))
+        return None
 
     # The engine's events.
 
@@ -131,7 +146,7 @@ class Member:
     def leave(self):
         if not self.has_left:
             self.caught_up().end(Failure(FailureKind.CLOSED, "closed"))
-            self.send(messages.Leave(self.machine.finished))
+            self.send(self.machine.goodbye(""))
             self.has_left = True
 
     # A call. It yields each condition that it has to wait for.
@@ -156,7 +171,11 @@ class Member:
             yield lambda: self.data_move(call) or not self.is_busy()
             if move := self.data_move(call):
                 outcome = move()
-        outcome = outcome or machine.take_outcome()
+        if not outcome and not (outcome := machine.take_outcome()).failure:
+            has_result = self.id in self.attempt(outcome.plan).holders
+            handed_on = outcome.handed_on and outcome.handed_on.sealed
+            is_right = has_result or handed_on == result_of(outcome.plan, outcome.call)
+            assert is_right, f"call {outcome.call} returns without its result"
         self.finished, self.is_in_call = max(self.finished, machine.finished), False
         return outcome
 
@@ -178,6 +197,7 @@ class Member:
     def begin(self, signature):
         attempt, self.unanswered_since = self.attempt(), None
         attempt.signatures[self.id] = signature
+        attempt.loses_last_frames = self.world.chance(0.5)
         attempt.asks_for_verdict |= self.machine.sync_needs_verdict
         attempt.sends_state |= self.machine.plan.members[-1].joined_at == self.entered
 
@@ -197,7 +217,11 @@ class Member:
         self.unanswered_since, mine = None, attempt.signatures[self.id]
         if attempt.signatures.get(pred.id, mine) != mine:
             return self.freezing(Cause.MISMATCH, pred)
-        if self.id in attempt.holders:
+        if call.is_small and mine == call.signature and size > 1:
+            has_heard_all = list(attempt.signatures.values()) == [mine] * size
+            if has_heard_all and not (pred.is_gone and attempt.loses_last_frames):
+                return self.complete_small
+        elif self.id in attempt.holders:
             if len(attempt.holders) == size or world.skips_barrier:
                 return self.complete
         elif not call.is_sync:
@@ -221,6 +245,10 @@ class Member:
         if not self.unwatched:
             self.machine.hold()
         self.attempt().holders.add(self.id)
+
+    def complete_small(self):
+        self.last_small = self.machine.plan, self.entered
+        return self.complete()
 
     def complete(self):
         if not self.unwatched:

@@ -92,7 +92,8 @@ class Process:
         yield from self._compute()
         acknowledges = is_sync or label == "attach"
         membership = ANY_MEMBERSHIP if acknowledges else group.known.acknowledged.membership
-        outcome = yield from group.make(Call(label, membership, by_rank, is_sync))
+        is_small = label in self.world.small_calls
+        outcome = yield from group.make(Call(label, membership, by_rank, is_sync, is_small))
         self.world.checks.outcome(group, outcome)
         group.known.note(outcome, acknowledges=acknowledges)
         if outcome.failure and outcome.failure.kind not in _SURVIVABLE:

@@ -27,6 +27,7 @@ class World:
             size, min_workers, bool(min_workers) and self.chance(0.3)
         )
         self.step_of_split, self.step_of_message = (dice.randrange(2 * STEPS) for _ in range(2))
+        self.small_calls = dice.sample(["all_reduce", "broadcast", "a mistake"], dice.randint(0, 3))
         self.has_proxy = self.chance(0.1)
         """It answers the coordinator's pings in a silent worker's place."""
         self.now = self.ticked_at = self.restarts_at = 0.0
@@ -109,7 +110,10 @@ class World:
         self.perform(self.coordinator.connect(member.outbox.take(), self.now))
 
     def deliver(self, member):
-        self.perform(self.coordinator.receive(member.id, member.outbox.take(), self.now))
+        message = member.outbox.take()
+        if isinstance(message, messages.Leave):
+            self.checks.goodbye(member)
+        self.perform(self.coordinator.receive(member.id, message, self.now))
 
     def close_stream(self, member):
         was_seated, member.is_seated, member.is_connected = member.is_seated, False, False

@@ -55,7 +55,8 @@ void CallQueue::release_turn() {
 
 // Calls.
 
-Status CallQueue::attempt(const Call& call, bool pauses) {
+Status CallQueue::attempt(const Call& call, bool pauses, BeforeWaiting before_waiting) {
+  if (trace) started_ns_ = Trace::now_ns();
   const int64_t number = entered() + 1;
   const Program* program = call.bound ? call.bound->program.get() : nullptr;
   if (!program || call.bound->epoch != gate_epoch_ || number > gate_last_call_ ||
@@ -65,11 +66,21 @@ Status CallQueue::attempt(const Call& call, bool pauses) {
   set_label(call.label);
   entered_.store(number, std::memory_order_relaxed);
   pump.begin(number, call.signature, pauses);
-  const Status status = pump.start(*program, call.buffers);
+  const Status status = pump.start(*program, call.buffers, std::move(before_waiting));
   if (status != Status::kDone) return status;
   finished_.store(number, std::memory_order_relaxed);
   if (call.bound->reduced_bytes > largest_reduction_.load(std::memory_order_relaxed)) {
     largest_reduction_.store(call.bound->reduced_bytes, std::memory_order_relaxed);
+  }
+  if (trace) {
+    trace->record({Trace::kCollectivesTrack,
+                   call.label,
+                   started_ns_,
+                   Trace::now_ns(),
+                   number,
+                   gate_epoch_,
+                   call.bound->input_bytes,
+                   {}});
   }
   return status;
 }

@@ -20,6 +20,7 @@
 #include <thread>
 
 #include "core/pump.h"
+#include "core/trace.h"
 
 namespace ringfold {
 
@@ -27,6 +28,7 @@ namespace ringfold {
 struct BoundProgram {
   std::shared_ptr<const Program> program;  // Null until the engine has run the call once.
   uint32_t epoch = 0;
+  uint64_t input_bytes = 0;
   uint64_t reduced_bytes = 0;  // Zero unless the call is an all-reduce.
 };
 
@@ -48,6 +50,7 @@ class CallQueue {
   // Fails while another call is pending, and for good after refuse_callers().
   bool try_take_turn();
   void refuse_callers() { refuses_callers_ = true; }
+  bool refuses_callers() const { return refuses_callers_; }
   bool has_turn() const { return owner_.load() == std::this_thread::get_id(); }
   // Returns whether the turn went to the progress thread at once. The call must stay alive until
   // await_turn() has returned it.
@@ -68,7 +71,9 @@ class CallQueue {
 
   // The thread that has the turn.
 
-  Status attempt(const Call& call, bool pauses);
+  Status attempt(const Call& call, bool pauses, BeforeWaiting before_waiting = {});
+  // When the last attempt began, if there is a trace.
+  int64_t started_ns() const { return started_ns_; }
   void set_gate(uint32_t epoch, int64_t last_call);
   // For the calls that the state machine runs itself.
   void set_counters(int64_t entered, int64_t finished);
@@ -76,6 +81,7 @@ class CallQueue {
   void release_turn();
 
   Pump pump;
+  std::shared_ptr<Trace> trace;  // It is set before the first call, or never.
 
  private:
   std::atomic<uint64_t> pending_ = 0;  // The call that has the turn, and those in queue_.
@@ -88,6 +94,7 @@ class CallQueue {
   std::deque<Call*> queue_;
   std::string label_;
 
+  int64_t started_ns_ = 0;
   uint32_t gate_epoch_ = 0;
   int64_t gate_last_call_ = -1;
   std::atomic<int64_t> entered_ = -1;

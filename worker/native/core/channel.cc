@@ -8,6 +8,8 @@ namespace {
 
 using State = Transfer::State;
 
+constexpr int64_t kMessagesPerReminder = 16;
+
 void take_spans(SpanCursor& cursor, uint64_t bytes, Spans& spans) {
   spans.clear();
   for (; bytes > 0; bytes -= spans.back().size()) spans.push_back(cursor.take(bytes));
@@ -20,7 +22,8 @@ Header header_of(FrameKind kind, int64_t number, uint64_t bytes = 0) {
 }  // namespace
 
 void Channel::connect(std::unique_ptr<Link> link) {
-  if (!link->fits(kFrameBytes, 0))
+  frame_bytes_ = link->fits(kFrameBytes, 1) ? kFrameBytes : kShortFrameBytes;
+  if (!link->fits(frame_bytes_, 1))
     throw std::invalid_argument("the link is too small for messages");
   if (!is_closed_) link_ = std::move(link);
 }
@@ -40,6 +43,7 @@ bool Channel::progress() {
 
 void Channel::lose_link() {
   link_.reset();
+  last_eager_.reset();
   lost_tags_.merge(tags_of_link_);
   is_closed_ |= lost_tags_.size() > kMostRememberedTags;
   lose_all();
@@ -55,7 +59,7 @@ void Channel::remember(int64_t tag) {
 }
 
 void Channel::finish(const TransferPtr& transfer, State state) {
-  transfer->state = state;
+  transfer->state.store(state, std::memory_order_release);
   finished_.push_back(transfer);
 }
 
@@ -88,6 +92,16 @@ void SendChannel::cancel(const TransferPtr& transfer) {
 
 bool SendChannel::has_frames_to_write() const {
   return !unannounced_.empty() || !streams_.empty() || !withdrawn_.empty();
+}
+
+std::vector<TransferPtr> SendChannel::pending() const {
+  std::vector<TransferPtr> found(unannounced_.begin(), unannounced_.end());
+  for (auto* awaiting : {&awaiting_grant_, &awaiting_receipt_}) {
+    for (const auto& [_, transfer] : *awaiting) found.push_back(transfer);
+  }
+  for (const Stream& stream : streams_) found.push_back(stream.transfer);
+  if (unflushed_) found.push_back(unflushed_);
+  return found;
 }
 
 bool SendChannel::read() {
@@ -123,10 +137,13 @@ bool SendChannel::write() {
   if (!flush()) return false;
   if (!has_frames_to_write() || !link_->has_room(0)) return was_unflushed;
   if (!withdrawn_.empty()) {
-    link_->lend(header_of(FrameKind::kWithdrawn, withdrawn_.front()), {}, false);
+    link_->lend(header_of(FrameKind::kWithdrawn, withdrawn_.front()), {});
     withdrawn_.pop_front();
   } else if (!unannounced_.empty()) {
+    const bool is_alone = streams_.empty();
     write_envelope();
+    // The first bytes then leave in the same system call.
+    if (is_alone && !streams_.empty() && link_->has_room(1)) write_data();
   } else {
     write_data();
   }
@@ -150,20 +167,26 @@ void SendChannel::write_envelope() {
   }
   credit_ -= is_eager ? credit_for(envelope) : 0;
 
-  std::byte* frame = link_->reserve(sizeof envelope + inlined);
-  std::memcpy(frame, &envelope, sizeof envelope);
-  stream.cursor.read(frame + sizeof envelope, inlined);
-  const FrameKind kind = is_eager ? FrameKind::kEager : FrameKind::kRequest;
-  link_->commit(header_of(kind, stream.number, sizeof envelope + inlined));
+  const bool repeats = is_eager && last_eager_ && last_eager_->is_like(envelope);
+  const size_t lead = repeats ? 0 : sizeof envelope;
+  if (is_eager && !repeats) last_eager_ = envelope;
+  std::byte* frame = link_->reserve(lead + inlined);
+  if (!repeats) std::memcpy(frame, &envelope, sizeof envelope);
+  stream.cursor.read(frame + lead, inlined);
+  const FrameKind kind = repeats    ? FrameKind::kRepeat
+                         : is_eager ? FrameKind::kEager
+                                    : FrameKind::kRequest;
+  link_->commit(header_of(kind, stream.number, lead + inlined));
 }
 
 void SendChannel::write_data() {
   Stream& stream = streams_.front();
-  const uint64_t bytes = std::min(stream.remaining, kFrameBytes);
+  const uint64_t bytes = std::min(stream.remaining, frame_bytes_);
   const bool zero_copy = bytes > 0 && is_zero_copy(stream.transfer->envelope);
   const FrameKind kind = bytes > 0 ? FrameKind::kData : FrameKind::kIntact;
   take_spans(stream.cursor, bytes, frame_);
-  link_->lend(header_of(kind, stream.number, bytes), frame_, zero_copy);
+  link_->lend(header_of(kind, stream.number, bytes), frame_,
+              zero_copy ? Loan::kUntilReceived : Loan::kUntilFlushed);
   lender_ = stream.transfer.get();
   stream.remaining -= bytes;
   if (stream.remaining > 0) return;
@@ -194,7 +217,7 @@ void SendChannel::lose_all() {
 
 void ReceiveChannel::post(TransferPtr transfer) {
   const Position message = find_unmatched(transfer->envelope.tag);
-  if (message != messages_.end()) {
+  if (message != messages_.end() && !is_refused(transfer->envelope.tag)) {
     match(*message, std::move(transfer));
     retire_if_complete(message);
   } else if (is_lost(transfer->envelope.tag)) {
@@ -210,6 +233,17 @@ void ReceiveChannel::cancel(const TransferPtr& transfer) {
     std::ranges::find(messages_, transfer, &Message::transfer)->transfer = nullptr;
   }
   finish(transfer, State::kCancelled);
+}
+
+std::vector<TransferPtr> ReceiveChannel::pending() const {
+  std::vector<TransferPtr> found;
+  for (const TransferPtr& recv : inbox_.posted) {
+    if (recv->peer == peer_) found.push_back(recv);
+  }
+  for (const Message& message : messages_) {
+    if (message.transfer) found.push_back(message.transfer);
+  }
+  return found;
 }
 
 std::optional<uint64_t> ReceiveChannel::arrival_for(const Transfer& recv) {
@@ -244,14 +278,19 @@ void ReceiveChannel::read_last_word(const Header& header) {
 }
 
 bool ReceiveChannel::read_envelope(const Header& header) {
-  const bool is_eager = header.kind == FrameKind::kEager;
-  require((is_eager || header.kind == FrameKind::kRequest) && header.bytes >= sizeof(Envelope) &&
-          header.bytes <= sizeof(Envelope) + (is_eager ? kInlineBytes : 0));
+  const bool repeats = header.kind == FrameKind::kRepeat && last_eager_;
+  const bool is_eager = repeats || header.kind == FrameKind::kEager;
+  const size_t lead = repeats ? 0 : sizeof(Envelope);
+  require((is_eager || header.kind == FrameKind::kRequest) && header.bytes >= lead &&
+          header.bytes <= lead + (is_eager ? kInlineBytes : 0));
   const std::byte* frame = link_->borrow(staging_.take(sizeof(Envelope) + kInlineBytes));
   if (!frame) return false;
   Envelope envelope;
-  std::memcpy(&envelope, frame, sizeof envelope);
-  const uint64_t inlined = header.bytes - sizeof envelope;
+  std::memcpy(&envelope, repeats ? static_cast<const void*>(&*last_eager_) : frame,
+              sizeof envelope);
+  if (is_eager && !repeats) last_eager_ = envelope;
+  if (header.call % kMessagesPerReminder == 0) link_->delay_acknowledgements();
+  const uint64_t inlined = header.bytes - lead;
   const uint64_t credit = is_eager ? credit_for(envelope) : 0;
   kept_credit_ += credit;
   require(!is_eager || (inlined <= envelope.bytes && envelope.bytes <= kLargestEagerBytes &&
@@ -272,7 +311,7 @@ bool ReceiveChannel::read_envelope(const Header& header) {
     message.kept_spans = {Span(message.kept.get(), envelope.bytes)};
     message.cursor = SpanCursor(message.kept_spans);
   }
-  message.cursor.write(frame + sizeof envelope, inlined);
+  message.cursor.write(frame + lead, inlined);
   message.remaining -= inlined;
   link_->release();
   retire_if_complete(std::prev(messages_.end()));
@@ -312,6 +351,7 @@ ReceiveChannel::Position ReceiveChannel::find_unmatched(int64_t tag) {
 }
 
 bool ReceiveChannel::serves(const Transfer& recv) const {
+  if (is_refused(recv.envelope.tag)) return false;
   return recv.sources.empty() ? recv.peer == peer_
                               : std::ranges::binary_search(recv.sources, peer_);
 }
@@ -360,7 +400,7 @@ bool ReceiveChannel::write() {
   if (is_mute_) replies_.clear();
   try {
     if (is_mute_ || !link_->flush() || replies_.empty() || !link_->has_room(0)) return false;
-    link_->lend(replies_.front(), {}, false);
+    link_->lend(replies_.front(), {});
     replies_.pop_front();
     link_->flush();
   } catch (const LinkBroken&) {

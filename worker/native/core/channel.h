@@ -5,6 +5,7 @@
 //
 //     sender                               receiver
 //     kEager: envelope and first bytes ->
+//       or kRepeat: first bytes
 //     kData...                         ->
 //                                      <-  kCredit, now and then, for what recv has taken
 //     kRequest: envelope               ->
@@ -12,6 +13,8 @@
 //     kData...                         ->
 //                                      <-  kReceipt, if the bytes were sent with zero copy
 //     kIntact                          ->
+//
+// A kRepeat has the envelope of the last kEager, so a loop's messages carry only their bytes.
 //
 // With zero copy, Linux reads the array only when the receiver takes the bytes. So the sender
 // confirms afterwards that it had not given up, and so had not changed the array. A sender that
@@ -38,6 +41,10 @@ struct Envelope {
   uint64_t bytes;
   Signature signature;
   std::array<char, 224> summary;
+
+  bool is_like(const Envelope& other) const {
+    return tag == other.tag && bytes == other.bytes && signature == other.signature;
+  }
 };
 
 // One send or one recv.
@@ -50,13 +57,13 @@ struct Transfer : std::enable_shared_from_this<Transfer> {
   std::atomic<uint64_t> peer;
   bool sends;
   bool is_awaited;  // By the thread that posted it. Otherwise Messenger::collect() returns it.
-  Envelope envelope;
+  Envelope envelope = {};
   Spans data;
   // A recv from any source has these, in order, until a message gives it its `peer`.
   std::vector<uint64_t> sources;
 
   std::atomic<State> state = State::kPending;
-  Envelope received = {};  // After kMismatch, the envelope that came.
+  std::optional<Envelope> received;  // After kMismatch, the envelope that came.
 };
 
 using TransferPtr = std::shared_ptr<Transfer>;
@@ -70,6 +77,8 @@ struct Inbox {
 class Channel : public std::enable_shared_from_this<Channel> {
  public:
   static constexpr uint64_t kFrameBytes = 256 << 10;
+  // For links whose frames are cheap. The receiver then starts to copy soon after the sender.
+  static constexpr uint64_t kShortFrameBytes = 16 << 10;
   static constexpr uint64_t kLargestEagerBytes = 4 << 20;
   // The most that a receiver keeps of one sender's messages.
   static constexpr uint64_t kCreditBytes = 16 << 20;
@@ -91,6 +100,10 @@ class Channel : public std::enable_shared_from_this<Channel> {
   void lose_link();
   // The same for all tags, and for good.
   void close();
+  // Later transfers with this tag are lost, even if their message has arrived.
+  void close_stream(int64_t tag) { closed_tags_.insert(tag); }
+  // Those that have not ended.
+  virtual std::vector<TransferPtr> pending() const = 0;
 
   Link* link() const { return link_.get(); }
   bool is_closed() const { return is_closed_; }
@@ -105,10 +118,13 @@ class Channel : public std::enable_shared_from_this<Channel> {
 
   static uint64_t credit_for(const Envelope& envelope) { return sizeof envelope + envelope.bytes; }
   bool is_zero_copy(const Envelope& envelope) const {
-    return envelope.bytes > kLargestEagerBytes && link_->takes_loans();
+    return envelope.bytes > kLargestEagerBytes && link_->takes(Loan::kUntilReceived);
   }
   void remember(int64_t tag);
-  bool is_lost(int64_t tag) const { return is_closed_ || lost_tags_.contains(tag); }
+  bool is_lost(int64_t tag) const {
+    return is_closed_ || lost_tags_.contains(tag) || is_refused(tag);
+  }
+  bool is_refused(int64_t tag) const { return !closed_tags_.empty() && closed_tags_.contains(tag); }
 
   virtual bool read() = 0;
   virtual bool write() = 0;
@@ -118,11 +134,14 @@ class Channel : public std::enable_shared_from_this<Channel> {
   void require(bool condition) const;
 
   std::unique_ptr<Link> link_;
+  uint64_t frame_bytes_ = 0;
+  std::optional<Envelope> last_eager_;  // Of this link.
   std::unordered_set<int64_t> lost_tags_;
 
  private:
   std::vector<TransferPtr>& finished_;
   std::unordered_set<int64_t> tags_of_link_;
+  std::unordered_set<int64_t> closed_tags_;
   bool is_closed_ = false;
 };
 
@@ -133,6 +152,7 @@ class SendChannel final : public Channel {
   void post(TransferPtr transfer) override;
   void cancel(const TransferPtr& transfer) override;
   bool has_frames_to_write() const override;
+  std::vector<TransferPtr> pending() const override;
 
  private:
   struct Stream {
@@ -169,6 +189,7 @@ class ReceiveChannel final : public Channel {
   void post(TransferPtr transfer) override;
   void cancel(const TransferPtr& transfer) override;
   bool has_frames_to_write() const override { return !replies_.empty(); }
+  std::vector<TransferPtr> pending() const override;
   // When the message came that `recv` would take if it were posted here, if there is one.
   std::optional<uint64_t> arrival_for(const Transfer& recv);
 

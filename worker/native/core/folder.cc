@@ -24,7 +24,8 @@ void Folder::fold(const Kernel& kernel, std::span<SpanCursor> sources,
   while (elements > 0) {
     std::array<uint64_t, 2> source_tiles{};
     const uint64_t target_tiles = tiles_in_place(targets[0], shape.target, tile);
-    uint64_t tiles = targets.size() > 1 ? std::min(target_tiles, kTilesPerCopy) : target_tiles;
+    const bool is_copied = targets.size() > 1 || targets[0].bypasses_cache();
+    uint64_t tiles = is_copied ? std::min(target_tiles, kTilesPerCopy) : target_tiles;
     for (size_t i = 0; i < sources.size(); ++i) {
       source_tiles[i] = tiles_in_place(sources[i], shape.sources[i], tile);
       tiles = std::min(tiles, source_tiles[i]);
@@ -47,7 +48,7 @@ void Folder::fold(const Kernel& kernel, std::span<SpanCursor> sources,
       }
     }
     const uint64_t bytes = shape.target.bytes(count);
-    const bool writes_in_place = is_whole && target_tiles >= tiles;
+    const bool writes_in_place = is_whole && target_tiles >= tiles && !targets[0].bypasses_cache();
     std::byte* to = writes_in_place ? targets[0].take(bytes).data()
                                     : target_bounce_.take(shape.target.bytes(tiles * tile));
     kernel.run(to, from, tiles, contributors);

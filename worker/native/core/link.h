@@ -24,6 +24,7 @@ enum class FrameKind : uint32_t {
   kReceipt,
   kIntact,
   kCredit,
+  kRepeat,
 };
 
 // Precedes every frame.
@@ -47,6 +48,17 @@ struct Traffic {
 inline void count(std::atomic<uint64_t>& counter, uint64_t amount) {
   counter.store(counter.load(std::memory_order_relaxed) + amount, std::memory_order_relaxed);
 }
+
+// For how long the bytes that a link is lent stay as they are.
+enum class Loan {
+  kUntilFlushed,
+  // Until the peer has received them, or else until the link is destroyed. The peer of a shared
+  // link can tell which, so it may read them where they lie.
+  kRevocable,
+  // Until the peer has received them, or else its caller finds that out in some other way. Linux
+  // may then keep the pages, and never copy them on this side.
+  kUntilReceived,
+};
 
 class Link;
 
@@ -78,7 +90,7 @@ class Link {
   // before it takes the frame with receive() or borrow().
   virtual const Header* peek() = 0;
   // True once the whole frame is in `into`. Until then, call it again with the same spans.
-  virtual bool receive(const Spans& into) = 0;
+  virtual bool receive(SpanList into, bool bypasses_cache = false) = 0;
   // Like receive(), but the frame may stay in the link's own memory until release(). It returns
   // null until the frame is whole, and uses `staging` only if it has to.
   virtual std::byte* borrow(std::byte* staging) = 0;
@@ -92,10 +104,8 @@ class Link {
   // Like reserve(), for the answer to a borrowed frame of the same length. It may overwrite that.
   virtual std::byte* reserve_answer(uint64_t bytes) { return reserve(bytes); }
   // Whether lend() saves a copy.
-  virtual bool takes_loans() const { return false; }
-  // Queues bytes that stay unchanged until the link is flushed. With `zero_copy`, they stay
-  // unchanged until the peer has received them.
-  virtual void lend(const Header& header, const Spans& data, bool /*zero_copy*/) {
+  virtual bool takes(Loan /*loan*/) const { return false; }
+  virtual void lend(const Header& header, SpanList data, Loan /*loan*/ = Loan::kUntilFlushed) {
     send_copy(header, data);
   }
   // Copies whatever was lent and is still queued, so that its owner may free it.
@@ -103,12 +113,16 @@ class Link {
   // Pushes queued frames towards the peer. True once none is left on this side.
   virtual bool flush() = 0;
 
+  // For a link that carries bytes one way, where an acknowledgement has no frame to ride on and
+  // would delay the reader. Linux forgets it after a pause.
+  virtual void delay_acknowledgements() {}
+
   // Returns the poll() events on `socket` that announce what is wanted. The caller must look for
   // work once more between this and sleeping, or it could miss what happened just before.
   virtual short prepare_to_sleep(Wants wants) = 0;
   virtual void wake(short /*events*/) {}
 
-  void send_copy(const Header& header, const Spans& data) {
+  void send_copy(const Header& header, SpanList data) {
     SpanCursor(data).read(reserve(header.bytes), header.bytes);
     commit(header);
   }

@@ -10,6 +10,9 @@ namespace {
 // While callers drive their own transfers, the progress thread only looks in this often. If it
 // slept on the links, every message would pay for waking it.
 constexpr int kNapMilliseconds = 1;
+// Up to these, a message takes only microseconds.
+constexpr uint64_t kBriefBytes = 32 << 10;
+constexpr uint32_t kBriefMoves = 4;
 
 bool is_pending(const Transfer& transfer) { return transfer.state == Transfer::State::kPending; }
 
@@ -46,22 +49,54 @@ bool Messenger::wait(const Transfer& transfer, Clock::duration timeout) {
   if (!is_pending(transfer)) return true;
   Lock held = lock();
   const ChannelKey key{transfer.peer, transfer.sends};
-  Channel& own = channel(key);
+  return drive(held, key, channel(key), transfer, timeout, [] {});
+}
+
+bool Messenger::run_if_linked(const TransferPtr& transfer, Clock::duration timeout,
+                              const BeforeWaiting& before_waiting) {
+  if (transfer->envelope.bytes > kBriefBytes) before_waiting();
+  Lock held(mutex_, std::try_to_lock);
+  if (!held) {
+    before_waiting();
+    held = lock();
+  }
+  const auto found = channels_.find({transfer->peer, transfer->sends});
+  if (found == channels_.end() || !found->second->link()) return false;
+  Channel& own = *found->second;
+  update(found->first, own, [&] { own.post(transfer); });
+  drive(held, found->first, own, *transfer, timeout, before_waiting);
+  return true;
+}
+
+bool Messenger::drive(Lock& held, ChannelKey key, Channel& own, const Transfer& transfer,
+                      Clock::duration timeout, const BeforeWaiting& before_waiting) {
   const auto keep_alive = own.shared_from_this();  // forget() may run while the lock is free.
-  const auto deadline = Clock::now() + timeout;
+  // A short message is done before anyone needs the clock.
+  std::optional<Clock::time_point> deadline;
+  const auto start_waiting = [&] {
+    if (deadline) return;
+    before_waiting();
+    deadline = Clock::now() + timeout;
+  };
   Spinner spinner(spin_);
-  while (true) {
+  for (uint32_t moves = 0;;) {
     ++waits_;
     const bool has_moved = progress(key, own);
-    if (!is_pending(transfer) || (has_moved && Clock::now() >= deadline)) {
+    if (!is_pending(transfer) || (has_moved && deadline && Clock::now() >= *deadline)) {
       hand_back(own);
       return !is_pending(transfer);
     }
+    if ((moves += has_moved) > kBriefMoves || !spinner.is_busy() || contenders_ > 0)
+      start_waiting();
+    if (has_moved) spinner.restart();
+    // The mutex is worth letting go of only if somebody wants it, or before a system call.
+    if (contenders_ == 0 && (has_moved || (spinner.is_busy() && spinner.spin()))) continue;
     if (!spin(held, spinner, has_moved)) break;
   }
+  start_waiting();
   ++sleepers_;
   wakeup_.signal();
-  transfer_ended_.wait_until(held, deadline, [&] { return !is_pending(transfer); });
+  transfer_ended_.wait_until(held, *deadline, [&] { return !is_pending(transfer); });
   --sleepers_;
   return !is_pending(transfer);
 }
@@ -79,6 +114,18 @@ void Messenger::close(ChannelKey key) {
   const Lock held = lock();
   Channel& target = channel(key);
   update(key, target, [&] { target.close(); });
+  wakeup_.signal();
+}
+
+void Messenger::close_stream(ChannelKey key, int64_t tag, bool ends_pending) {
+  const Lock held = lock();
+  Channel& target = channel(key);
+  target.close_stream(tag);
+  update(key, target, [&] {
+    for (const TransferPtr& transfer : target.pending()) {
+      if (ends_pending && transfer->envelope.tag == tag) target.cancel(transfer);
+    }
+  });
   wakeup_.signal();
 }
 
@@ -147,7 +194,7 @@ void Messenger::update(ChannelKey key, Channel& channel, Action action) {
   }
   for (TransferPtr& transfer : just_finished_) {
     if (transfer->is_awaited) {
-      transfer_ended_.notify_all();
+      if (sleepers_ > 0) transfer_ended_.notify_all();
     } else {
       --unawaited_;
       news_.finished.push_back(std::move(transfer));

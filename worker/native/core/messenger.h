@@ -15,7 +15,7 @@
 
 namespace ringfold {
 
-class Messenger {
+class Messenger : public std::enable_shared_from_this<Messenger> {
  public:
   using ChannelKey = std::pair<uint64_t, bool>;  // The peer's id, and whether this end sends.
   using LinkMaker = std::function<std::unique_ptr<Link>(Traffic&)>;
@@ -33,9 +33,15 @@ class Messenger {
   void post(const TransferPtr& transfer);
   // Returns whether the transfer has ended. It is not for a recv from any source.
   bool wait(const Transfer& transfer, Clock::duration timeout);
+  // post() and wait() in one. It returns false, having done nothing, if the channel has no link.
+  // `before_waiting` may be called more than once.
+  bool run_if_linked(const TransferPtr& transfer, Clock::duration timeout,
+                     const BeforeWaiting& before_waiting);
   // With `unless_matched`, a recv from any source goes on if a message has begun to arrive.
   void cancel(const TransferPtr& transfer, bool unless_matched);
   void close(ChannelKey key);
+  // Later transfers with this tag are lost, since they would be paired with the wrong call.
+  void close_stream(ChannelKey key, int64_t tag, bool ends_pending);
   // Closes both channels of a peer, and frees them with whatever messages they have kept.
   void forget(uint64_t peer);
 
@@ -50,6 +56,8 @@ class Messenger {
   using Lock = std::unique_lock<std::mutex>;
 
   Lock lock();
+  bool drive(Lock& lock, ChannelKey key, Channel& own, const Transfer& transfer,
+             Clock::duration timeout, const BeforeWaiting& before_waiting);
   void hand_back(const Channel& channel);
   bool spin(Lock& lock, Spinner& spinner, bool has_moved);
   ChannelKey key_for(const Transfer& transfer);

@@ -7,6 +7,8 @@
 namespace ringfold {
 namespace {
 
+constexpr uint64_t kBriefBytes = 32 << 10;
+
 void require(bool condition, const char* what) {
   if (!condition) throw std::invalid_argument(std::string("invalid program: ") + what);
 }
@@ -29,20 +31,30 @@ void check_kernel(const Phase& phase, const Step& step) {
 
 }  // namespace
 
-Space::Space(std::vector<Extent> parts) : extents(std::move(parts)) {
-  std::erase_if(extents, [](const Extent& extent) { return extent.bytes == 0; });
+Space::Space(const std::vector<Extent>& parts) {
+  for (const Extent& part : parts) {
+    Extent* last = extents.empty() ? nullptr : &extents.back();
+    if (last && last->buffer == part.buffer && last->offset + last->bytes == part.offset) {
+      last->bytes += part.bytes;
+    } else if (part.bytes > 0) {
+      extents.push_back(part);
+    }
+  }
   for (const Extent& extent : extents) ends.push_back(bytes += extent.bytes);
 }
 
 Program::Program(std::vector<uint64_t> links, std::vector<Space> spaces, std::vector<Phase> phases,
-                 std::optional<SignatureCheck> signature_check, bool closes,
+                 std::optional<SignatureCheck> signature_check, Ending ending, bool is_in_place,
                  const std::vector<uint32_t>& sibling_links)
     : links(std::move(links)),
       spaces(std::move(spaces)),
       phases(std::move(phases)),
       signature_check(signature_check),
-      closes(closes),
+      ending(ending),
+      is_in_place(is_in_place),
       is_sibling(this->links.size()) {
+  static std::atomic<uint64_t> programs_made = 0;
+  serial = ++programs_made;
   for (uint32_t link : sibling_links) {
     require(link < is_sibling.size(), "a sibling has no link");
     is_sibling[link] = true;
@@ -51,7 +63,10 @@ Program::Program(std::vector<uint64_t> links, std::vector<Space> spaces, std::ve
                                   this->links.size(),
           "the signature check names no link");
   // Signatures are checked before the first phase ends, so that phase cannot be the barrier.
-  require(!closes || this->phases.size() >= 2, "no phase precedes the closing barrier");
+  require(ending != Ending::kBarrier || this->phases.size() >= 2,
+          "no phase precedes the closing barrier");
+  require(ending != Ending::kKeeps || (signature_check && signature_check->is_implied),
+          "a worker could return before the others have made the call");
 
   std::vector<bool> is_written(this->spaces.size());
   for (Phase& phase : this->phases) {
@@ -67,6 +82,8 @@ Program::Program(std::vector<uint64_t> links, std::vector<Space> spaces, std::ve
       }
       phase.slices_of_lane.push_back((longest + phase.slice_elements - 1) / phase.slice_elements);
     }
+    phase.is_straight = straighten(phase);
+    is_brief &= (phase.is_straight || phase.lanes.empty()) && phase.slice_bytes <= kBriefBytes;
     largest_frame_bytes = std::max(largest_frame_bytes, phase.slice_bytes);
     largest_window = std::max(largest_window, phase.window);
   }
@@ -74,6 +91,9 @@ Program::Program(std::vector<uint64_t> links, std::vector<Space> spaces, std::ve
 
   for (size_t index = 0; index < is_written.size(); ++index) {
     for (const Extent& extent : this->spaces[index].extents) {
+      if (extent.buffer == Extent::kKept) {
+        kept_bytes = std::max(kept_bytes, extent.offset + extent.bytes);
+      }
       if (extent.buffer < 0) {
         require(extent.buffer != Extent::kZeros || !is_written[index], "zeros would be written");
         continue;
@@ -84,6 +104,30 @@ Program::Program(std::vector<uint64_t> links, std::vector<Space> spaces, std::ve
       need.writable |= is_written[index];
     }
   }
+}
+
+bool Program::straighten(Phase& phase) const {
+  if (phase.lanes.size() != 1 || phase.slices_of_lane.front() != 1 || phase.bypasses_cache ||
+      is_in_place)
+    return false;
+  for (Step& step : phase.lanes.front()) {
+    for (auto* operands : {&step.sources, &step.targets}) {
+      for (Operand& operand : *operands) {
+        operand.bytes = operand.format.bytes(step.elements);
+        if (operand.place != Place::kMemory) continue;
+        const Space& space = spaces[operand.index];
+        const auto end = std::ranges::upper_bound(space.ends, operand.offset);
+        if (end == space.ends.end() || *end < operand.offset + operand.bytes) return false;
+        const Extent& extent = space.extents[end - space.ends.begin()];
+        const bool is_padding = extent.buffer < 0 && extent.buffer != Extent::kKept;
+        if (is_padding && operand.bytes > Extent::kPaddingRunBytes) return false;
+        operand.buffer = extent.buffer;
+        operand.start = is_padding ? 0 : extent.offset + extent.bytes - (*end - operand.offset);
+      }
+    }
+    if (step.elements == 0) return false;
+  }
+  return true;
 }
 
 void Program::check(Phase& phase, const Step& step) {

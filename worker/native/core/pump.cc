@@ -16,7 +16,9 @@ void Pump::drop_links() {
   program_ = nullptr;
   holds_ = false;
   links_.clear();
+  serial_of_links_ = 0;
   links_by_key_.clear();
+  kept_call_ = -1;
   scratch_ = {};
   folder_ = {};
 }
@@ -33,29 +35,46 @@ void Pump::begin(int64_t call, const Signature& signature, bool pauses) {
   pauses_ = pauses;
   pause_at_.reset();
   has_told_successor_ = has_heard_predecessor_ = holds_ = false;
+  folded_.clear();
 }
 
-Status Pump::start(const Program& program, std::span<const Span> buffers) {
+Status Pump::start(const Program& program, SpanList buffers, BeforeWaiting before_waiting) {
   program_ = nullptr;
   try {
-    links_.clear();
-    for (uint64_t key : program.links) {
-      auto found = links_by_key_.find(key);
-      if (found == links_by_key_.end()) return Status::kNeedsLinks;
-      links_.push_back(found->second.get());
-      if (!links_.back()->fits(program.largest_frame_bytes, program.largest_window)) {
-        throw std::invalid_argument("the program's slices do not fit a link");
-      }
-    }
+    if (program.serial != serial_of_links_ && !find_links(program)) return Status::kNeedsLinks;
     program_ = &program;
     buffers_.assign(buffers.begin(), buffers.end());
-    wants_.resize(links_.size());
+    keeping_ = next_kept_.take(program.kept_bytes);
     enter_phase(0);
   } catch (const std::exception&) {
     error_ = std::current_exception();
     return fail(Status::kFailed, nullptr);
   }
-  return resume();
+  before_waiting_ = std::move(before_waiting);
+  if (!program.is_brief) prepare_to_wait();
+  const Status status = resume();
+  before_waiting_ = nullptr;
+  return status;
+}
+
+void Pump::prepare_to_wait() {
+  if (before_waiting_) std::exchange(before_waiting_, nullptr)();
+}
+
+bool Pump::find_links(const Program& program) {
+  serial_of_links_ = 0;
+  links_.clear();
+  for (uint64_t key : program.links) {
+    auto found = links_by_key_.find(key);
+    if (found == links_by_key_.end()) return false;
+    links_.push_back(found->second.get());
+    if (!links_.back()->fits(program.largest_frame_bytes, program.largest_window)) {
+      throw std::invalid_argument("the program's slices do not fit a link");
+    }
+  }
+  wants_.resize(links_.size());
+  serial_of_links_ = program.serial;
+  return true;
 }
 
 Status Pump::resume() {
@@ -86,18 +105,28 @@ Status Pump::advance() {
     if (work() || finish_phase()) {
       spinner_.restart();
     } else if (flush_all() && !phase_) {
-      program_ = nullptr;
-      holds_ = false;
-      return Status::kDone;
-    } else if (!spinner_.spin()) {
-      has_slept = true;
-      if (sleep()) spinner_.restart();
+      return finish();
+    } else {
+      if (!spinner_.is_busy()) prepare_to_wait();
+      has_slept = !spinner_.spin();
+      if (has_slept && sleep()) spinner_.restart();
     }
     if (pauses_ && (has_slept || turn % kTurnsPerClockReading == 0) && is_time_to_pause()) {
       return Status::kPaused;
     }
   }
   return Status::kInterrupted;
+}
+
+Status Pump::finish() {
+  if (program_->ending == Ending::kKeeps) {
+    kept_call_ = call_.call;
+    kept_result_ = {keeping_, program_->kept_bytes};
+    std::swap(kept_, next_kept_);
+  }
+  program_ = nullptr;
+  holds_ = false;
+  return Status::kDone;
 }
 
 bool Pump::is_time_to_pause() {
@@ -111,7 +140,9 @@ bool Pump::is_time_to_pause() {
 // Does one slice of one step, if any can be done. Otherwise wants_ says what they all wait for.
 bool Pump::work() {
   std::ranges::fill(wants_, Link::Wants{});
-  for (size_t tried = 0; tried < lanes_.size(); ++tried) {
+  const bool is_straight = phase_ && phase_->is_straight;
+  if (is_straight && work_straight()) return true;
+  for (size_t tried = 0; !is_straight && tried < lanes_.size(); ++tried) {
     if (++next_lane_ >= lanes_.size()) next_lane_ = 0;
     Lane& lane = lanes_[next_lane_];
     if (lane.batch >= lane.slices) continue;
@@ -165,13 +196,13 @@ void Pump::enter_phase(size_t index) {
   lanes_.clear();
   phase_ = index < program_->phases.size() ? &program_->phases[index] : nullptr;
   if (!phase_) return;
-  holds_ = program_->closes && index + 1 == program_->phases.size();
-  // Each lane has a slice to receive each of two sources into, and a window for each register.
-  const size_t lane_bytes = (2 + size_t{phase_->registers} * phase_->window) * phase_->slice_bytes;
+  holds_ = program_->ending == Ending::kBarrier && index + 1 == program_->phases.size();
+  const size_t lane_bytes =
+      (kStagingSlices + size_t{phase_->registers} * phase_->window) * phase_->slice_bytes;
   std::byte* scratch = scratch_.take(lane_bytes * phase_->lanes.size());
   for (size_t i = 0; i < phase_->lanes.size(); ++i) {
     lanes_.push_back({&phase_->lanes[i], phase_->slices_of_lane[i], scratch + i * lane_bytes});
-    skip_to_work(lanes_.back());
+    if (!phase_->is_straight) skip_to_work(lanes_.back());
   }
 }
 
@@ -217,41 +248,61 @@ bool Pump::check_signature() {
   const auto& check = program_->signature_check;
   if (!check) return true;
   if (!has_told_successor_ && has_room(check->successor)) {
-    links_[check->successor]->lend({call_.call, call_.signature, 0, FrameKind::kSignature}, {},
-                                   false);
+    links_[check->successor]->lend({call_.call, call_.signature, 0, FrameKind::kSignature}, {});
     links_[check->successor]->flush();
     has_told_successor_ = true;
   }
-  if (!has_heard_predecessor_) peek(check->predecessor);
-  if (!has_heard_predecessor_) wait_for_frame(check->predecessor);
+  if (!has_heard_predecessor_) listen_to_predecessor();
   return has_told_successor_ && has_heard_predecessor_;
 }
 
-// The header of the link's next frame of data, which is known to belong to this call.
+// Without a closing barrier the predecessor may have finished the call, and begun the next or left.
+// Any fault that matters to this worker then shows on a link whose data it needs.
+void Pump::listen_to_predecessor() {
+  const uint32_t link = program_->signature_check->predecessor;
+  const bool may_be_ahead = program_->ending == Ending::kKeeps;
+  try {
+    const Header* header = peek(link);
+    if (header && may_be_ahead && header->call == call_.call + 1) {
+      has_heard_predecessor_ = true;
+    } else if (header) {
+      check_belongs(link, *header);
+    }
+  } catch (const LinkBroken&) {
+    if (!may_be_ahead) throw;
+    has_heard_predecessor_ = true;
+  }
+  if (!has_heard_predecessor_) wait_for_frame(link);
+}
+
+// The header of the link's next frame, after those that only carry a signature up to this call's.
 const Header* Pump::peek(uint32_t index) {
   Link& link = *links_[index];
-  const auto& check = program_->signature_check;
   while (const Header* header = link.peek()) {
     const bool is_empty = header->kind == FrameKind::kSignature && header->bytes == 0;
+    if (!is_empty || header->call > call_.call) return header;
     // An earlier call may have ended without any need of the signature that was sent for it.
-    const bool is_left_over = is_empty && header->call < call_.call;
-    if (!is_left_over) {
-      const bool is_signed = header->signature == call_.signature || program_->is_sibling[index];
-      if (header->call != call_.call || !is_signed) throw Mismatch{&link};
-      has_heard_predecessor_ |= check && index == check->predecessor;
-      if (!is_empty) return header;
-    }
+    if (header->call == call_.call) check_belongs(index, *header);
     link.receive({});
   }
   return nullptr;
 }
 
+void Pump::check_belongs(uint32_t link, const Header& header) {
+  const bool is_signed = header.signature == call_.signature || program_->is_sibling[link];
+  if (header.call != call_.call || !is_signed) throw Mismatch{links_[link]};
+  const auto& check = program_->signature_check;
+  has_heard_predecessor_ |= check && link == check->predecessor;
+}
+
 bool Pump::has_frame(uint32_t link, const Header& expected) {
   const Header* header = peek(link);
-  if (header && (header->bytes != expected.bytes || header->kind != expected.kind)) {
+  if (!header) return false;
+  check_belongs(link, *header);
+  if (header->bytes != expected.bytes || header->kind != expected.kind) {
     throw Mismatch{links_[link]};
   }
-  return header;
+  return true;
 }
 
 bool Pump::wait_for_frame(uint32_t link) {

@@ -9,6 +9,10 @@
 // successor on ring 0 gets some frame of the call, an empty one if need be, and it holds the call
 // only after it has seen one from its predecessor. In an all-reduce the data already proves that
 // all ranks agree, so there this check is made only by a worker that is about to sleep.
+//
+// Kept results. A small call has no closing barrier, so a worker may return it while another still
+// lacks the result. The pump therefore keeps that until the next such call is done, which proves
+// that every worker has finished this one. It has two buffers, which take turns.
 #pragma once
 
 #include <exception>
@@ -44,13 +48,18 @@ class Pump {
   // The programs that follow belong to this call. With `pauses`, they return now and then.
   void begin(int64_t call, const Signature& signature, bool pauses);
   // The program and the buffers must stay alive until kDone, or else until drop_links().
-  Status start(const Program& program, std::span<const Span> buffers);
+  Status start(const Program& program, SpanList buffers, BeforeWaiting before_waiting = {});
   Status resume();
 
   // Whether a frame of this call has been seen from the predecessor.
   bool has_checked_signature() const { return has_heard_predecessor_; }
   // Whether it is in the closing barrier: the signature is checked and the output complete.
   bool holds() const { return holds_; }
+  // The number of the last call that was done without a closing barrier, or -1, and its result.
+  int64_t kept_call() const { return kept_call_; }
+  Span kept_result() const { return kept_result_; }
+  // The parts of its buffers that this call's folds have written, if its program is in place.
+  const Spans& folded() const { return folded_; }
   uint64_t faulty_link() const { return faulty_link_; }
   Traffic& traffic() { return traffic_; }
 
@@ -59,6 +68,9 @@ class Pump {
   bool interrupted() const { return interrupted_.load(); }
 
  private:
+  // A lane's scratch begins with a slice for each source to arrive in, and one for a fold's result.
+  static constexpr size_t kStagingSlices = 3;
+
   struct Lane {
     const std::vector<Step>* steps;
     uint64_t slices;
@@ -73,7 +85,10 @@ class Pump {
   };
 
   // pump.cc: which step comes next, and waiting when none can be done.
+  bool find_links(const Program& program);
   Status advance();
+  Status finish();
+  void prepare_to_wait();
   Status fail(Status status, const Link* link);
   bool work();
   bool sleep();
@@ -83,7 +98,9 @@ class Pump {
   void skip_to_work(Lane& lane) const;
   void step_done(Lane& lane);
   bool check_signature();
+  void listen_to_predecessor();
   const Header* peek(uint32_t link);
+  void check_belongs(uint32_t link, const Header& header);
   bool has_frame(uint32_t link, const Header& expected);
   bool wait_for_frame(uint32_t link);
   bool has_room(uint32_t link);
@@ -96,6 +113,14 @@ class Pump {
   Header header_for(const Lane& lane, const Operand& operand) const;
   std::byte* staging(const Lane& lane, size_t source) const;
   void locate(const Lane& lane, const Operand& operand, Spans& spans);
+  std::byte* reserve_for(const Step& step, const Operand& target, uint32_t bytes);
+  std::byte* start_of(int32_t buffer);
+  std::byte* landing_for(Lane& lane, const Step& step, size_t source);
+
+  // pump_straight.cc: a phase whose steps are each done at once.
+  bool work_straight();
+  bool try_whole(Lane& lane, const Step& step);
+  std::byte* address_of(const Lane& lane, const Operand& operand);
 
   std::atomic<bool> interrupted_ = false;
   Wakeup wakeup_;
@@ -112,12 +137,21 @@ class Pump {
   bool holds_ = false;
   uint64_t faulty_link_ = 0;
   std::exception_ptr error_;
+  Spans folded_;
+
+  // Of the last small call, and the buffers for such calls.
+  int64_t kept_call_ = -1;
+  Span kept_result_;
+  Arena kept_, next_kept_;
 
   // Of the program.
   const Program* program_ = nullptr;
   const Phase* phase_ = nullptr;  // Null once all have run.
+  BeforeWaiting before_waiting_;  // Only during start(), and only until it is called.
   Spans buffers_;
+  std::byte* keeping_ = nullptr;
   std::vector<Link*> links_;
+  uint64_t serial_of_links_ = 0;  // The program whose links those are.
   std::vector<Link::Wants> wants_, slept_on_;
   std::vector<Lane> lanes_;
   size_t next_lane_ = 0;
@@ -127,6 +161,7 @@ class Pump {
   Arena scratch_, zeros_, discard_;
   std::array<Spans, 2> sources_;
   std::vector<Spans> targets_;
+  Spans landing_;
   std::vector<SpanCursor> writers_;
   std::vector<pollfd> watched_;
 };

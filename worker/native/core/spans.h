@@ -16,12 +16,21 @@ constexpr size_t kCacheLine = 64;
 
 using Span = std::span<std::byte>;
 using Spans = std::vector<Span>;
+using SpanList = std::span<const Span>;
+
+// Copies with non-temporal stores, which spare the target's lines a trip from memory to the cache.
+void copy_past_cache(std::byte* to, const std::byte* from, size_t bytes);
 
 // Walks through spans from front to back. It must not be asked for more than they hold.
 class SpanCursor {
  public:
   SpanCursor() = default;
-  explicit SpanCursor(const Spans& spans) : next_(spans.data()) {}
+  explicit SpanCursor(Span only) : rest_(only) {}
+  explicit SpanCursor(SpanList spans, bool bypasses_cache = false)
+      : next_(spans.data()), bypasses_cache_(bypasses_cache) {}
+
+  // Whether write() uses copy_past_cache().
+  bool bypasses_cache() const { return bypasses_cache_; }
 
   // The bytes from here to the end of the current span.
   Span contiguous() {
@@ -47,7 +56,11 @@ class SpanCursor {
   void write(const std::byte* from, size_t bytes) {
     for (size_t done = 0; done < bytes;) {
       Span piece = take(bytes - done);
-      std::memcpy(piece.data(), from + done, piece.size());
+      if (bypasses_cache_) {
+        copy_past_cache(piece.data(), from + done, piece.size());
+      } else {
+        std::memcpy(piece.data(), from + done, piece.size());
+      }
       done += piece.size();
     }
   }
@@ -55,6 +68,7 @@ class SpanCursor {
  private:
   const Span* next_ = nullptr;
   Span rest_;
+  bool bypasses_cache_ = false;
 };
 
 // Reusable memory that starts on a cache line. Growing it discards the contents.

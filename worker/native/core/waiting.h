@@ -8,12 +8,17 @@
 
 #include <cerrno>
 #include <chrono>
+#include <functional>
 #include <optional>
 #include <system_error>
 
 namespace ringfold {
 
 using Clock = std::chrono::steady_clock;
+
+// Called before a thread does anything that may take more than a few microseconds. A caller can so
+// keep the GIL through work that turns out to be brief.
+using BeforeWaiting = std::function<void()>;
 
 // Paces the polls of one thread. Polling without a system call is quickest while the peer runs on
 // another core, and a waste while the peer waits for this one. A slow yield shows which holds.
@@ -27,9 +32,13 @@ class Spinner {
     yielding_since_.reset();
   }
 
+  // Whether the next spin() makes no system call.
+  bool is_busy() const { return yields_until_alone_ == 0 && polls_ + 1 < kBusyPolls; }
+
   // Waits for a moment. False means that the limit has passed, and that the thread should sleep.
   bool spin() {
-    if (yields_until_alone_ == 0 && ++polls_ < kBusyPolls) {
+    if (is_busy()) {
+      ++polls_;
 #ifdef __x86_64__
       __builtin_ia32_pause();
 #endif

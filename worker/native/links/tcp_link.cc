@@ -1,4 +1,6 @@
 // A link over a stream: each frame is its header, perhaps its checksums, and then its bytes.
+#include <netinet/in.h>
+#include <netinet/tcp.h>
 #include <poll.h>
 
 #include <cerrno>
@@ -14,6 +16,7 @@ namespace {
 // A read for a header takes whatever follows it too, so a small frame costs one system call.
 constexpr size_t kReadAheadBytes = 16 << 10;
 constexpr size_t kSmallestSpliced = 64 << 10;
+constexpr size_t kShortestPinned = 16 << 10;
 
 // What precedes a frame's bytes. A link that is not checked sends only `header`.
 struct Prefix {
@@ -28,7 +31,7 @@ struct Prefix {
   }
 };
 
-uint32_t crc_of(const Spans& spans) {
+uint32_t crc_of(SpanList spans) {
   uint32_t crc = 0;
   for (Span span : spans) crc = crc32c(span, crc);
   return crc;
@@ -46,7 +49,7 @@ class Ranges {
     ranges_[count_++] = {static_cast<std::byte*>(data) + skipped, bytes - skipped};
     total_ += bytes - skipped;
   }
-  void add(const Spans& data) {
+  void add(SpanList data) {
     for (Span span : data) add(span.data(), span.size());
   }
 
@@ -88,7 +91,7 @@ class TcpLink final : public Link {
     return &incoming_.header;
   }
 
-  bool receive(const Spans& into) override {
+  bool receive(SpanList into, bool) override {
     if (!fill(into)) return false;
     release();
     return true;
@@ -101,8 +104,8 @@ class TcpLink final : public Link {
       received_ = bytes;
       return std::exchange(ahead_, ahead_.subspan(bytes)).data();
     }
-    staging_.assign(1, Span(staging, bytes));
-    return fill(staging_) ? staging : nullptr;
+    const Span whole(staging, bytes);
+    return fill({&whole, 1}) ? staging : nullptr;
   }
 
   void release() override { has_header_ = false; }
@@ -120,11 +123,15 @@ class TcpLink final : public Link {
     spare_.pop_back();
   }
 
-  bool takes_loans() const override { return true; }
-  void lend(const Header& header, const Spans& data, bool zero_copy) override {
-    // Many short spans lie on small pages, which cost more to pin than to copy.
-    const bool is_worth_it = header.bytes >= kSmallestSpliced && data.size() <= 2;
-    enqueue({{header, 0, 0}, data, {}, zero_copy && is_worth_it});
+  bool takes(Loan) const override { return true; }
+  void lend(const Header& header, SpanList data, Loan loan) override {
+    // Short spans cost more to pin than to copy.
+    const bool is_worth_it =
+        header.bytes >= std::max(kSmallestSpliced, data.size() * kShortestPinned);
+    enqueue({{header, 0, 0},
+             {data.begin(), data.end()},
+             {},
+             loan == Loan::kUntilReceived && is_worth_it});
   }
 
   void return_loans() override {
@@ -145,6 +152,11 @@ class TcpLink final : public Link {
       if (wrote == 0 && (!splices || stream_->can_splice())) return is_flushed();
     }
     return true;
+  }
+
+  void delay_acknowledgements() override {
+    const int is_quick = 0;
+    setsockopt(socket, IPPROTO_TCP, TCP_QUICKACK, &is_quick, sizeof is_quick);
   }
 
   short prepare_to_sleep(Wants wants) override {
@@ -208,7 +220,7 @@ class TcpLink final : public Link {
   }
 
   // Takes the frame's bytes from what was read ahead, and then from the stream.
-  bool fill(const Spans& into) {
+  bool fill(SpanList into) {
     const size_t bytes = incoming_.header.bytes;
     if (received_ == 0) {
       received_ = std::min(ahead_.size(), bytes);
@@ -243,7 +255,6 @@ class TcpLink final : public Link {
   Prefix incoming_{};
   bool has_header_ = false;
   size_t received_ = 0;  // Of the bytes that follow incoming_.
-  Spans staging_;
   alignas(kCacheLine) std::array<std::byte, kReadAheadBytes> read_ahead_;
   Span ahead_{read_ahead_.data(), 0};  // What has been read from the stream, and not yet taken.
 

@@ -1,5 +1,6 @@
 #include "links/tls_stream.h"
 
+#include <openssl/err.h>
 #include <sys/socket.h>
 
 #include <algorithm>
@@ -10,8 +11,6 @@
 namespace ringfold {
 namespace {
 
-using namespace openssl;
-
 constexpr size_t kRecordBytes = 16 << 10;
 // What is sealed for one system call, or read in one. It is still in cache when it is used.
 constexpr size_t kBatchBytes = 128 << 10;
@@ -20,7 +19,7 @@ constexpr size_t kRecordsPerKey = 1 << 16;
 constexpr char kIdentity[] = "ringfold";
 
 [[noreturn]] void throw_last_error() {
-  const char* reason = library().ERR_reason_error_string(library().ERR_peek_last_error());
+  const char* reason = ERR_reason_error_string(ERR_peek_last_error());
   throw std::runtime_error(reason ? reason : "the connection was lost");
 }
 
@@ -30,21 +29,20 @@ T checked(T result) {
   return result;
 }
 
-Context* make_context() {
-  const Library& openssl = library();
-  Context* context = checked(openssl.SSL_CTX_new(openssl.TLS_method()));
-  checked(openssl.SSL_CTX_ctrl(context, kCtrlSetMinProtoVersion, kTls13, nullptr));
-  checked(openssl.SSL_CTX_set_ciphersuites(context, "TLS_AES_128_GCM_SHA256"));
-  checked(openssl.SSL_CTX_set_num_tickets(context, 0));
-  openssl.SSL_CTX_ctrl(context, kCtrlSetSessionCacheMode, 0, nullptr);
-  openssl.SSL_CTX_ctrl(context, kCtrlSetReadAhead, 1, nullptr);
-  openssl.SSL_CTX_set_default_read_buffer_len(context, kBatchBytes);
+SSL_CTX* make_context() {
+  SSL_CTX* context = checked(SSL_CTX_new(TLS_method()));
+  checked(SSL_CTX_set_min_proto_version(context, TLS1_3_VERSION));
+  checked(SSL_CTX_set_ciphersuites(context, "TLS_AES_128_GCM_SHA256"));
+  checked(SSL_CTX_set_num_tickets(context, 0));
+  SSL_CTX_set_session_cache_mode(context, SSL_SESS_CACHE_OFF);
+  SSL_CTX_set_read_ahead(context, 1);
+  SSL_CTX_set_default_read_buffer_len(context, kBatchBytes);
   return context;
 }
 
-Ssl* make_ssl() {
-  static Context* const context = make_context();
-  return checked(library().SSL_new(context));
+SSL* make_ssl() {
+  static SSL_CTX* const context = make_context();
+  return checked(SSL_new(context));
 }
 
 ssize_t fail_with(int error) {
@@ -55,42 +53,40 @@ ssize_t fail_with(int error) {
 }  // namespace
 
 TlsStream::TlsStream(int socket, const Key& key, bool is_client)
-    : Stream(socket), key_(key), ssl_(make_ssl(), openssl_.SSL_free) {
-  Ssl* ssl = ssl_.get();
-  records_ = checked(openssl_.BIO_new(openssl_.BIO_s_mem()));
-  openssl_.SSL_set_bio(ssl, checked(openssl_.BIO_new_socket(socket, kBioNoClose)), records_);
-  checked(openssl_.SSL_set_ex_data(ssl, 0, this));
+    : Stream(socket), key_(key), ssl_(make_ssl(), SSL_free) {
+  SSL* ssl = ssl_.get();
+  records_ = checked(BIO_new(BIO_s_mem()));
+  SSL_set_bio(ssl, checked(BIO_new_socket(socket, BIO_NOCLOSE)), records_);
+  checked(SSL_set_ex_data(ssl, 0, this));
   if (!is_client) {
-    openssl_.SSL_set_psk_server_callback(
-        ssl, [](Ssl* ssl, const char*, unsigned char* to, unsigned room) {
-          return copy_key(ssl, to, room);
-        });
-    openssl_.SSL_set_accept_state(ssl);
+    SSL_set_psk_server_callback(ssl, [](SSL* ssl, const char*, unsigned char* to, unsigned room) {
+      return copy_key(ssl, to, room);
+    });
+    SSL_set_accept_state(ssl);
     return;
   }
-  openssl_.SSL_set_psk_client_callback(
-      ssl, [](Ssl* ssl, const char*, char* identity, unsigned identity_room, unsigned char* to,
-              unsigned room) {
-        if (identity_room < sizeof kIdentity) return 0u;
-        std::memcpy(identity, kIdentity, sizeof kIdentity);
-        return copy_key(ssl, to, room);
-      });
+  SSL_set_psk_client_callback(ssl, [](SSL* ssl, const char*, char* identity, unsigned identity_room,
+                                      unsigned char* to, unsigned room) {
+    if (identity_room < sizeof kIdentity) return 0u;
+    std::memcpy(identity, kIdentity, sizeof kIdentity);
+    return copy_key(ssl, to, room);
+  });
   // No authority is trusted, so a server that shows a certificate in place of the key is refused.
-  openssl_.SSL_set_verify(ssl, kVerifyPeer, nullptr);
-  openssl_.SSL_set_connect_state(ssl);
+  SSL_set_verify(ssl, SSL_VERIFY_PEER, nullptr);
+  SSL_set_connect_state(ssl);
 }
 
-unsigned TlsStream::copy_key(Ssl* ssl, unsigned char* to, unsigned room) {
-  const Key& key = static_cast<TlsStream*>(library().SSL_get_ex_data(ssl, 0))->key_;
+unsigned TlsStream::copy_key(SSL* ssl, unsigned char* to, unsigned room) {
+  const Key& key = static_cast<TlsStream*>(SSL_get_ex_data(ssl, 0))->key_;
   if (room < key.size()) return 0;
   std::ranges::copy(key, to);
   return key.size();
 }
 
 bool TlsStream::shake_hands() {
-  openssl_.ERR_clear_error();
-  const int result = openssl_.SSL_do_handshake(ssl_.get());
-  const bool is_sound = result == 1 || openssl_.SSL_get_error(ssl_.get(), result) == kErrorWantRead;
+  ERR_clear_error();
+  const int result = SSL_do_handshake(ssl_.get());
+  const bool is_sound = result == 1 || SSL_get_error(ssl_.get(), result) == SSL_ERROR_WANT_READ;
   collect_records();
   // A new socket has room for a whole handshake.
   if (!send_backlog() || !is_sound) throw_last_error();
@@ -99,18 +95,19 @@ bool TlsStream::shake_hands() {
 
 ssize_t TlsStream::read(std::span<iovec> ranges) {
   if (failure_) return fail_with(failure_);
-  openssl_.ERR_clear_error();
+  ERR_clear_error();
   size_t total = 0;
   for (const iovec& range : ranges) {
     for (size_t done = 0, got; done < range.iov_len; done += got, total += got) {
       char* to = static_cast<char*>(range.iov_base) + done;
-      if (openssl_.SSL_read_ex(ssl_.get(), to, range.iov_len - done, &got)) continue;
-      if (openssl_.SSL_get_error(ssl_.get(), 0) == kErrorWantRead) {
+      if (SSL_read_ex(ssl_.get(), to, range.iov_len - done, &got)) continue;
+      if (SSL_get_error(ssl_.get(), 0) == SSL_ERROR_WANT_READ) {
         return total ? total : fail_with(EAGAIN);
       }
       // What came before the fault is sound, and is delivered. The shutdown makes poll() announce
       // the fault. OpenSSL may have queued an alert, which has moved the backlog.
-      const bool is_corrupt = (openssl_.ERR_peek_last_error() & kReasonMask) == kReasonBadRecord;
+      const bool is_corrupt =
+          ERR_GET_REASON(ERR_peek_last_error()) == SSL_R_DECRYPTION_FAILED_OR_BAD_RECORD_MAC;
       failure_ = is_corrupt ? EBADMSG : EPROTO;
       backlog_ = {};
       shutdown(socket, SHUT_RD);
@@ -145,15 +142,15 @@ ssize_t TlsStream::write(std::span<iovec> ranges, bool) {
 
 bool TlsStream::seal(const void* data, size_t bytes) {
   if (++records_under_key_ % kRecordsPerKey == 0) {
-    if (!openssl_.SSL_key_update(ssl_.get(), kKeyUpdateNotRequested)) return false;
+    if (!SSL_key_update(ssl_.get(), SSL_KEY_UPDATE_NOT_REQUESTED)) return false;
   }
   size_t written;
-  return openssl_.SSL_write_ex(ssl_.get(), data, bytes, &written);
+  return SSL_write_ex(ssl_.get(), data, bytes, &written);
 }
 
 void TlsStream::collect_records() {
   char* start = nullptr;
-  const long bytes = openssl_.BIO_ctrl(records_, kBioCtrlInfo, 0, &start);
+  const long bytes = BIO_get_mem_data(records_, &start);
   backlog_ = {start, static_cast<size_t>(bytes)};
 }
 
@@ -166,7 +163,7 @@ bool TlsStream::send_backlog() {
     if (sent < 0) return false;
     backlog_.remove_prefix(sent);
   }
-  openssl_.BIO_ctrl(records_, kBioCtrlReset, 0, nullptr);
+  BIO_reset(records_);
   return true;
 }
 

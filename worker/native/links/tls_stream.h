@@ -2,10 +2,11 @@
 // certificates. OpenSSL mixes in an ephemeral Diffie-Hellman secret.
 #pragma once
 
+#include <openssl/ssl.h>
+
 #include <array>
 #include <string_view>
 
-#include "links/openssl.h"
 #include "links/stream.h"
 
 namespace ringfold {
@@ -26,17 +27,16 @@ class TlsStream final : public Stream, public std::enable_shared_from_this<TlsSt
   bool has_backlog() const override { return !backlog_.empty(); }
 
  private:
-  static unsigned copy_key(openssl::Ssl* ssl, unsigned char* to, unsigned room);
+  static unsigned copy_key(SSL* ssl, unsigned char* to, unsigned room);
   bool seal(const void* data, size_t bytes);
   void collect_records();
   bool send_backlog();
 
-  const openssl::Library& openssl_ = openssl::library();
   const Key key_;
-  const std::unique_ptr<openssl::Ssl, void (*)(openssl::Ssl*)> ssl_;
+  const std::unique_ptr<SSL, void (*)(SSL*)> ssl_;
   // OpenSSL writes its records here, so that many leave in one system call, and none raises
   // SIGPIPE.
-  openssl::Bio* records_;
+  BIO* records_;
   std::string_view backlog_;  // What the socket has yet to take of them.
   size_t records_under_key_ = 0;
   int failure_ = 0;  // The errno that every call gives after a fault.

@@ -1,5 +1,4 @@
 // NumPy arrays and the result pool. This is the one file that uses NumPy's C API.
-#include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/vector.h>
 
 #include "core/pool.h"
@@ -12,13 +11,46 @@
 namespace ringfold {
 namespace {
 
-std::shared_ptr<Pool> result_pool;
+// Never destroyed, since results may outlive all else.
+Pool* const result_pool = new Pool();
 
 PyArrayObject* as_array(nb::handle array) { return reinterpret_cast<PyArrayObject*>(array.ptr()); }
 
-int get_block_buffer(PyObject* self, Py_buffer* view, int flags) {
-  const Span memory = nb::inst_ptr<Pool::Block>(self)->memory();
-  return PyBuffer_FillInfo(view, self, memory.data(), memory.size(), /*readonly=*/0, flags);
+// An array's base. It is far cheaper to make than an object of a bound class.
+nb::object owner_of(Span block) {
+  const auto give_back = [](PyObject* self) {
+    result_pool->give_back({static_cast<std::byte*>(PyCapsule_GetPointer(self, nullptr)),
+                            reinterpret_cast<size_t>(PyCapsule_GetContext(self))});
+  };
+  nb::object owner = nb::steal(PyCapsule_New(block.data(), nullptr, give_back));
+  if (!owner) {
+    result_pool->give_back(block);
+    throw nb::python_error();
+  }
+  PyCapsule_SetContext(owner.ptr(), reinterpret_cast<void*>(block.size()));
+  return owner;
+}
+
+// Without `data`, NumPy finds the memory itself.
+nb::object new_array(const std::vector<intptr_t>& shape, nb::handle dtype, void* data,
+                     nb::object base) {
+  dtype.inc_ref();  // NumPy takes over this reference, and the base's below.
+  nb::object array = nb::steal(PyArray_NewFromDescr(
+      &PyArray_Type, reinterpret_cast<PyArray_Descr*>(dtype.ptr()), shape.size(), shape.data(),
+      nullptr, data, data ? NPY_ARRAY_CARRAY : 0, nullptr));
+  if (!array || (data && PyArray_SetBaseObject(as_array(array), base.release().ptr()) < 0)) {
+    throw nb::python_error();
+  }
+  return array;
+}
+
+size_t bytes_of(const std::vector<intptr_t>& shape, nb::handle dtype) {
+  if (!PyArray_DescrCheck(dtype.ptr())) throw nb::type_error("expected a NumPy dtype");
+  ptrdiff_t bytes = PyDataType_ELSIZE(reinterpret_cast<PyArray_Descr*>(dtype.ptr()));
+  for (intptr_t extent : shape) {
+    if (extent < 0 || __builtin_mul_overflow(bytes, extent, &bytes)) throw std::bad_alloc();
+  }
+  return bytes;
 }
 
 }  // namespace
@@ -57,47 +89,28 @@ Spans memory_of_each(nb::handle arrays) {
 }
 
 nb::object allocate(const std::vector<intptr_t>& shape, nb::handle dtype) {
-  if (!PyArray_DescrCheck(dtype.ptr())) throw nb::type_error("expected a NumPy dtype");
-  auto* descriptor = reinterpret_cast<PyArray_Descr*>(dtype.ptr());
-  ptrdiff_t bytes = PyDataType_ELSIZE(descriptor);
-  for (intptr_t extent : shape) {
-    if (extent < 0 || __builtin_mul_overflow(bytes, extent, &bytes)) throw std::bad_alloc();
-  }
-  nb::object block;
-  void* data = nullptr;
-  if (result_pool && static_cast<size_t>(bytes) >= Pool::kSmallestBlockBytes) {
-    block = nb::cast(result_pool->take(bytes));
-    data = nb::inst_ptr<Pool::Block>(block)->memory().data();
-  }
-  dtype.inc_ref();  // NumPy takes over this reference, and the block's below.
-  nb::object array =
-      nb::steal(PyArray_NewFromDescr(&PyArray_Type, descriptor, shape.size(), shape.data(), nullptr,
-                                     data, data ? NPY_ARRAY_CARRAY : 0, nullptr));
-  if (!array || (data && PyArray_SetBaseObject(as_array(array), block.release().ptr()) < 0)) {
-    throw nb::python_error();
-  }
-  return array;
+  const size_t bytes = bytes_of(shape, dtype);
+  if (bytes < Pool::kSmallestBlockBytes) return new_array(shape, dtype, nullptr, {});
+  const Span block = result_pool->take(bytes);
+  return new_array(shape, dtype, block.data(), owner_of(block));
 }
 
 void bind_arrays(nb::module_& m) {
   if (PyArray_ImportNumPyAPI() < 0) throw nb::python_error();
-  static PyType_Slot block_slots[] = {{Py_bf_getbuffer, reinterpret_cast<void*>(get_block_buffer)},
-                                      {0, nullptr}};
-  nb::class_<Pool::Block>(m, "Block", nb::type_slots(block_slots));
   nb::class_<Pool>(m, "Pool")
-      .def(nb::new_(
-          [](size_t limit, size_t on_miss) { return std::make_shared<Pool>(limit, on_miss); }))
-      .def("take",
-           [](Pool& pool, size_t bytes) {
-             return pool.take(std::max(bytes, Pool::kSmallestBlockBytes));
-           })
       .def("set_limits", &Pool::set_limits)
       .def("release_idle",
            [](Pool& pool, double seconds) { pool.release_idle(from_seconds(seconds)); })
-      .def("serve_results", [](Pool& pool) { result_pool = pool.shared_from_this(); })
       .def_prop_ro("live_bytes", &Pool::live_bytes)
       .def_prop_ro("idle_bytes", &Pool::idle_bytes);
+  m.attr("result_pool") = nb::cast(result_pool, nb::rv_policy::reference);
   m.def("allocate", &allocate);
+  m.def("array_at",
+        [](uintptr_t address, const std::vector<intptr_t>& shape, nb::handle dtype, size_t room,
+           nb::object owner) -> nb::object {
+          if (!address || bytes_of(shape, dtype) > room) return nb::none();
+          return new_array(shape, dtype, reinterpret_cast<void*>(address), std::move(owner));
+        });
 }
 
 }  // namespace ringfold

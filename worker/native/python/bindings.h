@@ -7,6 +7,7 @@
 #include <string>
 
 #include "core/call_queue.h"
+#include "core/channel.h"
 #include "links/links.h"
 #include "links/tls_stream.h"
 
@@ -19,6 +20,7 @@ void bind_links(nb::module_& m);
 void bind_programs(nb::module_& m);
 void bind_kernels(nb::module_& m);
 void bind_calls(nb::module_& m);
+void bind_dispatcher(nb::module_& m);
 void bind_jit_calls(nb::module_& m);
 void bind_messenger(nb::module_& m);
 void bind_acceptor(nb::module_& m);
@@ -47,17 +49,33 @@ nb::object allocate(const std::vector<intptr_t>& shape, nb::handle dtype);
 struct PreparedCall {
   Signature signature;  // Both are those of a call without a name.
   std::string label;
-  // Of the result, if the call takes one array and returns one. Otherwise the dtype is empty.
-  std::vector<intptr_t> result_shape = {};
-  nb::object result_dtype = {};
   BoundProgram bound = {};
+
+  // Whether it is one program, which takes and returns at most one plain array.
+  bool is_native = false;
+  bool reads_input = true;
+  std::string summary = {};  // For a message.
+  std::vector<intptr_t> result_shape = {};
+  nb::object result_dtype = {};  // Empty if there is no result.
+  nb::object last_name = {};
+  std::pair<nb::bytes, nb::object> last_named = {};  // The signature and the label under that name.
 };
+
+// Returns kQueued, having done nothing, if it cannot take the turn.
+Status run_on_this_thread(CallQueue& queue, const Call& call);
 
 // Python handles signals only on its main thread, so only that thread's calls pause for them.
 bool is_main_thread();
 
+// messages.cc. The caller keeps the memory alive until the transfer has ended.
+TransferPtr make_transfer(uint64_t peer, bool sends, bool is_awaited, int64_t tag,
+                          const Signature& signature, std::string_view summary, SpanList data);
+
 // interrupts.cc. A call from a compiled program adds 1 for as long as it lasts.
 void count_program_calls(int change);
+
+inline std::string_view view_of(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
+inline nb::bytes bytes_from(std::string_view text) { return nb::bytes(text.data(), text.size()); }
 
 inline Signature signature_from(const nb::bytes& bytes) {
   Signature signature;

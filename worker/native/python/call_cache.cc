@@ -3,6 +3,8 @@
 namespace ringfold {
 namespace {
 
+constexpr int kRecentEntries = 2;
+
 // The stable ABI hides a tuple's layout, so only a build for one Python can read it without a call.
 PyObject* item_of(const nb::tuple& tuple, size_t index) {
 #ifdef Py_LIMITED_API
@@ -40,7 +42,8 @@ bool is_same(PyObject* a, PyObject* b) {
   return a == b || (Py_TYPE(a) == Py_TYPE(b) && nb::handle(a).equal(nb::handle(b)));
 }
 
-bool has_same_items(const nb::tuple& a, const nb::tuple& b) {
+template <typename Same>
+bool has_same_items(const nb::tuple& a, const nb::tuple& b, Same is_same) {
   const size_t size = a.size();
   if (size != b.size()) return false;
   for (size_t i = 0; i < size; ++i) {
@@ -53,6 +56,17 @@ bool has_same_items(const nb::tuple& a, const nb::tuple& b) {
 
 nb::object CallCache::find(const nb::tuple& fields, nb::handle value) {
   const Description description = describe(value);
+  // A loop mostly passes the very objects that it passed a moment ago, which need no hashing.
+  auto recent = entries_.begin();
+  for (int tried = 0; tried < kRecentEntries && recent != entries_.end(); ++tried, ++recent) {
+    const Entry& entry = **recent;
+    if (entry.description.is(description.object) &&
+        std::ranges::equal(entry.shape, description.shape) &&
+        has_same_items(entry.fields, fields, std::equal_to<>())) {
+      entries_.splice(entries_.begin(), entries_, recent);
+      return entry.prepared;
+    }
+  }
   const std::optional<size_t> hash = hash_of(fields, description);
   const auto found = hash ? by_hash_.find(*hash) : by_hash_.end();
   if (found == by_hash_.end()) return nb::none();
@@ -60,7 +74,7 @@ nb::object CallCache::find(const nb::tuple& fields, nb::handle value) {
   // Comparing may run Python code, and so let another thread drop the entry.
   const std::shared_ptr<Entry> entry = entries_.front();
   const bool matches = std::ranges::equal(entry->shape, description.shape) &&
-                       has_same_items(entry->fields, fields) &&
+                       has_same_items(entry->fields, fields, is_same) &&
                        is_same(entry->description.ptr(), description.object.ptr());
   return matches ? entry->prepared : nb::none();
 }

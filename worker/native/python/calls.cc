@@ -22,64 +22,11 @@ struct QueuedCall : Call {
   Spans own_buffers;
 };
 
-// Returns kQueued, having done nothing, if it cannot take the turn.
-Status run_on_this_thread(CallQueue& queue, const Call& call) {
-  if (!queue.try_take_turn()) return Status::kQueued;
-  const bool pauses = is_main_thread();
-  nb::gil_scoped_release released;
-  const Status status = queue.attempt(call, pauses);
-  if (status == Status::kDone) queue.release_turn();
-  return status;
-}
-
 int run(CallQueue& queue, const PreparedCall& prepared, const nb::bytes& signature,
         std::string_view label, const nb::list& arrays) {
   const Spans buffers = memory_of_each(arrays);
   const Call call{&prepared.bound, signature_from(signature), label, buffers};
   return static_cast<int>(run_on_this_thread(queue, call));
-}
-
-// The native half of ringfold.member.dispatcher.Dispatcher, which says what the fields mean.
-struct Dispatcher {
-  CallQueue& queue;
-  nb::object cache;
-  nb::object fence = nb::none();
-  uint32_t seen_epoch = 0;
-};
-
-// A blocking call. The commonest kind, with one NumPy array and no name, is looked up and run right
-// here. Whatever else a call needs is left to the Python half.
-nb::object dispatch(nb::pointer_and_handle<Dispatcher> self, const nb::tuple& fields, nb::handle x,
-                    nb::handle out, nb::handle name) {
-  Dispatcher& own = *self.p;
-  nb::object found = nb::none(), result;
-  if (out.is_none() && name.is_none() && is_plain_and_contiguous(x)) {
-    if (!own.fence.is_none()) own.fence();
-    const nb::object cache = own.cache;
-    found = nb::inst_ptr<CallCache>(cache)->find(fields, x);
-  }
-  const PreparedCall* prepared = found.is_none() ? nullptr : nb::inst_ptr<PreparedCall>(found);
-  try {
-    if (prepared && prepared->result_dtype) {
-      result = allocate(prepared->result_shape, prepared->result_dtype);
-    }
-  } catch (const std::exception&) {
-    // Python meets the same error, and tells the other workers.
-  }
-  if (!result) return self.h.attr("_prepare_and_run")(fields, x, out, name);
-
-  const std::array buffers{memory_of(x), memory_of(result)};
-  const Call call{&prepared->bound, prepared->signature, prepared->label, buffers};
-  const Status status = run_on_this_thread(own.queue, call);
-  if (status == Status::kDone && prepared->bound.epoch == own.seen_epoch) return result;
-  try {
-    return self.h.attr("_take_over")(found, static_cast<int>(status), x, result);
-  } catch (nb::python_error& error) {
-    // A signal's handler may have raised before Python could see to the turn.
-    if (status != Status::kQueued)
-      self.h.attr("queue").attr("abandon")(error.value(), prepared->label);
-    throw;
-  }
 }
 
 // `task` must keep the prepared call and the arrays alive.
@@ -117,20 +64,36 @@ nb::tuple serve(CallQueue& queue) {
 
 bool is_main_thread() { return PyThread_get_thread_ident() == main_thread; }
 
+Status run_on_this_thread(CallQueue& queue, const Call& call) {
+  if (!queue.try_take_turn()) return Status::kQueued;
+  // Letting go of the GIL and taking it again would be a tenth of a small call.
+  std::optional<nb::gil_scoped_release> released;
+  const Status status = queue.attempt(call, is_main_thread(), [&] { released.emplace(); });
+  if (status == Status::kDone) queue.release_turn();
+  return status;
+}
+
 void bind_calls(nb::module_& m) {
   nb::class_<PreparedCall>(m, "PreparedCall")
       .def("__init__",
            [](PreparedCall* self, const nb::bytes& signature, std::string label) {
              new (self) PreparedCall{signature_from(signature), std::move(label)};
            })
-      .def("set_result",
-           [](PreparedCall& self, std::vector<intptr_t> shape, nb::object dtype) {
-             self.result_shape = std::move(shape);
-             self.result_dtype = std::move(dtype);
-           })
-      .def("bind",
-           [](PreparedCall& self, std::shared_ptr<const Program> program, uint32_t epoch,
-              uint64_t reduced_bytes) { self.bound = {std::move(program), epoch, reduced_bytes}; });
+      .def(
+          "allow_native_use",
+          [](PreparedCall& self, bool reads_input, const nb::bytes& summary,
+             std::vector<intptr_t> shape, nb::object dtype) {
+            self.is_native = true;
+            self.reads_input = reads_input;
+            self.summary = view_of(summary);
+            self.result_shape = std::move(shape);
+            self.result_dtype = dtype.is_none() ? nb::object() : std::move(dtype);
+          },
+          nb::arg(), nb::arg(), nb::arg(), nb::arg().none())
+      .def("bind", [](PreparedCall& self, std::shared_ptr<const Program> program, uint32_t epoch,
+                      uint64_t input_bytes, uint64_t reduced_bytes) {
+        self.bound = {std::move(program), epoch, input_bytes, reduced_bytes};
+      });
 
   nb::class_<CallCache>(m, "CallCache")
       .def(nb::init<size_t>())
@@ -142,17 +105,18 @@ void bind_calls(nb::module_& m) {
            })
       .def("__len__", &CallCache::size);
 
-  nb::class_<Dispatcher>(m, "Dispatcher")
-      .def("__init__",
-           [](Dispatcher* self, CallQueue& queue, nb::handle_t<CallCache> cache) {
-             new (self) Dispatcher{queue, nb::borrow(cache)};
+  m.attr("COLLECTIVES_TRACK") = Trace::kCollectivesTrack;
+  nb::class_<Trace>(m, "Trace")
+      .def(nb::new_(
+          [](int file, int32_t process) { return std::make_shared<Trace>(file, process); }))
+      .def("name_process", &Trace::name_process)
+      .def("name_track", &Trace::name_track)
+      .def("record",
+           [](Trace& self, int track, std::string_view label, int64_t start_ns, int64_t end_ns,
+              int64_t call, uint32_t epoch, uint64_t bytes, std::string_view error) {
+             self.record({track, label, start_ns, end_ns, call, epoch, bytes, error});
            })
-      .def("run", &dispatch, nb::arg(), nb::arg().none(), nb::arg().none(), nb::arg().none())
-      .def_prop_rw(
-          "_cache", [](const Dispatcher& self) { return self.cache; },
-          [](Dispatcher& self, nb::handle_t<CallCache> cache) { self.cache = nb::borrow(cache); })
-      .def_rw("fence", &Dispatcher::fence, nb::arg().none())
-      .def_rw("_seen_epoch", &Dispatcher::seen_epoch);
+      .def("close", &Trace::close);
 
   nb::class_<CallQueue>(m, "CallQueue")
       .def("__init__",
@@ -175,6 +139,8 @@ void bind_calls(nb::module_& m) {
       .def("set_counters", &CallQueue::set_counters)
       .def("set_label", &CallQueue::set_label)
       .def("take_largest_reduction", &CallQueue::take_largest_reduction)
+      .def_rw("trace", &CallQueue::trace)
+      .def_prop_ro("started_ns", &CallQueue::started_ns)
       .def_prop_ro("has_turn", &CallQueue::has_turn)
       .def_prop_ro("entered", &CallQueue::entered)
       .def_prop_ro("finished", &CallQueue::finished)

@@ -55,8 +55,6 @@ void apply(const Kernel& kernel, nb::handle target, const nb::list& sources, uin
                 elements, contributors);
 }
 
-std::string_view view_of(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
-
 }  // namespace
 
 void bind_kernels(nb::module_& m) {

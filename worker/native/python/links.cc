@@ -5,6 +5,7 @@
 
 #include "links/bandwidth.h"
 #include "links/crc32c.h"
+#include "links/sealing.h"
 #include "python/bindings.h"
 
 namespace ringfold {
@@ -30,7 +31,14 @@ std::vector<uint32_t> crc32c_by_each_method(const nb::bytes& bytes, uint32_t crc
 }  // namespace
 
 void bind_links(nb::module_& m) {
-  m.def("load_openssl", [] { openssl::library(); });
+  m.attr("OPENSSL_VERSION") = OpenSSL_version(OPENSSL_VERSION);
+  m.def("seal", [](const nb::bytes& key, const nb::bytes& plain) {
+    return bytes_from(seal(view_of(key), view_of(plain)));
+  });
+  m.def("unseal", [](const nb::bytes& key, const nb::bytes& sealed) {
+    const std::optional<std::string> plain = unseal(view_of(key), view_of(sealed));
+    return plain ? nb::object(bytes_from(*plain)) : nb::none();
+  });
   nb::class_<TlsStream>(m, "TlsStream")
       .def(nb::new_(&make_tls_stream))
       .def("shake_hands", &TlsStream::shake_hands);

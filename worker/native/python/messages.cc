@@ -9,22 +9,6 @@
 namespace ringfold {
 namespace {
 
-// The caller keeps the arrays alive until the transfer has ended.
-TransferPtr make_transfer(uint64_t peer, bool sends, bool is_awaited, int64_t tag,
-                          const nb::bytes& signature, const nb::bytes& summary,
-                          const nb::list& arrays) {
-  auto transfer = std::make_shared<Transfer>();
-  transfer->peer = peer;
-  transfer->sends = sends;
-  transfer->is_awaited = is_awaited;
-  transfer->data = memory_of_each(arrays);
-  Envelope& envelope = transfer->envelope = {tag, 0, signature_from(signature), {}};
-  for (Span span : transfer->data) envelope.bytes += span.size();
-  std::copy_n(summary.c_str(), std::min(summary.size(), envelope.summary.size()),
-              envelope.summary.begin());
-  return transfer;
-}
-
 nb::bytes summary_of(const Envelope& envelope) {
   return nb::bytes(envelope.summary.data(),
                    strnlen(envelope.summary.data(), envelope.summary.size()));
@@ -32,26 +16,51 @@ nb::bytes summary_of(const Envelope& envelope) {
 
 }  // namespace
 
+TransferPtr make_transfer(uint64_t peer, bool sends, bool is_awaited, int64_t tag,
+                          const Signature& signature, std::string_view summary, SpanList data) {
+  auto transfer = std::make_shared<Transfer>();
+  transfer->peer.store(peer, std::memory_order_relaxed);
+  transfer->sends = sends;
+  transfer->is_awaited = is_awaited;
+  transfer->data.assign(data.begin(), data.end());
+  Envelope& envelope = transfer->envelope;
+  envelope.tag = tag;
+  envelope.signature = signature;
+  for (Span span : data) envelope.bytes += span.size();
+  summary.copy(envelope.summary.data(), envelope.summary.size());
+  return transfer;
+}
+
 void bind_messenger(nb::module_& m) {
   using State = Transfer::State;
   using Released = nb::call_guard<nb::gil_scoped_release>;
   m.attr("ANY_SOURCE") = Transfer::kAnySource;
   m.attr("MESSAGE_FRAME_BYTES") = Channel::kFrameBytes;
+  m.attr("SHORT_MESSAGE_FRAME_BYTES") = Channel::kShortFrameBytes;
 
   // The messenger holds transfers by their own shared_ptr, so that its thread never needs the GIL.
   nb::class_<Transfer>(m, "Transfer")
-      .def(nb::new_(&make_transfer))
+      .def(nb::new_([](uint64_t peer, bool sends, bool is_awaited, int64_t tag,
+                       const nb::bytes& signature, const nb::bytes& summary,
+                       const nb::list& arrays) {
+        return make_transfer(peer, sends, is_awaited, tag, signature_from(signature),
+                             view_of(summary), memory_of_each(arrays));
+      }))
+      .def_ro("sends", &Transfer::sends)
+      .def_prop_ro("tag", [](const Transfer& self) { return self.envelope.tag; })
       .def("accept_from",
            [](Transfer& self, std::vector<uint64_t> sources) {
              std::ranges::sort(sources);
              self.sources = std::move(sources);
            })
       .def_prop_ro("peer", [](const Transfer& self) { return self.peer.load(); })
+      .def_prop_ro("is_pending", [](const Transfer& self) { return self.state == State::kPending; })
       .def_prop_ro("is_done", [](const Transfer& self) { return self.state == State::kDone; })
       .def_prop_ro("is_mismatch",
                    [](const Transfer& self) { return self.state == State::kMismatch; })
       .def_prop_ro("expected", [](const Transfer& self) { return summary_of(self.envelope); })
-      .def_prop_ro("received", [](const Transfer& self) { return summary_of(self.received); });
+      .def_prop_ro("received",
+                   [](const Transfer& self) { return summary_of(self.received.value()); });
 
   nb::class_<Messenger>(m, "Messenger")
       .def(nb::new_(
@@ -85,6 +94,12 @@ void bind_messenger(nb::module_& m) {
           "close",
           [](Messenger& self, uint64_t peer, bool sends) {
             self.close({peer, sends});
+          },
+          Released())
+      .def(
+          "close_stream",
+          [](Messenger& self, uint64_t peer, bool sends, int64_t tag, bool ends_pending) {
+            self.close_stream({peer, sends}, tag, ends_pending);
           },
           Released())
       .def(

@@ -10,6 +10,7 @@ NB_MODULE(extension, m) {
   ringfold::bind_calls(m);
   ringfold::bind_jit_calls(m);
   ringfold::bind_messenger(m);
+  ringfold::bind_dispatcher(m);
   ringfold::bind_acceptor(m);
   ringfold::bind_interrupts(m);
 }

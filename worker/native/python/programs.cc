@@ -1,5 +1,6 @@
 // Programs, and the pump as the engine drives it when it has taken a call over.
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/vector.h>
 
@@ -55,6 +56,19 @@ void bind_pump(nb::module_& m) {
       .def_prop_ro("interrupted", &Pump::interrupted)
       .def_prop_ro("has_checked_signature", &Pump::has_checked_signature)
       .def_prop_ro("holds", &Pump::holds)
+      .def_prop_ro("kept_call", &Pump::kept_call)
+      .def_prop_ro("kept_result",
+                   [](Pump& pump) {
+                     return nb::bytes(pump.kept_result().data(), pump.kept_result().size());
+                   })
+      .def_prop_ro("folded",
+                   [](Pump& pump) {
+                     std::vector<std::pair<uintptr_t, size_t>> ranges;
+                     for (Span span : pump.folded()) {
+                       ranges.emplace_back(reinterpret_cast<uintptr_t>(span.data()), span.size());
+                     }
+                     return ranges;
+                   })
       .def_prop_ro("faulty_link", &Pump::faulty_link)
       .def_prop_ro("bytes_sent", [](Pump& pump) { return pump.traffic().sent.load(); })
       .def_prop_ro("bytes_received", [](Pump& pump) { return pump.traffic().received.load(); })
@@ -75,21 +89,30 @@ void bind_programs(nb::module_& m) {
                                            std::vector<Operand>, std::vector<Operand>>(),
                                   nb::arg("elements"), nb::arg("kernel").none(), nb::arg("sources"),
                                   nb::arg("targets"));
+  nb::enum_<Loan>(m, "Loan")
+      .value("UNTIL_FLUSHED", Loan::kUntilFlushed)
+      .value("REVOCABLE", Loan::kRevocable)
+      .value("UNTIL_RECEIVED", Loan::kUntilReceived);
   nb::class_<Phase>(m, "Phase")
-      .def(nb::init<uint64_t, uint32_t, int32_t, std::vector<std::vector<Step>>, bool>(),
+      .def(nb::init<uint64_t, uint32_t, int32_t, std::vector<std::vector<Step>>, Loan, bool>(),
            nb::arg("slice_elements"), nb::arg("window"), nb::arg("contributors"), nb::arg("lanes"),
-           nb::arg("zero_copy"));
+           nb::arg("loan") = Loan::kUntilFlushed, nb::arg("bypasses_cache") = false);
   nb::class_<Extent>(m, "Extent").def(nb::init<int32_t, uint64_t, uint64_t>());
   m.attr("ZEROS") = Extent::kZeros;
   m.attr("DISCARD") = Extent::kDiscard;
+  m.attr("KEPT") = Extent::kKept;
   nb::class_<Space>(m, "Space").def(nb::init<std::vector<Extent>>());
   nb::class_<SignatureCheck>(m, "SignatureCheck").def(nb::init<uint32_t, uint32_t, bool>());
+  nb::enum_<Ending>(m, "Ending")
+      .value("NONE", Ending::kNone)
+      .value("BARRIER", Ending::kBarrier)
+      .value("KEEPS", Ending::kKeeps);
   nb::class_<Program>(m, "Program")
       .def(nb::init<std::vector<uint64_t>, std::vector<Space>, std::vector<Phase>,
-                    std::optional<SignatureCheck>, bool, std::vector<uint32_t>>(),
+                    std::optional<SignatureCheck>, Ending, bool, std::vector<uint32_t>>(),
            nb::arg("links"), nb::arg("spaces"), nb::arg("phases"),
-           nb::arg("signature_check").none(), nb::arg("closes"),
-           nb::arg("sibling_links") = std::vector<uint32_t>())
+           nb::arg("signature_check") = nb::none(), nb::arg("ending") = Ending::kNone,
+           nb::arg("is_in_place") = false, nb::arg("sibling_links") = std::vector<uint32_t>())
       .def_ro("links", &Program::links);
   bind_pump(m);
 }

@@ -10,21 +10,20 @@ _Array = np.ndarray[Any, Any]
 
 # The result pool.
 
-class Block:
-    def __buffer__(self, flags: int, /) -> memoryview: ...
-
 class Pool:
-    def __init__(self, limit: int, limit_on_miss: int, /) -> None: ...
-    def take(self, bytes: int, /) -> Block: ...
     def set_limits(self, limit: int, limit_on_miss: int, /) -> None: ...
     def release_idle(self, unused_seconds: float, /) -> None: ...
-    def serve_results(self) -> None: ...
     @property
     def live_bytes(self) -> int: ...
     @property
     def idle_bytes(self) -> int: ...
 
+result_pool: Pool
+
 def allocate(shape: Sequence[int], dtype: np.dtype[Any], /) -> _Array: ...
+def array_at(
+    address: int, shape: Sequence[int], dtype: np.dtype[Any], room: int, owner: object, /
+) -> _Array | None: ...
 
 # Kernels.
 
@@ -75,6 +74,7 @@ class DirectKernel(Kernel):
 
 ZEROS: int
 DISCARD: int
+KEPT: int
 
 class Place(enum.Enum):
     MEMORY = 0
@@ -93,6 +93,11 @@ class Step:
         targets: Sequence[Operand],
     ) -> None: ...
 
+class Loan(enum.Enum):
+    UNTIL_FLUSHED = 0
+    REVOCABLE = 1
+    UNTIL_RECEIVED = 2
+
 class Phase:
     def __init__(
         self,
@@ -100,7 +105,8 @@ class Phase:
         window: int,
         contributors: int,
         lanes: Sequence[Sequence[Step]],
-        zero_copy: bool,
+        loan: Loan = ...,
+        bypasses_cache: bool = False,
     ) -> None: ...
 
 class Extent:
@@ -112,14 +118,20 @@ class Space:
 class SignatureCheck:
     def __init__(self, successor: int, predecessor: int, is_implied: bool, /) -> None: ...
 
+class Ending(enum.Enum):
+    NONE = 0
+    BARRIER = 1
+    KEEPS = 2
+
 class Program:
     def __init__(
         self,
         links: Sequence[int],
         spaces: Sequence[Space],
         phases: Sequence[Phase],
-        signature_check: SignatureCheck | None,
-        closes: bool,
+        signature_check: SignatureCheck | None = None,
+        ending: Ending = ...,
+        is_in_place: bool = False,
         sibling_links: Sequence[int] = ...,
     ) -> None: ...
     @property
@@ -156,7 +168,10 @@ class LinkEnd:
     @staticmethod
     def shared(socket: int, segment: int, shape: SegmentShape, side: bool, /) -> LinkEnd: ...
 
-def load_openssl() -> None: ...
+OPENSSL_VERSION: str
+
+def seal(key: bytes, plain: bytes, /) -> bytes: ...
+def unseal(key: bytes, sealed: bytes, /) -> bytes | None: ...
 def crc32c_by_each_method(data: bytes, crc: int, /) -> list[int]: ...
 def measure_incoming_rate(sockets: Sequence[int], shortest: float, longest: float, /) -> float: ...
 
@@ -175,6 +190,12 @@ class Pump:
     @property
     def holds(self) -> bool: ...
     @property
+    def kept_call(self) -> int: ...
+    @property
+    def kept_result(self) -> bytes: ...
+    @property
+    def folded(self) -> list[tuple[int, int]]: ...
+    @property
     def faulty_link(self) -> int: ...
     @property
     def bytes_sent(self) -> int: ...
@@ -189,8 +210,17 @@ class Pump:
 
 class PreparedCall:
     def __init__(self, signature: bytes, label: str, /) -> None: ...
-    def set_result(self, shape: Sequence[int], dtype: np.dtype[Any], /) -> None: ...
-    def bind(self, program: Program, epoch: int, reduced_bytes: int, /) -> None: ...
+    def allow_native_use(
+        self,
+        reads_input: bool,
+        summary: bytes,
+        shape: Sequence[int],
+        dtype: np.dtype[Any] | None,
+        /,
+    ) -> None: ...
+    def bind(
+        self, program: Program, epoch: int, input_bytes: int, reduced_bytes: int, /
+    ) -> None: ...
 
 class CallCache:
     def __init__(self, capacity: int, /) -> None: ...
@@ -198,7 +228,28 @@ class CallCache:
     def add(self, fields: tuple[Any, ...], value: object, prepared: PreparedCall, /) -> None: ...
     def __len__(self) -> int: ...
 
+COLLECTIVES_TRACK: int
+
+class Trace:
+    def __init__(self, file: int, process: int, /) -> None: ...
+    def name_process(self, name: str, /) -> None: ...
+    def name_track(self, track: int, name: str, /) -> None: ...
+    def record(
+        self,
+        track: int,
+        label: str,
+        start_ns: int,
+        end_ns: int,
+        call: int,
+        epoch: int,
+        bytes: int,
+        error: str,
+        /,
+    ) -> None: ...
+    def close(self) -> int: ...
+
 class CallQueue:
+    trace: Trace | None
     def __init__(self, spin_seconds: float, main_thread_id: int, /) -> None: ...
     def run(
         self, prepared: PreparedCall, signature: bytes, label: str, arrays: list[Any], /
@@ -222,6 +273,8 @@ class CallQueue:
     def set_label(self, label: str, /) -> None: ...
     def take_largest_reduction(self) -> int: ...
     @property
+    def started_ns(self) -> int: ...
+    @property
     def has_turn(self) -> bool: ...
     @property
     def entered(self) -> int: ...
@@ -236,7 +289,22 @@ class Dispatcher:
     fence: Callable[..., None] | None
     _cache: CallCache
     _seen_epoch: int
-    def __init__(self, queue: CallQueue, cache: CallCache, /) -> None: ...
+    def __init__(
+        self,
+        queue: CallQueue,
+        cache: CallCache,
+        no_value: object,
+        send_fields: tuple[Any, ...],
+        recv_fields: tuple[Any, ...],
+        deferred_sends: dict[Any, Any],
+        /,
+    ) -> None: ...
+    def _route_messages(
+        self, plan: object, epoch: int, peers: Sequence[int], messenger: Messenger, /
+    ) -> None: ...
+    def run_message(
+        self, sends: bool, x: Any, rank: Any, tag: Any, out: Any, name: str | None, /
+    ) -> Any: ...
     def run(self, fields: tuple[Any, ...], x: Any, out: Any, name: str | None, /) -> Any: ...
 
 sharded_jit_handler: object
@@ -284,6 +352,7 @@ class Acceptor:
 
 ANY_SOURCE: int
 MESSAGE_FRAME_BYTES: int
+SHORT_MESSAGE_FRAME_BYTES: int
 
 class Transfer:
     def __init__(
@@ -301,7 +370,13 @@ class Transfer:
     @property
     def peer(self) -> int: ...
     @property
+    def sends(self) -> bool: ...
+    @property
+    def tag(self) -> int: ...
+    @property
     def is_done(self) -> bool: ...
+    @property
+    def is_pending(self) -> bool: ...
     @property
     def is_mismatch(self) -> bool: ...
     @property
@@ -318,6 +393,7 @@ class Messenger:
     def wait(self, transfer: Transfer, seconds: float, /) -> bool: ...
     def cancel(self, transfer: Transfer, /, unless_matched: bool = False) -> None: ...
     def close(self, peer: int, sends: bool, /) -> None: ...
+    def close_stream(self, peer: int, sends: bool, tag: int, ends_pending: bool, /) -> None: ...
     def forget(self, peer: int, /) -> None: ...
     def collect(self, tick_seconds: float, /) -> tuple[list[Transfer], list[tuple[int, bool]]]: ...
     def stop(self) -> None: ...

@@ -6,7 +6,7 @@ them before its next event.
 """
 
 import sys
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 
 from ringfold.agreement import membership
@@ -24,6 +24,8 @@ from ringfold_protos.protocol.messages import (
     FailureKind,
     Hint,
     Join,
+    Kept,
+    Leave,
     Notice,
     Report,
     Verdict,
@@ -50,10 +52,18 @@ class _Epoch:
 
 
 class Agreement:
-    """One worker's view of which calls have which outcome. It is not thread-safe."""
+    """One worker's view of which calls have which outcome. It is not thread-safe.
+
+    `kept` gives a call's result, if that call ended in this epoch without a closing barrier.
+    """
 
     def __init__(
-        self, settings: Settings, stream: Stream, waits: Waits, attach_seconds: float
+        self,
+        settings: Settings,
+        stream: Stream,
+        waits: Waits,
+        attach_seconds: float,
+        kept: Callable[[int], Kept | None],
     ) -> None:
         self.state = State.ATTACHING
         self.is_enrolled = False
@@ -71,6 +81,7 @@ class Agreement:
         self._settings = settings
         self._stream = stream
         self._waits = waits
+        self._kept = kept
         self._deadlines = Deadlines(settings, stream, attach_seconds)
         self._epoch = _Epoch()
         self._held = -1
@@ -135,7 +146,7 @@ class Agreement:
             self._held = self.entered
 
     def complete(self) -> Outcome:
-        """The closing barrier has shown that every member holds the call."""
+        """Every member holds the call, as its closing barrier has shown, or this one keeps it."""
         self.hold()
         self._move(Event.COMPLETE)
         self.call, self.finished = None, self.entered
@@ -164,6 +175,7 @@ class Agreement:
                 unreachable=tuple(sorted(unreachable)),
                 away_seconds=self._waits.away_seconds,
                 problem="".join(_within_limit([problem])),
+                kept=self._kept(self.finished),
             )
         epoch.describes |= report.cause in (Cause.MISMATCH, Cause.JOIN)
         if call := self.call:
@@ -177,6 +189,10 @@ class Agreement:
         if report != earlier:
             epoch.report = report
             self._stream.send(report)
+
+    def goodbye(self, reason: str) -> Leave:
+        """The others may yet meet a fault in the last call, so the coordinator gets its result."""
+        return Leave(self.finished, reason, self._kept(self.finished))
 
     def end(self, failure: Failure) -> None:
         if self.state is not State.ENDED:
@@ -225,7 +241,8 @@ class Agreement:
         if self.plan is None:
             self.entered = self.finished = verdict.committed
         if self.call is not None and self.entered <= verdict.committed:
-            self._settled[self.entered] = self._committed()
+            kept = verdict.kept if self._held < self.entered else None
+            self._settled[self.entered] = self._committed()._replace(handed_on=kept)
         self._held = verdict.committed
         self._change = verdict.reason or self._change
         if verdict.plan is None:

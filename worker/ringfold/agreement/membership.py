@@ -9,7 +9,7 @@ on every worker.
 from typing import NamedTuple, Protocol
 
 from ringfold_protos.errors import RingfoldError
-from ringfold_protos.protocol.messages import Failure, FailureKind, JobSettings
+from ringfold_protos.protocol.messages import Failure, FailureKind, JobSettings, Kept
 from ringfold_protos.protocol.plan import Plan
 from ringfold_protos.text import listed
 
@@ -39,6 +39,8 @@ class Outcome(NamedTuple):
     plan: Plan | None
     """Its members took part in the call. Only a worker that never entered the run has none."""
     failure: Failure | None = None
+    handed_on: Kept | None = None
+    """The result, if another worker returned the call and this one could not finish it."""
 
     def error(self, label: str) -> RingfoldError:
         assert self.failure is not None

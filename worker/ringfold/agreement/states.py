@@ -7,9 +7,13 @@ In an open epoch a call goes IDLE, READY, RUNNING, HOLDING and IDLE again. It ho
 signature has matched and its output is complete, and it completes once the closing barrier has
 shown that every member holds it. So if any worker has returned a call, all of them hold it.
 
+A small call has no closing barrier. Its result is the same everywhere and depends on every member,
+so whoever has it may return it, and keeps a copy until its next call is done.
+
 Any fault freezes the epoch. The worker then sends and returns nothing more in it, and reports the
-highest call that it holds. Only a verdict thaws it, by opening the next epoch. That verdict either
-settles the worker's call, with a result or an error, or leaves it to run again from its input.
+highest call that it holds, with any copy. Only a verdict thaws it, by opening the next epoch. That
+verdict either settles the worker's call, with a result or an error, or leaves it to run again from
+its input. The result may be another worker's copy.
 """
 
 import enum

@@ -36,7 +36,7 @@ class Reducer(CustomOp):
 
     def hlo(self, dtype: DTypeLike) -> str:
         """The optimized HLO of the kernel that runs this reducer on two arrays of `dtype`."""
-        from ringfold.fold.table import hlo_of
+        from ringfold.fold.compiling import hlo_of
 
         return hlo_of(self, np.dtype(dtype))
 

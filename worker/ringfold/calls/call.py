@@ -59,9 +59,11 @@ class Call:
                 kind.note_caller(leaf)
         self.is_deferred = bool(self._unready)
         self.outputs = outputs
+        self.folded: list[tuple[int, int]] = []
+        """The starts and lengths of what stopped attempts have finished, if it is in place."""
         self._out = None
         if out is not None and collective.results is not None:
-            self._out = Out(out, prepared.tree, self.inputs)
+            self._out = Out(out, prepared.tree, [None] if collective.is_in_place else self.inputs)
             self._out.check(collective.results, any_rows=collective.rows_vary)
         self.arrays = self.inputs + (outputs or [])
         """What the program works on. A collective with rounds finds its own."""

@@ -45,7 +45,7 @@ from ringfold_protos.protocol.messages import (
     Failure,
     FailureKind,
     Hello,
-    Leave,
+    Kept,
     Measure,
     Probe,
     Probed,
@@ -61,6 +61,8 @@ from ringfold_protos.topology import Topology
 logger = logging.getLogger("ringfold")
 
 _WAIT_SECONDS = 0.1
+# Without a closing barrier, a leaver's last frames may still be in its sockets.
+_DELIVERY_SECONDS = 1.0
 _LONGEST_REASON = 300
 
 CLOSED = Failure(FailureKind.CLOSED, "the group is closed")
@@ -113,7 +115,7 @@ class Engine:
         )
         self._connector = Connector(self.id, listener, self.session)
         self._meter = Meter(self.id, listener, self._connector, self.session)
-        self._agreement = Agreement(settings, self.session, WAITS, attach_seconds)
+        self._agreement = Agreement(settings, self.session, WAITS, attach_seconds, self._kept)
         self.session.start()
 
     def post(self, event: CoordinatorMessage | Alarm | Abort) -> None:
@@ -188,10 +190,15 @@ class Engine:
                         self._attempt(call, agreement.begin(), status)
                         return agreement.complete()
                     except AttemptAborted as abort:
+                        assert self._executor is not None
+                        self._executor.note_stopped(call)
                         self._freeze(abort)
                 status = _native.NOT_STARTED
                 self._await_while(State.AWAITING_VERDICT)
             outcome = agreement.take_outcome()
+            if outcome.handed_on is not None:
+                assert self._executor is not None
+                self._executor.finish_from(call, outcome.handed_on)
             self.poll()
             return outcome
         except BaseException as error:
@@ -222,7 +229,9 @@ class Engine:
         if not self._has_left:
             self._has_left = True
             # In this order, peers hear why a link closed before they see it close.
-            self.session.close(Leave(self._agreement.finished, reason))
+            self.session.close(goodbye := self._agreement.goodbye(reason))
+            if goodbye.kept is not None and self._executor is not None:
+                self._executor.links.await_delivery(_DELIVERY_SECONDS)
             self._prober.close()
             self._connector.close()
             self._meter.close()
@@ -232,9 +241,7 @@ class Engine:
         """Tells native code which calls it may run alone, and other threads where things stand."""
         agreement, executor = self._agreement, self._executor
         plan = agreement.plan
-        # Only this path writes a trace, so with one every call must come this way.
-        last_call = -1 if self._settings.trace_folder else agreement.last_unwatched_call
-        self.queue.set_gate(plan.epoch if plan else 0, last_call)
+        self.queue.set_gate(plan.epoch if plan else 0, agreement.last_unwatched_call)
         self.queue.set_counters(agreement.entered, agreement.finished)
         links = executor.links if executor else None
         self.snapshot = Snapshot(
@@ -303,6 +310,10 @@ class Engine:
             executor.run_without_data()
         else:
             executor.run(call, sync_needs_verdict=agreement.sync_needs_verdict)
+
+    def _kept(self, call: int) -> Kept | None:
+        executor = self._executor
+        return executor.kept(call) if executor and executor.plan is self._agreement.plan else None
 
     def _check_abort(self) -> None:
         if self._inbox or self._pump.interrupted:

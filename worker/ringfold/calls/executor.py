@@ -10,15 +10,20 @@ from collections.abc import Callable, Generator, Hashable, Iterator
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from ringfold import _native
+from ringfold.calls import in_place
 from ringfold.calls.call import Call
 from ringfold.calls.prepared import PreparedCall
+from ringfold.collectives import small
 from ringfold.collectives.comparison import compare_folds
-from ringfold.collectives.requests import AttemptAborted, Pause, Round
-from ringfold.lowering.programs import lower
+from ringfold.collectives.requests import AttemptAborted, Collective, Pause, Round, SmallCall
+from ringfold.lowering.programs import lower, lower_delivery, lower_small
 from ringfold.lowering.transfers import Wiring
 from ringfold.transport.linkset import LinkSet, Unreachable, rank_of
-from ringfold_protos.protocol.messages import Cause
+from ringfold_protos.errors import RingfoldError
+from ringfold_protos.protocol.messages import Cause, Kept
 from ringfold_protos.protocol.plan import Plan
 from ringfold_protos.text import printable
 
@@ -48,13 +53,23 @@ class Executor:
         self._corrupt_frames = pump.corrupt_frames
         self._compared_folds: set[str] = set()
         """Every member makes the same calls in an epoch, so all compare a fold in the same one."""
+        self._is_new = True
+        """Whether its first call is yet to come, which may be one that runs again."""
+        self._key = b""
+        """It seals kept results. The epoch's first small call shares it out."""
 
     def run(self, call: Call, *, sync_needs_verdict: bool) -> None:
-        """Runs the call to the end of its closing barrier, after `Pump.begin`."""
+        """Runs the call to its end, after `Pump.begin`."""
         prepared = call.prepared
+        is_first, self._is_new = self._is_new, False
+        if is_first and prepared.collective.is_in_place and self._mend(call):
+            self.run_without_data()
+            return
         if folds := self._uncompared_folds(prepared):
             self._run_rounds(prepared, self._compare(folds))
         if call.is_one_program:
+            if self._lacks_key(prepared.collective):
+                self._run_rounds(prepared, self._share_key())
             self._run(self._bind(prepared), call.arrays)
             return
         rounds = call.rounds(self._wiring, sync_needs_verdict=sync_needs_verdict)
@@ -62,6 +77,7 @@ class Executor:
             self.run_without_data()
 
     def run_without_data(self) -> None:
+        self._is_new = False
         self._run(self._closing_barrier, [])
 
     def take_over(self, call: Call, status: int) -> None:
@@ -70,22 +86,87 @@ class Executor:
 
     def bind_early(self, call: Call) -> None:
         """Lets native code start even the first use of a call, where that is possible."""
-        if call.is_one_program and not self._uncompared_folds(call.prepared):
-            self._bind(call.prepared)
+        prepared = call.prepared
+        needs_rounds = self._uncompared_folds(prepared) or self._lacks_key(prepared.collective)
+        if call.is_one_program and not needs_rounds and not self._is_new:
+            self._bind(prepared)
+
+    def note_stopped(self, call: Call) -> None:
+        """After an attempt that has not finished."""
+        if call.prepared.collective.is_in_place:
+            in_place.note_folded(call, self._pump.folded)
+
+    def _mend(self, call: Call) -> bool:
+        has_mended = False
+
+        def rounds() -> Generator[Round, None, None]:
+            nonlocal has_mended
+            has_mended = yield from in_place.mend(self._wiring, call)
+
+        self._run_rounds(call.prepared, rounds())
+        return has_mended
+
+    # Small calls.
+
+    def kept(self, call: int) -> Kept | None:
+        if self._pump.kept_call != call or call < 0:
+            return None
+        result = self._pump.kept_result
+        return Kept(call, result and _native.seal(self._key, result))
+
+    def finish_from(self, call: Call, kept: Kept) -> None:
+        """Fills the call's outputs from what another worker has kept of it."""
+        form = self._small_form(call.prepared.collective)
+        assert form is not None
+        if not form.delivery:
+            return
+        if (result := _native.unseal(self._key, kept.sealed)) is None:
+            raise RingfoldError("the result that the coordinator passed on has been changed")
+        arrays = [*call.arrays, np.frombuffer(result, np.uint8)]
+        program = lower_delivery(self._wiring, form.delivery, kept_array=len(call.arrays))
+        status = self._pump.start(program, arrays)
+        while status != _native.DONE:
+            self._pump.clear_interrupt()  # It uses no link, and the engine looks for events next.
+            status = self._pump.resume()
+
+    def _small_form(self, collective: Collective) -> SmallCall | None:
+        """Replicas hold different shards, so only a closing barrier gives them one outcome."""
+        wiring = self._wiring
+        is_possible = wiring.replica_size == 1 and wiring.layout.size > 1
+        return collective.small(wiring) if is_possible else None
+
+    def _lacks_key(self, collective: Collective) -> bool:
+        return (
+            not self._key
+            and (form := self._small_form(collective)) is not None
+            and bool(form.sharing)
+        )
+
+    def _share_key(self) -> Generator[Round, None, None]:
+        self._key = yield from small.share_key(self._wiring)
 
     # Programs.
 
     def _bind(self, prepared: PreparedCall) -> _native.Program:
         """From here on, native code runs this call by itself for as long as the plan lasts."""
-        collective, wiring = prepared.collective, self._wiring
-        zero_copy = collective.plain_bytes >= wiring.tuning.zero_copy_from_bytes
-        program = self._program(
-            prepared,
-            _ONLY_PROGRAM,
-            lambda: lower(wiring, collective.transfers(wiring), closes=True, zero_copy=zero_copy),
-        )
-        prepared.bind(program, self.plan.epoch, collective.reduced_bytes)
+        collective = prepared.collective
+        program = self._program(prepared, _ONLY_PROGRAM, lambda: self._lower(collective))
+        input_bytes = prepared.tree.nbytes if collective.reads_input else 0
+        prepared.bind(program, self.plan.epoch, input_bytes, collective.reduced_bytes)
         return program
+
+    def _lower(self, collective: Collective) -> _native.Program:
+        wiring = self._wiring
+        if form := self._small_form(collective):
+            return lower_small(wiring, form.sharing, form.delivery)
+        loan = wiring.tuning.loan_for(collective.plain_bytes)
+        return lower(
+            wiring,
+            collective.transfers(wiring),
+            closes=True,
+            loan=loan,
+            is_in_place=collective.is_in_place,
+        )
 
     def _program(
         self, prepared: PreparedCall, key: Hashable, make: Callable[[], _native.Program]

@@ -24,9 +24,16 @@ class PreparedCall(_native.PreparedCall):
         self.plan: Plan | None = None
         """The plan that `programs` were lowered for."""
         self.programs: dict[Hashable, _native.Program] = {}
-        is_one_array = tree.structure is None and tree.is_plain
-        if is_one_array and collective.results and not collective.rounds:
-            self.set_result(collective.results[0].shape, collective.results[0].dtype)
+        if tree.structure is None and tree.is_plain and not collective.rounds:
+            result = collective.results[0] if collective.results else None
+            shape, dtype = (result.shape, result.dtype) if result else ((), None)
+            self.allow_native_use(
+                collective.reads_input, collective.signature.summary(None), shape, dtype
+            )
+
+    def named(self, name: str) -> tuple[bytes, str]:
+        """Native code asks for the signature and the label of a call with a new name."""
+        return self.collective.signature.named(name)
 
     @classmethod
     def compile(cls, request: Request, tree: Tree, place: RankAndSize) -> "PreparedCall":

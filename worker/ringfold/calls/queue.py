@@ -12,7 +12,7 @@ from ringfold.agreement.membership import Outcome
 from ringfold.calls.call import Call, RefusedCall
 from ringfold.calls.completion import Completion, Finished, wait_for_all
 from ringfold.calls.engine import Abort, Engine
-from ringfold.calls.traces import Trace
+from ringfold.calls.traces import COLLECTIVES, Trace
 from ringfold.process.forking import kept_from_children
 from ringfold_protos.errors import RingfoldError
 
@@ -31,6 +31,8 @@ class CallQueue:
         self.native = engine.queue
         self._engine = engine
         self._trace = trace
+        if trace is not None:
+            self.native.trace = trace.native
         self._lock = threading.RLock()
         self._pending: set[Completion] = set()
         self._refusal: str | None = None
@@ -153,13 +155,12 @@ class CallQueue:
     def _conclude(self, call: Call, status: int) -> Outcome:
         if status == _native.DONE:
             return Outcome(self.native.finished, call.prepared.plan)
-        start_ns = time.time_ns()
         outcome = self._engine.perform(call, status)
         if outcome.failure is None:
             reduced_bytes = call.prepared.collective.reduced_bytes
             self._engine.largest_reduction.note(reduced_bytes, outcome.plan)
         if self._trace is not None:
-            self._trace.record("collectives", call, outcome, start_ns)
+            self._trace.record(COLLECTIVES, call, outcome, self.native.started_ns)
         return outcome
 
     # The progress thread.

@@ -1,76 +1,64 @@
-"""`RINGFOLD_TRACE`: a group's calls as a JSON trace that Perfetto opens.
+"""`RINGFOLD_TRACE`: a group's calls as a JSON trace. Native code records those that it finishes."""
 
-The file is whole after every call, so even a killed worker leaves one. Any thread may record.
-"""
-
-import json
 import logging
 import os
 import re
 import threading
 import time
 from pathlib import Path
-from typing import Any
 
+from ringfold import _native
 from ringfold.agreement.membership import Outcome
 from ringfold.calls.call import Call
 from ringfold.process.environment import SettingError
 
 logger = logging.getLogger("ringfold")
 
-_END = b"\n]\n"
+COLLECTIVES = "collectives"
 
 
 class Trace:
+    """Any thread may record."""
+
     def __init__(self, folder: Path, job: str, name: str, worker_id: int) -> None:
         stem = re.sub(r"[^\w-]+", "_", f"{job}-{name}", flags=re.ASCII)[:100]
         self._path = os.path.join(folder, f"{stem}-{worker_id:016x}.json")
         try:
             os.makedirs(folder, exist_ok=True)
-            self._file: int | None = os.open(
-                self._path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666
-            )
+            file = os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
         except OSError as error:
             raise SettingError(
                 f"RINGFOLD_TRACE: cannot write in {str(folder)!r}: {error.strerror}"
             ) from None
-        self._lock = threading.Lock()
-        self._length = 0
+        self.native = _native.Trace(file, worker_id % 2**31)  # Pids repeat across containers.
+        self.native.name_process(f"{name} in {job}")
+        self._lock = threading.RLock()
         self._tracks: dict[str, int] = {}
-        self._process = worker_id % 2**31  # Pids repeat across containers.
-        self._append({"ph": "M", "name": "process_name", "args": {"name": f"{name} in {job}"}})
+        self._number_of(COLLECTIVES)
 
-    def record(self, track: str, call: Call, outcome: Outcome, start_ns: int) -> None:
-        """`start_ns` is from the wall clock, so that several workers' files line up."""
-        with self._lock:
-            is_new = track not in self._tracks
-            thread = {"tid": self._tracks.setdefault(track, len(self._tracks) + 1)}
-        if is_new:
-            self._append({"ph": "M", "name": "thread_name", "args": {"name": track}} | thread)
-        details = {
-            "call": outcome.call,
-            "epoch": outcome.plan and outcome.plan.epoch,
-            "bytes": sum(array.nbytes for array in call.inputs if array is not None),
-            "error": outcome.failure and outcome.failure.message,
-        }
-        span = {"ts": start_ns / 1000, "dur": (time.time_ns() - start_ns) / 1000}
-        self._append({"ph": "X", "name": call.label, "args": details} | span | thread)
+    def record(
+        self, track: str, call: Call, outcome: Outcome, start_ns: int, end_ns: int = 0
+    ) -> None:
+        """The times are from the wall clock. By default the call ends now."""
+        end_ns = end_ns or time.time_ns()
+        self.native.record(
+            self._number_of(track),
+            call.label,
+            start_ns,
+            end_ns,
+            outcome.call,
+            outcome.plan.epoch if outcome.plan else 0,
+            sum(array.nbytes for array in call.inputs if array is not None),
+            outcome.failure.message if outcome.failure else "",
+        )
 
     def close(self) -> None:
-        with self._lock:
-            if self._file is not None:
-                os.close(self._file)
-            self._file = None
+        if failure := self.native.close():
+            logger.warning("the trace %s has ended early: %s", self._path, os.strerror(failure))
 
-    def _append(self, event: dict[str, Any]) -> None:
-        text = json.dumps(event | {"pid": self._process}).encode()
+    def _number_of(self, track: str) -> int:
         with self._lock:
-            if self._file is None:
-                return
-            entry = (b",\n" if self._length else b"[\n") + text
-            try:
-                self._length += os.pwrite(self._file, entry + _END, self._length) - len(_END)
-                return
-            except OSError as error:
-                logger.warning("the trace %s ends here: %s", self._path, error.strerror)
-        self.close()
+            if track not in self._tracks:
+                self._tracks[track] = _native.COLLECTIVES_TRACK + len(self._tracks)
+                self.native.name_track(self._tracks[track], track)
+            return self._tracks[track]

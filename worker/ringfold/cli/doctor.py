@@ -146,13 +146,8 @@ def _encryption(network: Network) -> _Finding:
     if network.encrypt is False:
         text = "links between hosts are in the clear, since RINGFOLD_ENCRYPT is 0"
         return _Finding("note", "encryption", text)
-    try:
-        _native.load_openssl()
-    except RuntimeError as error:
-        advice = "Install OpenSSL 3, or set RINGFOLD_ENCRYPT=0 to send data in the clear"
-        return _Finding("FAIL", "encryption", f"links cannot be encrypted: {error}. {advice}")
     links = "all TCP links" if network.encrypt else "links between hosts"
-    return _Finding("ok", "encryption", f"{links} are encrypted")
+    return _Finding("ok", "encryption", f"{links} are encrypted, by {_native.OPENSSL_VERSION}")
 
 
 def _coordinator(address: Address, status: Status) -> Iterator[_Finding]:

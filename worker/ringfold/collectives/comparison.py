@@ -5,20 +5,17 @@ result's bits. Comparing the code itself covers them all, and makes `attach` com
 """
 
 from collections.abc import Generator, Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ringfold.collectives.requests import Round
+from ringfold.fold.folds import Fold
 from ringfold.lowering.transfers import Piece, Transfer, Wiring
 from ringfold.schedules import ring
 from ringfold.schedules.steps import Layout
 
-if TYPE_CHECKING:
-    from ringfold.fold.table import Fold
 
-
-def compare_folds(wiring: Wiring, folds: Sequence["Fold"]) -> Generator[Round, None, set[str]]:
+def compare_folds(wiring: Wiring, folds: Sequence[Fold]) -> Generator[Round, None, set[str]]:
     """Returns the names of the identical folds, which are the same on every member."""
     layout = Layout(wiring.layout.rank, wiring.layout.rings[:1])
     # A fold that is off the direct path shows zeros, and is identical to none.

@@ -2,14 +2,22 @@
 
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from ringfold import _native
+from ringfold.collectives import small
 from ringfold.collectives.pieces import Rows, by_rows, require_axis, whole
-from ringfold.collectives.requests import Allocate, Collective, RankAndSize, Request, Round
+from ringfold.collectives.requests import (
+    Allocate,
+    Collective,
+    RankAndSize,
+    Request,
+    Round,
+    SmallCall,
+)
 from ringfold.collectives.signatures import Signature
 from ringfold.lowering.transfers import Piece, Transfer, Wiring, size_of
 from ringfold.schedules import choice, direct
@@ -38,7 +46,12 @@ class Broadcast(Request):
 
         signature = Signature.of(self.word, tree.describe(), root=root)
         return Collective(
-            signature, specs, transfers, reads_input=place.rank == root, plain_bytes=size_of(output)
+            signature,
+            specs,
+            transfers,
+            reads_input=place.rank == root,
+            plain_bytes=size_of(output),
+            small=lambda wiring: small.from_root(wiring, whole(specs), output, root),
         )
 
 
@@ -97,7 +110,7 @@ class AllGather(Request):
     concat: bool = False
 
     def compile(self, tree: Tree, place: RankAndSize) -> Collective:
-        return _gather(self.word, tree, place, _round_the_ring, bool(self.concat))
+        return _gather(self.word, tree, place, _to_all, bool(self.concat))
 
 
 @dataclass(frozen=True)
@@ -118,7 +131,7 @@ class AllGatherRows(Request):
         received = by_rows(results, self.rows, first=len(specs))
 
         def transfers(wiring: Wiring) -> list[Transfer]:
-            schedule = _round_the_ring(wiring, [], list(map(size_of, received)))
+            schedule = _to_all(wiring, [], list(map(size_of, received)))
             return [Transfer(schedule, [whole(specs)], received)]
 
         signature = Signature.of(self.word, tree.describe(any_rows=True), rows=self.rows)
@@ -203,7 +216,7 @@ class AllToAll(Request):
 
 
 def broadcast_schedule(wiring: Wiring, nbytes: int, root: int) -> Schedule:
-    algorithm = choice.broadcast(wiring.layout)
+    algorithm = choice.broadcast(wiring.layout, wiring.tuning.costs)
     return wiring.spread(algorithm(wiring.layout, nbytes, root), nbytes)
 
 
@@ -219,7 +232,7 @@ def _gather(
         move,
         parts=[spec.row if concat else spec for spec in tree.specs],
         rows_vary=concat,
-        receives=root in (None, place.rank),
+        root=root,
     )
 
 
@@ -232,23 +245,36 @@ def _joining(
     parts: Sequence[Spec],
     rows_vary: bool,
     rows_sent: Rows | None = None,
-    receives: bool = True,
+    root: int | None = None,
 ) -> Collective:
     """A collective whose results are joined on axis 0 from rows like `parts`, some from each rank.
 
     The input goes as a whole, unless `rows_sent` splits it. Where the numbers of rows vary, a
-    first round moves those numbers the same way as the data.
+    first round moves those numbers the same way as the data. With a `root`, only that rank gets a
+    result.
     """
+    receives = root in (None, place.rank)
 
     def transfer(wiring: Wiring, sent: list[Piece], received: list[Piece]) -> list[Transfer]:
         received = received if receives else []
         schedule = move(wiring, list(map(size_of, sent)), list(map(size_of, received)))
         return [Transfer(schedule, sent, received)]
 
+    given = [whole(specs)] if rows_sent is None else by_rows(specs, rows_sent)
+
+    def places(rows: Rows) -> list[Piece]:
+        return by_rows([part.stacked(0) for part in parts], rows, first=len(specs))
+
     def data(wiring: Wiring, rows: Rows) -> list[Transfer]:
-        sent = [whole(specs)] if rows_sent is None else by_rows(specs, rows_sent)
-        return transfer(
-            wiring, sent, by_rows([p.stacked(0) for p in parts], rows, first=len(specs))
+        return transfer(wiring, given, places(rows))
+
+    def small_form(wiring: Wiring) -> SmallCall | None:
+        def deliver(starts: list[int]) -> list[Transfer]:
+            own = small.shares(starts, given, 0 if rows_sent is None else place.rank)
+            return [small.copy(own, small.joined(places(_one_row_each(place, specs))))] * receives
+
+        return small.from_all(
+            wiring, small.joined(given), deliver, is_split=rows_sent is not None or root is not None
         )
 
     def rounds(wiring: Wiring, allocate: Allocate) -> Iterator[Round]:
@@ -270,8 +296,12 @@ def _joining(
     return Collective(
         signature,
         results,
-        lambda wiring: data(wiring, _one_row_each(place, specs)),
+        lambda wiring: [
+            replace(each, hears_every_rank=root is None and size_of(whole(specs)) > 0)
+            for each in data(wiring, _one_row_each(place, specs))
+        ],
         plain_bytes=size_of(whole(specs)),
+        small=small_form,
     )
 
 
@@ -302,7 +332,7 @@ def _one_row_each(place: RankAndSize, specs: Sequence[Spec]) -> Rows:
     return [[1] * len(specs)] * place.size
 
 
-def _round_the_ring(wiring: Wiring, sent: list[int], received: list[int]) -> Schedule:
-    algorithm = choice.all_gather(wiring.layout, sum(received))
+def _to_all(wiring: Wiring, sent: list[int], received: list[int]) -> Schedule:
+    algorithm = choice.all_gather(wiring.layout, sum(received), wiring.tuning.costs)
     channels = choice.channels_per_ring(wiring.layout, sum(received))
     return wiring.spread(algorithm(wiring.layout, received), max(received), channels)

@@ -3,24 +3,31 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any, ClassVar
 
 import numpy as np
 
 from ringfold import _native
+from ringfold.collectives import small
 from ringfold.collectives.pieces import Rows, by_rows, require_axis, split_rows, whole
-from ringfold.collectives.requests import Allocate, Collective, RankAndSize, Request, Round
+from ringfold.collectives.requests import (
+    Allocate,
+    Collective,
+    RankAndSize,
+    Request,
+    Round,
+    SmallCall,
+)
 from ringfold.collectives.signatures import Signature
+from ringfold.fold.folds import Fold
 from ringfold.fold.forms import BLOCK_ELEMENTS
 from ringfold.fold.ops import Op, check_op, partial_dtype
+from ringfold.fold.table import fold_for
 from ringfold.lowering.transfers import Piece, Transfer, Wiring, size_of
-from ringfold.schedules import choice, hierarchical, rewrites, ring
+from ringfold.schedules import choice, direct, hierarchical, rewrites, ring
 from ringfold.schedules.steps import Schedule
 from ringfold.values.dtypes import Dtype, Spec, family
 from ringfold.values.tree import Tree
-
-if TYPE_CHECKING:
-    from ringfold.fold.table import Fold
 
 # A ring's lane needs two slices to receive into, one to decode from and one to send.
 _RING_BUFFERS = 4
@@ -32,7 +39,7 @@ class _Bucket:
 
     dtype: Dtype
     indices: list[int]
-    fold: "Fold"
+    fold: Fold
     nbytes: int
 
 
@@ -46,7 +53,14 @@ class AllReduce(Request):
     compress: str | None = None
 
     def compile(self, tree: Tree, place: RankAndSize) -> Collective:
-        return self.of_leaves(tree, range(len(tree.specs)))
+        reduction = self.of_leaves(tree, range(len(tree.specs)))
+
+        def small_form(wiring: Wiring) -> SmallCall | None:
+            if not 0 < reduction.reduced_bytes <= wiring.kept_bytes:
+                return None
+            return small.from_reduction(reduction.transfers(wiring))
+
+        return replace(reduction, small=small_form)
 
     def of_leaves(self, tree: Tree, leaves: range) -> Collective:
         """Its transfers leave the tree's other leaves to other transfers of the same call."""
@@ -63,7 +77,7 @@ class AllReduce(Request):
         nbytes = sum(each.nbytes for each in buckets)
         options = {"algorithm": str(algorithm), "compress": compress and str(compress)}
 
-        def replicated_folds(wiring: Wiring) -> list["Fold"]:
+        def replicated_folds(wiring: Wiring) -> list[Fold]:
             wanted = (each for each in buckets if self._fastest(wiring, each) in choice.REPLICATED)
             return [each.fold for each in wanted if self._needs_identical_code(each)]
 
@@ -81,12 +95,7 @@ class AllReduce(Request):
             return choice.NAMED[self.algorithm]
         if self.compress:
             return choice.compressed_all_reduce(wiring.layout, bucket.nbytes)
-        return choice.all_reduce(
-            wiring.layout,
-            bucket.nbytes,
-            frames_are_cheap=wiring.tuning.frames_are_cheap,
-            whole_inputs_bytes=wiring.tuning.whole_inputs_bytes,
-        )
+        return choice.all_reduce(wiring.layout, bucket.nbytes, wiring.tuning.costs)
 
     def _needs_identical_code(self, bucket: _Bucket) -> bool:
         """Whether the fold may be replicated, but only where all run the same machine code."""
@@ -127,6 +136,19 @@ class AllReduce(Request):
 
 
 @dataclass(frozen=True)
+class AllReduceInPlace(AllReduce):
+    """Of one array, whose `out` may be that very array. See calls/in_place.py."""
+
+    # Every schedule from here up writes each element once, when it is finished.
+    LEAST_BYTES: ClassVar[int] = 1 << 20
+
+    def compile(self, tree: Tree, place: RankAndSize) -> Collective:
+        assert len(tree.specs) == 1 and tree.nbytes >= self.LEAST_BYTES
+        fold_for("or", np.dtype(np.uint8), None)  # So that no recovery waits for the compiler.
+        return replace(super().compile(tree, place), is_in_place=True)
+
+
+@dataclass(frozen=True)
 class AllReduceDevices(Request):
     """Reduces what each worker has already folded from the values on its `devices` devices."""
 
@@ -143,7 +165,7 @@ class AllReduceDevices(Request):
         partials = Tree(specs, tree.structure)
         reduction = AllReduce(self.op).compile(partials, place)
         buckets = _buckets(partials, self.op)
-        finishes = any(each.fold.reducer.finish for each in buckets)
+        finishes = any(each.fold.finishes for each in buckets)
         counting = AllReduce().compile(Tree([0], None), place) if finishes else None
 
         def rounds(wiring: Wiring, allocate: Allocate) -> Iterator[Round]:
@@ -208,26 +230,42 @@ class ReduceScatter(Request):
             inputs = by_rows(specs, rows, bucket.indices)
             outputs = [whole(results, bucket.indices, len(specs))]
             lengths = [size_of(piece) // bucket.dtype.itemsize for piece in inputs]
-            algorithm = choice.reduce_scatter(wiring.layout, bucket.nbytes)
+            algorithm = choice.reduce_scatter(wiring.layout, bucket.nbytes, wiring.tuning.costs)
             channels = choice.channels_per_ring(wiring.layout, bucket.nbytes)
             schedule = wiring.spread(
                 algorithm(wiring.layout, lengths), size_of(inputs[0]), channels
             )
-            return _on_rings(wiring, schedule, bucket, inputs, outputs)
+            each = _on_rings(wiring, schedule, bucket, inputs, outputs)
+            return replace(each, hears_every_rank=all(lengths))
+
+        def small_form(wiring: Wiring) -> SmallCall | None:
+            """Every worker gets all the inputs, and folds its own piece of them."""
+            by_bucket = [by_rows(specs, rows, each.indices) for each in buckets]
+
+            def deliver(starts: list[int]) -> Iterator[Transfer]:
+                for bucket, pieces in zip(buckets, by_bucket, strict=True):
+                    inputs = [[part] for part in small.shares(starts, pieces, place.rank)]
+                    length = size_of(pieces[place.rank]) // bucket.dtype.itemsize
+                    outputs = [whole(results, bucket.indices, len(specs))]
+                    schedule = direct.fold_gathered(wiring.layout, length)
+                    yield _on_rings(wiring, schedule, bucket, inputs, outputs)
+                    starts = [start + bucket.nbytes for start in starts]
+
+            given = small.joined(map(small.joined, by_bucket))
+            return small.from_all(wiring, given, deliver, is_split=True)
 
         return Collective(
             Signature.of(self.word, tree.describe(), op=_op_name(self.op, buckets), rows=self.rows),
             results,
             lambda wiring: [transfer(wiring, each) for each in buckets],
             plain_bytes=sum(each.nbytes for each in buckets),
+            small=small_form,
         )
 
 
 def _buckets(
     tree: Tree, op: Any, compress: str | None = None, leaves: range | None = None
 ) -> list[_Bucket]:
-    from ringfold.fold.table import fold_for  # Only a worker that folds has to import JAX.
-
     check_op(op)
     leaves_of: dict[Dtype, list[int]] = defaultdict(list)
     for index in range(len(tree.specs)) if leaves is None else leaves:
@@ -249,7 +287,7 @@ def _op_name(op: Op, buckets: Sequence[_Bucket]) -> str:
     """Workers compare Reducers by their traced programs."""
     if isinstance(op, str):
         return str(op)
-    return f"Reducer {' '.join(dict.fromkeys(b.fold.reducer.fingerprint for b in buckets))}"
+    return f"Reducer {' '.join(dict.fromkeys(b.fold.fingerprint for b in buckets))}"
 
 
 def _on_rings(

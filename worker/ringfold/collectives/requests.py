@@ -6,17 +6,15 @@ leaves, and then its output leaves.
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, Protocol
+from typing import Any, ClassVar, Protocol
 
 from ringfold.collectives.pieces import Rows
 from ringfold.collectives.signatures import Signature
+from ringfold.fold.folds import Fold
 from ringfold.lowering.transfers import Transfer, Wiring
 from ringfold.values.dtypes import Spec
 from ringfold.values.tree import Tree
 from ringfold_protos.protocol.messages import Cause
-
-if TYPE_CHECKING:
-    from ringfold.fold.table import Fold
 
 
 @dataclass(frozen=True)
@@ -73,6 +71,16 @@ class AttemptAborted(Exception):
 
 
 @dataclass(frozen=True)
+class SmallCall:
+    """A collective's form without a closing barrier, as `small` describes it."""
+
+    sharing: Sequence[Transfer] = ()
+    """They leave the same kept bytes on every worker. A barrier has none."""
+    delivery: Sequence[Transfer] = ()
+    """They make this worker's result from those bytes, and use no link."""
+
+
+@dataclass(frozen=True)
 class Collective:
     """A request, compiled for one value's shapes and one rank. It has `transfers` or `rounds`."""
 
@@ -88,8 +96,12 @@ class Collective:
     """The bytes that are sent straight from the caller's arrays. All ranks count the same."""
     reduced_bytes: int = 0
     """Those of an all-reduce, however they travel."""
-    replicated_folds: Callable[[Wiring], list["Fold"]] = lambda wiring: []
+    replicated_folds: Callable[[Wiring], list[Fold]] = lambda wiring: []
     """Those that every worker would run on every element, if all had the same machine code."""
+    is_in_place: bool = False
+    """Whether its output may be its input."""
+    small: Callable[[Wiring], SmallCall | None] = lambda wiring: None
+    """It takes the place of `transfers`. Either all ranks have one, or none has."""
 
 
 @dataclass(frozen=True)
@@ -119,19 +131,24 @@ class Barrier(Request):
     word = "barrier"
     by_rank = False
 
+    def compile(self, tree: Tree, place: RankAndSize) -> Collective:
+        return Collective(Signature.of(self.word), small=lambda wiring: SmallCall())
+
 
 @dataclass(frozen=True)
-class Attach(Barrier):
+class Attach(Request):
     """A run's first call, which proves its links."""
 
     word = "attach"
+    by_rank = False
 
 
 @dataclass(frozen=True)
-class SplitVote(Barrier):
+class SplitVote(Request):
     """Says that this worker's part of a `split` has succeeded so far."""
 
     word = "split"
+    by_rank = False
 
 
 @dataclass(frozen=True)

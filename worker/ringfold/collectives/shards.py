@@ -7,7 +7,7 @@ import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from ringfold.collectives.requests import Collective, RankAndSize, Request
+from ringfold.collectives.requests import Collective, RankAndSize, Request, SmallCall
 from ringfold.lowering.transfers import Extent, Piece, Transfer, Wiring
 from ringfold.values.tree import Tree, flatten
 
@@ -40,7 +40,7 @@ def compile_on_shards(
 
     def moved(extent: Extent, number: int, leaves: tuple[int, ...]) -> Iterator[Extent]:
         array, offset, length = extent
-        if array < 0:  # Padding, which lies in no array.
+        if array < 0:  # Padding and kept bytes lie in no array.
             yield extent
             return
         is_output, index = divmod(array, len(leaves))
@@ -55,11 +55,22 @@ def compile_on_shards(
     def placed(pieces: Sequence[Piece], number: int, leaves: tuple[int, ...]) -> list[Piece]:
         return [[new for old in piece for new in moved(old, number, leaves)] for piece in pieces]
 
+    def on_devices(transfer: Transfer, number: int = 0) -> Transfer:
+        inputs, outputs = (
+            placed(p, number, layers[number]) for p in (transfer.inputs, transfer.outputs)
+        )
+        return replace(transfer, inputs=inputs, outputs=outputs)
+
     def transfers(wiring: Wiring) -> Iterator[Transfer]:
         for number, leaves in enumerate(layers):
             for each in compiled(leaves).transfers(wiring):
-                inputs, outputs = (placed(p, number, leaves) for p in (each.inputs, each.outputs))
-                yield replace(each, inputs=inputs, outputs=outputs)
+                yield on_devices(each, number)
+
+    def small_form(wiring: Wiring) -> SmallCall | None:
+        form = whole.small(wiring) if len(layers) == 1 else None
+        if form is None:
+            return None
+        return SmallCall(list(map(on_devices, form.sharing)), list(map(on_devices, form.delivery)))
 
     layers = [
         tuple(leaf for leaf in range(count) if number < len(shards[leaf]))
@@ -69,6 +80,7 @@ def compile_on_shards(
     return replace(
         whole,
         transfers=lambda wiring: list(transfers(wiring)),
+        small=small_form,
         plain_bytes=sum(each.plain_bytes for each in collectives),
         replicated_folds=lambda wiring: list(
             dict.fromkeys(fold for each in collectives for fold in each.replicated_folds(wiring))

@@ -29,7 +29,7 @@ def gather_rows(
     places = (layout.size, wiring.replica_size) if from_siblings else (layout.size,)
     table = np.zeros((*places, *row.shape), row.dtype)
     table[(layout.rank, wiring.index)[: len(places)]] = row
-    return (yield from _joined(wiring, table, from_siblings=from_siblings))
+    return (yield from joined(wiring, table, from_siblings=from_siblings))
 
 
 def gather_bytes(wiring: Wiring, data: bytes) -> Generator[Round, None, list[list[bytes]]]:
@@ -38,14 +38,17 @@ def gather_bytes(wiring: Wiring, data: bytes) -> Generator[Round, None, list[lis
     starts = lengths.cumsum().reshape(lengths.shape) - lengths
     table = np.zeros(lengths.sum(), np.uint8)
     table[starts[wiring.layout.rank, wiring.index] :][: len(data)] = np.frombuffer(data, np.uint8)
-    table = yield from _joined(wiring, table, from_siblings=True)
+    table = yield from joined(wiring, table, from_siblings=True)
     return [
         [table[start:][:length].tobytes() for start, length in zip(*replica, strict=True)]
         for replica in zip(starts, lengths, strict=True)
     ]
 
 
-def _joined(wiring: Wiring, table: Array, *, from_siblings: bool) -> Generator[Round, None, Array]:
+def joined(
+    wiring: Wiring, table: Array, *, from_siblings: bool = False
+) -> Generator[Round, None, Array]:
+    """The OR of the workers' tables."""
     union = _union(table.nbytes).transfers
     stages = [lambda: union(wiring), lambda: among_siblings(union(wiring.within_replica))]
     for number, stage in enumerate(stages[: 1 + (from_siblings and wiring.replica_size > 1)]):

@@ -16,6 +16,7 @@ import numpy as np
 from ringfold import _native
 from ringfold.fold import xla
 from ringfold.fold.codecs import Codec
+from ringfold.fold.folds import Kernel, shape_of
 from ringfold.fold.forms import BLOCK_ELEMENTS
 from ringfold.fold.tracing import TracedReducer
 from ringfold.process import environment
@@ -45,8 +46,8 @@ class KernelSpec:
 
     @property
     def shape(self) -> _native.KernelShape:
-        target, *sources = (_native.Format(*codec.block) for codec in (self.target, *self.sources))
-        return _native.KernelShape(sources, target, self.tile_elements)
+        blocks = [codec.block for codec in self.sources]
+        return shape_of(blocks, self.target.block, self.tile_elements)
 
     def compute(self, contributors: jax.Array, *sources: jax.Array) -> jax.Array:
         """From the words of whole tiles of the sources to those of the target."""
@@ -69,15 +70,6 @@ class KernelSpec:
         return tiles * self.tile_elements // block_elements * block_bytes // codec.storage.itemsize
 
 
-@dataclass(frozen=True)
-class Kernel:
-    native: _native.Kernel
-    code_digest: bytes = b""
-    """Of its machine code, on the direct path."""
-    obstacle: str | None = None
-    """What keeps it off the direct path, if anything does."""
-
-
 def tile_elements(dtype: Dtype) -> int:
     return max(_TILE_BYTES // dtype.itemsize, BLOCK_ELEMENTS)
 
@@ -89,14 +81,12 @@ def compile_kernel(spec: KernelSpec) -> Kernel:
     executable = compile_tiles(spec)
     try:
         code = executable.machine_code()
-        native = _native.DirectKernel(
-            spec.shape, code.objects, code.launches, code.constants, code.temporary_bytes
-        )
+        native = code.load(spec.shape)
         _check(spec, native, executable)
     except Exception as error:  # Any part of XLA's internals may have moved.
         _warn_once(str(error))
         return _executed_kernel(spec, str(error))
-    return Kernel(native, code.digest)
+    return Kernel(native, code)
 
 
 @functools.lru_cache(maxsize=16)

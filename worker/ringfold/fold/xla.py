@@ -5,12 +5,10 @@ and whose backends it must not initialise.
 """
 
 import functools
-import hashlib
 import io
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -22,6 +20,7 @@ from jaxlib.mlir import ir
 
 from ringfold import _native
 from ringfold.fold import xla_executable_pb2
+from ringfold.fold.folds import Argument, MachineCode
 from ringfold.values.dtypes import Array
 
 ALIGNMENT_BYTES = 64
@@ -79,20 +78,6 @@ def lower(function: Callable[..., Any], *arguments: Any, donates: Sequence[int] 
     return traced.lower(lowering_platforms=("cpu",))
 
 
-@dataclass(frozen=True)
-class MachineCode:
-    """All that `_native.DirectKernel` needs to run an executable without XLA."""
-
-    objects: list[bytes]
-    launches: list[_native.Launch]
-    constants: bytes
-    temporary_bytes: int
-
-    @property
-    def digest(self) -> bytes:
-        return hashlib.sha256(b"".join([*sorted(self.objects), self.constants])).digest()
-
-
 class Executable:
     """A compiled function of arrays, with one result.
 
@@ -141,7 +126,7 @@ class Executable:
             arguments = [
                 memory.argument(each.slice) for each in (*kernel.arguments, *kernel.results)
             ]
-            launches.append(_native.Launch(kernel.symbol, arguments))
+            launches.append((kernel.symbol, arguments))
             if any(memory.is_parameter(each.slice) for each in kernel.results):
                 target_writers.append(kernel.symbol)
         # Anything but an update in place would rewrite the bytes round the slice, which belong to
@@ -178,9 +163,9 @@ class _Memory:
                 self.temporary_bytes += whole_lines
             self._places[allocation.index] = place
 
-    def argument(self, slice_: xla_executable_pb2.Slice) -> _native.Argument:
+    def argument(self, slice_: xla_executable_pb2.Slice) -> Argument:
         buffer, start = self._places[slice_.allocation]
-        return _native.Argument(buffer, start + slice_.offset, slice_.bytes)
+        return buffer.value, start + slice_.offset, slice_.bytes
 
     def is_parameter(self, slice_: xla_executable_pb2.Slice) -> bool:
         buffer = self._places[slice_.allocation][0]

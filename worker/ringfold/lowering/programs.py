@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from ringfold import _native
 from ringfold.fold.forms import Form
-from ringfold.lowering.transfers import Piece, Transfer, Wiring
+from ringfold.lowering.transfers import Piece, Transfer, Wiring, size_of
 from ringfold.schedules import choice, rewrites
 from ringfold.schedules.steps import Input, Operand, Peer, Schedule, Scratch, Step
 from ringfold.transport.linkset import link_key, rank_of
@@ -16,32 +16,55 @@ _NO_BYTES = _native.Format(1, 0)
 
 
 def lower(
-    wiring: Wiring, transfers: Sequence[Transfer], *, closes: bool, zero_copy: bool = False
+    wiring: Wiring,
+    transfers: Sequence[Transfer],
+    *,
+    closes: bool,
+    loan: _native.Loan = _native.Loan.UNTIL_FLUSHED,
+    is_in_place: bool = False,
 ) -> _native.Program:
     """The transfers run one after another. With `closes`, the closing barrier follows.
 
-    With `zero_copy`, on which all counterparts must agree, Linux reads the arrays only when a peer
-    receives them. A worker that gave up on the call may by then have changed them, so two more
-    barriers come before anyone holds it. The first shows each worker that all has been received,
-    and the second shows everyone that each was still in the call after that.
+    Under `Loan.UNTIL_RECEIVED`, on which all counterparts must agree, Linux reads the arrays only
+    when a peer receives them. A worker that gave up on the call may by then have changed them, so
+    two more barriers come before anyone holds it. The first shows each worker that all has been
+    received, and the second shows everyone that each was still in the call after that.
     """
-    lowering, layout = _Lowering(wiring, zero_copy), wiring.layout
-    placed = [_in_plan(wiring, transfer) for transfer in transfers]
-    phases = [lowering.phase(transfer, _BYTES) for transfer in placed or [Transfer([])]]
-    if zero_copy:
-        # Siblings take no part, since their shards may be too small for zero_copy.
-        phases += [lowering.phase(Transfer(_barrier(wiring, spans_run=False)), _NO_BYTES)] * 2
+    lowering = _Lowering(wiring, loan, is_in_place=is_in_place)
+    for transfer in transfers or [Transfer([])]:
+        lowering.add(_in_plan(wiring, transfer))
+    for _ in range(2 if loan is _native.Loan.UNTIL_RECEIVED else 0):
+        # Siblings take no part, since their shards may be too small for such a loan.
+        lowering.add(Transfer(_barrier(wiring, spans_run=False)), _NO_BYTES)
     if closes:
-        phases.append(lowering.phase(Transfer(_barrier(wiring, spans_run=True)), _NO_BYTES))
-    check = None
-    if layout.size > 1:
-        neighbours = (Peer(wiring.place_of(layout.neighbour(0, way).rank)) for way in (1, -1))
-        successor, predecessor = map(lowering.link, neighbours)
-        is_implied = bool(transfers) and transfers[0].hears_every_rank
-        check = _native.SignatureCheck(successor, predecessor, is_implied)
-    links = lowering.links
-    siblings = [links[key] for key in links if rank_of(key) // wiring.replica_size == layout.rank]
-    return _native.Program(list(links), lowering.spaces, phases, check, closes, siblings)
+        lowering.add(Transfer(_barrier(wiring, spans_run=True)), _NO_BYTES)
+    is_implied = bool(transfers) and transfers[0].hears_every_rank
+    return lowering.program(
+        _native.Ending.BARRIER if closes else _native.Ending.NONE, is_implied=is_implied
+    )
+
+
+def lower_small(
+    wiring: Wiring, sharing: Sequence[Transfer], delivery: Sequence[Transfer]
+) -> _native.Program:
+    """With nothing to share, a barrier's frames bring every rank word from every other."""
+    lowering = _Lowering(wiring)
+    if not sharing:
+        lowering.add(Transfer(_barrier(wiring, spans_run=True)), _NO_BYTES)
+    for transfer in (*sharing, *delivery):
+        lowering.add(transfer)
+    return lowering.program(_native.Ending.KEEPS, is_implied=True)
+
+
+def lower_delivery(
+    wiring: Wiring, delivery: Sequence[Transfer], kept_array: int
+) -> _native.Program:
+    """For kept bytes that another worker has handed on, and that are one more array here."""
+    lowering = _Lowering(wiring)
+    for transfer in delivery:
+        inputs = [[(kept_array, *extent[1:]) for extent in piece] for piece in transfer.inputs]
+        lowering.add(replace(transfer, inputs=inputs))
+    return _native.Program([], lowering.spaces, lowering.phases)
 
 
 def _in_plan(wiring: Wiring, transfer: Transfer) -> Transfer:
@@ -57,7 +80,7 @@ def _barrier(wiring: Wiring, *, spans_run: bool) -> Schedule:
     steps: list[Step] = []
     stages = [(wiring.layout, False), (wiring.within_replica.layout, True)]
     for layout, among_siblings in stages[: 1 + spans_run]:
-        barrier = choice.barrier(layout.size, frames_are_cheap=wiring.tuning.frames_are_cheap)
+        barrier = choice.barrier(layout.size, wiring.tuning.costs)
         for lane in _in_plan(
             wiring, Transfer(barrier(layout), is_among_siblings=among_siblings)
         ).schedule:
@@ -68,28 +91,49 @@ def _barrier(wiring: Wiring, *, spans_run: bool) -> Schedule:
 class _Lowering:
     """Numbers the links and the spaces of one program, as its phases name them."""
 
-    def __init__(self, wiring: Wiring, zero_copy: bool) -> None:
-        self.links: dict[int, int] = {}
+    def __init__(
+        self,
+        wiring: Wiring,
+        loan: _native.Loan = _native.Loan.UNTIL_FLUSHED,
+        *,
+        is_in_place: bool = False,
+    ) -> None:
         self.spaces: list[_native.Space] = []
+        self.phases: list[_native.Phase] = []
+        self._links: dict[int, int] = {}
+        self._wiring = wiring
         self._tuning = wiring.tuning
-        self._zero_copy = zero_copy
+        self._loan = loan
+        self._is_in_place = is_in_place
 
-    def link(self, peer: Peer) -> int:
-        return self.links.setdefault(link_key(peer.rank, peer.channel), len(self.links))
+    def program(self, ending: _native.Ending, *, is_implied: bool) -> _native.Program:
+        wiring, layout, check = self._wiring, self._wiring.layout, None
+        if layout.size > 1:
+            neighbours = (Peer(wiring.place_of(layout.neighbour(0, way).rank)) for way in (1, -1))
+            successor, predecessor = map(self._link, neighbours)
+            check = _native.SignatureCheck(successor, predecessor, is_implied)
+        links = self._links
+        siblings = [
+            links[key] for key in links if rank_of(key) // wiring.replica_size == layout.rank
+        ]
+        return _native.Program(
+            list(links), self.spaces, self.phases, check, ending, self._is_in_place, siblings
+        )
 
-    def phase(self, transfer: Transfer, unfolded: _native.Format) -> _native.Phase:
+    def add(self, transfer: Transfer, unfolded: _native.Format = _BYTES) -> None:
+        """`unfolded` is the format of its elements, unless it has a fold."""
         fold = transfer.fold
         formats = dict.fromkeys(Form, unfolded)
         if fold:
-            formats = {form: _native.Format(*codec.block) for form, codec in fold.codecs.items()}
-        itemsize = fold.codecs[Form.RAW].block[1] if fold else 1
+            formats = {form: _native.Format(*block) for form, block in fold.blocks.items()}
+        itemsize = fold.blocks[Form.RAW][1] if fold else 1
         first_input = self._add_spaces(transfer.inputs)
         first_output = self._add_spaces(transfer.outputs)
 
         def operand(each: Operand) -> _native.Operand:
             format_ = formats[each.form]
             if isinstance(each, Peer):
-                return _native.Operand(_native.Place.LINK, self.link(each), 0, format_)
+                return _native.Operand(_native.Place.LINK, self._link(each), 0, format_)
             if isinstance(each, Scratch):
                 return _native.Operand(_native.Place.SCRATCH, each.register, 0, format_)
             space = each.piece + (first_input if isinstance(each, Input) else first_output)
@@ -102,14 +146,28 @@ class _Lowering:
             return _native.Step(each.count, kernel, sources, targets)
 
         lanes = [list(map(step, filter(_does_something, lane))) for lane in transfer.schedule]
-        widest, tile = (fold.reducer.dtype.itemsize, fold.tile_elements) if fold else (1, 1)
-        return _native.Phase(
-            self._tuning.slice_elements(widest, tile, transfer.buffers),
-            self._tuning.window,
-            transfer.contributors,
-            [lane for lane in lanes if lane],
-            self._zero_copy,
+        widest, tile = (fold.blocks[Form.PARTIAL][1], fold.tile_elements) if fold else (1, 1)
+        slice_elements = self._tuning.slice_elements(widest, tile, transfer.buffers)
+        # An array that is reduced in place has just been read, so it is in the cache anyway.
+        bypasses_cache = not self._is_in_place and self._outgrows_cache(transfer)
+        is_copied = self._loan is _native.Loan.REVOCABLE and (fold or bypasses_cache)
+        self.phases.append(
+            _native.Phase(
+                slice_elements,
+                self._tuning.window,
+                transfer.contributors,
+                [lane for lane in lanes if lane],
+                _native.Loan.UNTIL_FLUSHED if is_copied else self._loan,
+                bypasses_cache,
+            )
         )
+
+    def _outgrows_cache(self, transfer: Transfer) -> bool:
+        touched = sum(map(size_of, (*transfer.inputs, *transfer.outputs)))
+        return self._tuning.bypasses_cache(touched * self._wiring.layout.size)
+
+    def _link(self, peer: Peer) -> int:
+        return self._links.setdefault(link_key(peer.rank, peer.channel), len(self._links))
 
     def _add_spaces(self, pieces: Sequence[Piece]) -> int:
         first = len(self.spaces)

@@ -2,15 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
 
+from ringfold.fold.folds import Fold
 from ringfold.lowering.tuning import Tuning
 from ringfold.schedules import rewrites
 from ringfold.schedules.steps import Layout, Schedule
+from ringfold_protos.limits import MAX_KEPT_BYTES_OF_RUN
 from ringfold_protos.protocol.plan import Plan
-
-if TYPE_CHECKING:
-    from ringfold.fold.table import Fold
 
 Extent = tuple[int, int, int]
 """The index of an array among the call's, an offset into it, and a length, in bytes."""
@@ -43,6 +41,16 @@ class Wiring:
         layout = Layout(rank, own, hosts, plan.sites[index::size])
         return cls(layout, tuning, index=index, replica_size=size)
 
+    @property
+    def kept_bytes(self) -> int:
+        """The most that a small call may keep."""
+        return min(self.tuning.kept_bytes, MAX_KEPT_BYTES_OF_RUN // self.layout.size)
+
+    @property
+    def gathered_bytes(self) -> int:
+        """The same, for one whose schedule is among those of `gathers`."""
+        return min(self.kept_bytes, self.tuning.slice_bytes)
+
     def spread(self, schedule: Schedule, chunk_bytes: int, channels_per_ring: int = 1) -> Schedule:
         """Over as many connections as suit it. A ring's channels each have a chunk of their own."""
         channels, nbytes = (
@@ -69,7 +77,7 @@ class Transfer:
     schedule: Schedule
     inputs: Sequence[Piece] = ()
     outputs: Sequence[Piece] = ()
-    fold: "Fold | None" = None
+    fold: Fold | None = None
     contributors: int = 0
     buffers: int = 1
     """How many slices of scratch any rank may need for each one in flight."""

@@ -4,6 +4,9 @@ import math
 from dataclasses import dataclass, replace
 
 from ringfold import _native
+from ringfold.process import memory
+from ringfold.schedules.choice import Costs
+from ringfold_protos.limits import MAX_KEPT_BYTES
 from ringfold_protos.protocol.messages import Encryption
 from ringfold_protos.protocol.plan import Plan
 
@@ -12,6 +15,9 @@ _LONG_FROM_SECONDS = 0.002
 _ASSUMED_BYTES_PER_SECOND = 125e6
 _LEAST_IN_FLIGHT, _MOST_IN_FLIGHT = 4 << 20, 32 << 20
 _LONG_LINK_SCRATCH_BYTES = 160 << 20
+_SHORT_LINKS = Costs()
+# Other processes, and on a virtual machine other guests, use the rest of the last-level cache.
+_SHARE_OF_CACHE = 0.5
 
 
 @dataclass(frozen=True)
@@ -27,10 +33,22 @@ class Tuning:
     """The bound on a call's scratch memory, whatever the size of its arrays."""
     zero_copy_from_bytes: float = 2 << 20
     """The size of a call from which saving TCP's copy is worth two more barriers."""
-    whole_inputs_bytes: int = 48 << 10
-    """The most that one worker takes in when others send it their whole inputs, to save frames."""
-    frames_are_cheap: bool = False
-    """Whether many frames cost less than one more hop, as in shared memory or on a long link."""
+    costs: Costs = _SHORT_LINKS
+    kept_bytes: int = 128 << 10
+    """The largest result for which keeping a copy costs less than a closing barrier."""
+    barrier_bytes: int = 32 << 10
+    """How many bytes a worker can take in during the time of a closing barrier."""
+    shares_memory: bool = False
+
+    def loan_for(self, nbytes: int) -> _native.Loan:
+        if nbytes >= self.zero_copy_from_bytes:
+            return _native.Loan.UNTIL_RECEIVED
+        return _native.Loan.REVOCABLE if self.shares_memory else _native.Loan.UNTIL_FLUSHED
+
+    def bypasses_cache(self, touched_bytes: int) -> bool:
+        """Whether results would have left the cache before they are read, when a host's workers
+        touch so many bytes in one call. Over TCP, Linux writes most of a result."""
+        return self.shares_memory and touched_bytes > memory.cache_bytes() * _SHARE_OF_CACHE
 
     @property
     def segment_shape(self) -> _native.SegmentShape:
@@ -49,8 +67,22 @@ class Tuning:
         return max(worthwhile // channels, 1)
 
 
-SHARED_MEMORY = Tuning(128 << 10, window=2, zero_copy_from_bytes=math.inf, frames_are_cheap=True)
-LOOPBACK = Tuning(512 << 10, window=2, zero_copy_from_bytes=4 << 20, whole_inputs_bytes=256 << 10)
+SHARED_MEMORY = Tuning(
+    128 << 10,
+    window=2,
+    zero_copy_from_bytes=math.inf,
+    costs=Costs(frames_are_cheap=True, is_one_host=True),
+    kept_bytes=64 << 10,
+    barrier_bytes=12 << 10,
+    shares_memory=True,
+)
+LOOPBACK = Tuning(
+    512 << 10,
+    window=2,
+    zero_copy_from_bytes=512 << 10,
+    costs=Costs(256 << 10, is_one_host=True),
+    kept_bytes=MAX_KEPT_BYTES,
+)
 NETWORK = Tuning(256 << 10, window=4, connections=4)
 
 
@@ -75,6 +107,8 @@ def _long_link(round_trip_seconds: float, bytes_per_second: float) -> Tuning:
     # Linux bounds what one connection has unacknowledged, but more of them share a link unevenly.
     connections = min(2 ** round(math.log2(in_flight / (1 << 20))), 16)
     slice_bytes = 64 << 10  # A pipeline through several workers fills sooner with small slices.
+    # A tenth of the assumed rate still carries these in less time than another hop takes.
+    spare_bytes = int(_ASSUMED_BYTES_PER_SECOND / 10 * round_trip_seconds / 2)
     return Tuning(
         slice_bytes,
         window=math.ceil(in_flight / connections / slice_bytes),
@@ -82,8 +116,6 @@ def _long_link(round_trip_seconds: float, bytes_per_second: float) -> Tuning:
         bytes_per_connection=4 * slice_bytes,
         scratch_bytes=_LONG_LINK_SCRATCH_BYTES,
         zero_copy_from_bytes=math.inf,
-        # A tenth of the assumed rate still carries these in less time than another hop takes.
-        whole_inputs_bytes=int(_ASSUMED_BYTES_PER_SECOND / 10 * round_trip_seconds / 2)
-        + NETWORK.whole_inputs_bytes,
-        frames_are_cheap=True,
+        costs=Costs(_SHORT_LINKS.whole_inputs_bytes + spare_bytes, frames_are_cheap=True),
+        kept_bytes=MAX_KEPT_BYTES,
     )

@@ -32,6 +32,7 @@ from ringfold.messages.addressing import AnySource, Route, checked_route
 from ringfold.messages.deferred_sends import DeferredSends
 from ringfold.messages.point_to_point import PointToPoint
 from ringfold.values.dtypes import Array, Spec
+from ringfold.values.leaves import lone_kind
 from ringfold.values.out import Out
 from ringfold.values.tree import Structure, Tree, cache_key, flatten
 from ringfold_protos.errors import RingfoldError
@@ -50,9 +51,10 @@ NO_VALUE = object()
 class Dispatcher(_native.Dispatcher):
     """The one interface through which `Group` and the front ends make calls.
 
-    `run(fields, x, out, name)` makes a blocking call, and is native: see python/calls.cc. `fence`,
-    once a front end has set it, waits for the calls that this thread has made through that
-    framework's own queue. Given a deadline, it gives up then and raises nothing.
+    `run(fields, x, out, name)` makes a blocking call, and `run_message` a blocking `send` or
+    `recv`. Both are native: see python/dispatcher.cc. `fence`, once a front end has set it, waits
+    for the calls that this thread has made through that framework's own queue. Given a deadline,
+    it gives up then and raises nothing.
     """
 
     def __init__(
@@ -63,7 +65,14 @@ class Dispatcher(_native.Dispatcher):
         deferred_sends: DeferredSends,
         tenancy: Tenancy,
     ) -> None:
-        super().__init__(queue.native, _native.CallCache(MOST_CACHED))
+        super().__init__(
+            queue.native,
+            _native.CallCache(MOST_CACHED),
+            NO_VALUE,
+            (Message, True),
+            (Message, False),
+            deferred_sends.lines,
+        )
         self.queue = queue
         self.has_state = False
         """Whether a `sync` has returned."""
@@ -73,6 +82,8 @@ class Dispatcher(_native.Dispatcher):
         self._deferred_sends = deferred_sends
         self._members = KnownMembers()
         """Native code knows the epoch that was last seen as `_seen_epoch`."""
+        self._routed: Plan | None = None
+        """The plan by which native code starts messages."""
 
     @property
     def is_member(self) -> bool:
@@ -109,14 +120,28 @@ class Dispatcher(_native.Dispatcher):
 
     # Collectives.
 
+    def _convert_and_run(self, fields: RequestFields, x: Any, out: Any, name: str | None) -> Any:
+        """`run`, for anything but a plain array. A lone value in host memory runs as one."""
+        kind = lone_kind(x) if out is None else None
+        if kind is None or (view := kind.host_view(x)) is None:
+            return self._prepare_and_run(fields, x, out, name)
+        result = self.run(fields, view, None, name)
+        return None if result is None else kind.from_host(result, x)
+
     def _prepare_and_run(self, fields: RequestFields, x: Any, out: Any, name: str | None) -> Any:
         """`run`, for every call that native code does not look up itself."""
         return self.run_call(self.prepare(fields, x, out, name))[0]
 
-    def _take_over(self, prepared: PreparedCall, status: int, x: Array, result: Array) -> Any:
+    def _take_over(
+        self, prepared: PreparedCall, status: int, x: Any, result: Array | None, name: str | None
+    ) -> Any:
         """The rest of `run`, for a call that has stopped early or has run under a new plan."""
-        call = Call(prepared, self.membership_for(type(prepared.request)), [x], outputs=[result])
-        return self.run_call(call, status)[0]
+        membership, leaves = (
+            self.membership_for(type(prepared.request)),
+            [] if x is NO_VALUE else [x],
+        )
+        outputs = None if result is None else [result]
+        return self.run_call(Call(prepared, membership, leaves, None, name, outputs), status)[0]
 
     def prepare(
         self, fields: RequestFields, x: Any, out: Any, name: str | None, *, may_defer: bool = False
@@ -256,10 +281,36 @@ class Dispatcher(_native.Dispatcher):
 
     # Messages.
 
-    def run_message(self, *arguments: Any) -> Any:
+    def _prepare_and_run_message(self, *arguments: Any) -> Any:
+        """`run_message`, for every message that native code does not start itself."""
         route, call = self._prepare_message(*arguments)
         self._deferred_sends.await_earlier(route)
-        return self._messages.run(route, call)
+        value = self._messages.run(route, call)
+        plan, messenger = self.plan, self._messages.links.messenger
+        if (
+            messenger
+            and plan is not self._routed
+            and plan.membership == self.acknowledged_plan.membership
+        ):
+            self._routed, peers = plan, [member.id for member in plan.counterparts(self.id)]
+            self._route_messages(plan, plan.epoch, peers, messenger)
+        return value
+
+    def _take_over_message(
+        self,
+        prepared: PreparedCall,
+        plan: Plan,
+        transfer: _native.Transfer,
+        x: Array,
+        result: Array | None,
+        *times_ns: int,
+    ) -> Any:
+        """The rest of `run_message`, for one that has not simply succeeded, or that is traced."""
+        rank = plan.rank_and_index(transfer.peer)[0]
+        route = checked_route(plan, self.id, transfer.sends, rank, transfer.tag)
+        assert isinstance(route, Route)
+        call = Call(prepared, ANY_MEMBERSHIP, [x], outputs=None if result is None else [result])
+        return self._messages.finish(route, call, transfer, *times_ns)
 
     def start_message(self, *arguments: Any) -> tuple[Completion, Deliver]:
         route, call = self._prepare_message(*arguments, may_defer=True)
@@ -290,7 +341,13 @@ class Dispatcher(_native.Dispatcher):
     ) -> PreparedCall:
         cache, acknowledged = self._cache, self._members.acknowledged
         is_array = structure is None and leaves and type(leaves[0]) is ndarray
-        shapes = leaves[0] if is_array else cache_key(leaves, structure)
+        shapes = (
+            leaves[0]
+            if is_array
+            else cache_key(leaves, structure)
+            if leaves or structure
+            else NO_VALUE
+        )
         prepared: PreparedCall | None = cache.find(fields, shapes)
         if prepared is None:
             # A joiner has no rank yet, and `sync` needs none.

@@ -14,7 +14,6 @@ import time
 import weakref
 from dataclasses import dataclass
 
-from ringfold import _native
 from ringfold.calls.engine import Engine, reason_for
 from ringfold.calls.queue import CallQueue
 from ringfold.calls.traces import Trace
@@ -29,7 +28,7 @@ from ringfold.transport import routes
 from ringfold.transport.listener import Listener
 from ringfold.values import pool
 from ringfold_protos.address import Address
-from ringfold_protos.protocol.messages import Encryption, Hello, Parent
+from ringfold_protos.protocol.messages import Hello, Parent
 
 # How long pending calls get when a group closes: in good order, and after an exception.
 _DRAIN_SECONDS = 10.0
@@ -161,18 +160,7 @@ def _hello(settings: Settings, endpoint: Endpoint, parent: Parent | None) -> Hel
         launch=settings.launch,
         replica=settings.replica.name if settings.replica else "",
         index=settings.replica.index if settings.replica else 0,
-        tls_obstacle=_tls_obstacle(settings.shared.encryption),
     )
-
-
-def _tls_obstacle(encryption: Encryption) -> str:
-    """The coordinator judges it, since only it knows whether the job spans hosts."""
-    try:
-        if encryption is not Encryption.NONE:
-            _native.load_openssl()
-    except RuntimeError as error:
-        return reason_for(error).removeprefix("RuntimeError: ")
-    return ""
 
 
 @atexit.register

@@ -46,6 +46,10 @@ class Route:
         advice = "Messages are never sent again, so the last may not have arrived"
         return Failure(FailureKind.WORKER_LOST, f"{printable(self.peer.name)} {how}. {advice}")
 
+    def late(self, timeout: float) -> Failure:
+        late = f"{printable(self.peer.name)} did not take its part within {timeout:g} s"
+        return Failure(FailureKind.TIMEOUT, f"{late}. Check its rank and the tag")
+
 
 @dataclass(slots=True)
 class AnySource:

@@ -24,21 +24,21 @@ class DeferredSends:
     def __init__(self, messages: PointToPoint) -> None:
         self._messages = messages
         self._lock = threading.RLock()
-        self._lines: dict[Hashable, collections.deque[tuple[Call, Completion]]] = {}
+        self.lines: dict[Hashable, collections.deque[tuple[Call, Completion]]] = {}
         self._emptied: dict[Hashable, threading.Event] = {}
         self._is_closed = False
 
     @property
     def is_idle(self) -> bool:
-        return not self._lines
+        return not self.lines
 
     def start(self, route: Route | AnySource, call: Call) -> Completion:
-        if len(self._lines.get(route.stream, ())) >= MOST_PENDING:
+        if len(self.lines.get(route.stream, ())) >= MOST_PENDING:
             self.await_earlier(route)
         with self._lock:
-            line = self._lines.get(route.stream)
+            line = self.lines.get(route.stream)
             if line is None and call.is_deferred:
-                line = self._lines[route.stream] = collections.deque()
+                line = self.lines[route.stream] = collections.deque()
                 self._emptied[route.stream] = threading.Event()
                 run_in_background(functools.partial(self._serve, route))
             if line is not None:
@@ -59,11 +59,11 @@ class DeferredSends:
     def _serve(self, route: Route | AnySource) -> None:
         while True:
             with self._lock:
-                if not self._lines[route.stream]:
-                    del self._lines[route.stream]
+                if not self.lines[route.stream]:
+                    del self.lines[route.stream]
                     self._emptied.pop(route.stream).set()
                     return
-                call, completion = self._lines[route.stream].popleft()
+                call, completion = self.lines[route.stream].popleft()
             try:
                 while not call.await_inputs(_TICK_SECONDS):
                     if self._is_closed:

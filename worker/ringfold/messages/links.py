@@ -26,7 +26,7 @@ from ringfold_protos.protocol.timing import Timing
 from ringfold_protos.text import printable
 
 STOP_SECONDS = 5.0
-_SEGMENT = _native.SegmentShape(3, _native.MESSAGE_FRAME_BYTES)
+_SEGMENT = _native.SegmentShape(16, _native.SHORT_MESSAGE_FRAME_BYTES)
 
 
 class MessageLinks:

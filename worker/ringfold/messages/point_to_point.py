@@ -9,7 +9,7 @@ import contextlib
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ringfold import _native
@@ -23,6 +23,7 @@ from ringfold.calls.traces import Trace
 from ringfold.messages.addressing import AnySource, Route
 from ringfold.messages.any_source import AnySourceWatch
 from ringfold.messages.links import STOP_SECONDS, MessageLinks
+from ringfold.messages.watch import IN_FLIGHT_SECONDS, Evidence, Finding, MessageWatch
 from ringfold.process.settings import Settings
 from ringfold.transport import descriptors, health, stepping
 from ringfold.transport.credentials import PortWatch
@@ -33,8 +34,6 @@ from ringfold_protos.protocol.plan import Plan
 from ringfold_protos.text import printable
 
 _TICK_SECONDS = 0.1
-# What a peer sent before it went may still be on its way, so its loss counts only after this long.
-_IN_FLIGHT_SECONDS = 1.0
 _INTERRUPTED = Failure(FailureKind.CLOSED, "an earlier message with this tag was interrupted")
 
 
@@ -47,8 +46,7 @@ class _Pending:
     transfer: _native.Transfer
     start_ns: int
     completion: Completion | None = None
-    watched_since: float | None = None
-    peer_gone_since: float | None = None
+    watch: MessageWatch = field(default_factory=MessageWatch)
     port: PortWatch | None = None
     detector: health.CutDetector | None = None
     failure: Failure | None = None
@@ -83,7 +81,7 @@ class PointToPoint:
         self._awaited_at: dict[int, float] = {}
         self._unawaited: dict[_native.Transfer, _Pending] = {}
         self._failures: dict[Any, Failure] = {}
-        """Why one stream of a channel was closed by this end."""
+        """Why one stream of a channel was closed by this end. Native code enforces that."""
         self._ending: Failure | None = None
         self._any_sources = AnySourceWatch()
         self._count = 0
@@ -92,20 +90,32 @@ class PointToPoint:
         if isinstance(route, AnySource):
             return self._run_from_any(route, call)
         start_ns = time.time_ns() if self._trace else 0
-        if (self._failures or self._ending) and (failure := self._obstacle_to(route)):
+        if failure := self._obstacle_to(route):
             route.deliver(self._outcome(route, call, failure, start_ns))
         messenger, transfer = self._transfer(route, call, is_awaited=True)
         try:
-            if not messenger.post(transfer, _TICK_SECONDS):
-                pending = _Pending(route, call, transfer, start_ns)
-                self._watch(route, pending)
-                while not messenger.wait(transfer, _TICK_SECONDS):
-                    self._watch(route, pending)
+            messenger.post(transfer, _TICK_SECONDS)
         except BaseException:
-            self._close_stream(route, _INTERRUPTED, transfer)
+            self._close_stream(route, _INTERRUPTED)
+            raise
+        return self.finish(route, call, transfer, start_ns)
+
+    def finish(
+        self, route: Route, call: Call, transfer: _native.Transfer, start_ns: int, end_ns: int = 0
+    ) -> Any:
+        """Sees a blocking message to its end, once this thread has posted it."""
+        pending = _Pending(route, call, transfer, start_ns)
+        try:
+            while transfer.is_pending:
+                self._watch(route, pending)
+                if messenger := self.links.messenger:  # Stopping it has ended the transfer.
+                    messenger.wait(transfer, _TICK_SECONDS)
+        except BaseException:
+            self._close_stream(route, _INTERRUPTED)
             raise
         if self._trace or not transfer.is_done:
-            route.deliver(self._outcome(route, call, self._failure_of(route, transfer), start_ns))
+            failure = self._failure_of(route, transfer)
+            route.deliver(self._outcome(route, call, failure, start_ns, end_ns))
         return call.value()
 
     def start(self, route: Route | AnySource, call: Call) -> Completion:
@@ -124,7 +134,8 @@ class PointToPoint:
     def close_stream(self, route: Route | AnySource, cause: Exception) -> None:
         """After a send that could not be started. The next would otherwise arrive in its place."""
         message = f"an earlier message with this tag could not be sent: {cause}"
-        self._failures.setdefault(route.stream, Failure(FailureKind.CLOSED, message))
+        assert isinstance(route, Route)
+        self._close_stream(route, Failure(FailureKind.CLOSED, message), ends_pending=False)
 
     @property
     def is_idle(self) -> bool:
@@ -143,7 +154,7 @@ class PointToPoint:
                     self.links.peers[peer] = None
                 elif since is None:
                     self.links.peers[peer] = now
-                elif now - since >= 2 * _IN_FLIGHT_SECONDS and self.links.messenger is not None:
+                elif now - since >= 2 * IN_FLIGHT_SECONDS and self.links.messenger is not None:
                     self.links.forget(peer)
                     self._failures = {k: v for k, v in self._failures.items() if k[0] != peer}
                     self._awaited_at.pop(peer, None)
@@ -247,7 +258,12 @@ class PointToPoint:
         return failure
 
     def _outcome(
-        self, route: Route | AnySource, call: Call, failure: Failure | None, start_ns: int
+        self,
+        route: Route | AnySource,
+        call: Call,
+        failure: Failure | None,
+        start_ns: int,
+        end_ns: int = 0,
     ) -> Outcome:
         self._count += 1
         snapshot = self._snapshot()
@@ -257,49 +273,50 @@ class PointToPoint:
             failure = snapshot.dismissal or failure  # Then its peers are not to blame.
         outcome = Outcome(self._count, snapshot.plan, failure)
         if self._trace is not None:
-            self._trace.record(route.track, call, outcome, start_ns)
+            self._trace.record(route.track, call, outcome, start_ns, end_ns)
         return outcome
 
     def _watch(self, route: Route, pending: _Pending) -> None:
         """Ends a transfer that cannot finish, or that has taken too long."""
         now, snapshot = time.monotonic(), self._snapshot()
         assert snapshot.plan is not None and snapshot.credentials is not None
-        pending.watched_since = pending.watched_since or now
-        if snapshot.has_parted_from(route.peer.id):
-            pending.peer_gone_since = pending.peer_gone_since or now
         self.links.peers.setdefault(route.peer.id)
         self._awaited_at[route.peer.id] = now
         links, timing = self.links.sockets.get(route.channel, [])[-1:], snapshot.credentials.timing
         if links and (pending.detector is None or pending.detector.connection is not links[0]):
             pending.detector = health.CutDetector(links[0])
+        # A message cannot run again as a collective does, so its link is given up much later.
+        is_cut = bool(
+            pending.detector and pending.detector.is_cut(timing.dead_after + timing.backoff)
+        )
+        evidence = Evidence(snapshot.has_parted_from(route.peer.id), bool(links), is_cut)
 
-        if pending.peer_gone_since and now - pending.peer_gone_since >= _IN_FLIGHT_SECONDS:
-            self.links.close_channel(route, snapshot.ending or route.lost("is no longer a member"))
-        elif pending.detector and pending.detector.is_cut(timing.dead_after + timing.backoff):
-            # A message cannot run again as a collective does, so its link is given up much later.
-            self._close_stream(route, route.lost("has been cut off"), pending.transfer)
-        elif now - pending.watched_since >= self._timeout:
-            late = f"{printable(route.peer.name)} did not take its part within {self._timeout:g} s"
-            failure = Failure(FailureKind.TIMEOUT, f"{late}. Check its rank and the tag")
-            self._close_stream(route, failure, pending.transfer)
-        elif not links and route.sends:
-            with contextlib.suppress(RingfoldError):  # Closing ends the transfer too.
-                self.links.open(route)
-        elif not links:
-            self._watch_for_dialer(route, pending)
+        match pending.watch.look(evidence, self._timeout, now):
+            case Finding.PARTED:
+                self.links.close_channel(
+                    route, snapshot.ending or route.lost("is no longer a member")
+                )
+            case Finding.CUT:
+                self._close_stream(route, route.lost("has been cut off"))
+            case Finding.LATE:
+                self._close_stream(route, route.late(self._timeout))
+            case Finding.UNLINKED if route.sends:
+                with contextlib.suppress(RingfoldError):  # Closing ends the transfer too.
+                    self.links.open(route)
+            case Finding.UNLINKED:
+                self._watch_for_dialer(route, pending)
 
     def _watch_any_source(self, route: AnySource, pending: _Pending) -> None:
         now, routes = time.monotonic(), self._open_routes(route)
-        pending.watched_since = pending.watched_since or now
         for peer in routes:
             self.links.peers.setdefault(peer)
             self._awaited_at[peer] = now
-        failure = self._any_sources.failure(routes, self._snapshot(), now - _IN_FLIGHT_SECONDS, now)
+        failure = self._any_sources.failure(routes, self._snapshot(), now - IN_FLIGHT_SECONDS, now)
         try:
             self._listener.check_descriptors()
         except descriptors.OutOfDescriptorsError as error:
             failure = Failure(FailureKind.CLOSED, str(error))
-        if failure is None and now - pending.watched_since >= self._timeout:
+        if pending.watch.is_late(self._timeout, now) and failure is None:
             late = f"no message came within {self._timeout:g} s"
             failure = Failure(FailureKind.TIMEOUT, f"{late}. Check the senders' ranks and the tag")
         if failure is not None:
@@ -317,19 +334,16 @@ class PointToPoint:
         try:
             self._listener.check_descriptors()
         except descriptors.OutOfDescriptorsError as error:
-            self._close_stream(route, Failure(FailureKind.CLOSED, str(error)), pending.transfer)
+            self._close_stream(route, Failure(FailureKind.CLOSED, str(error)))
         if pending.port.finds_peer_gone() and route.channel not in self.links.sockets:
             self.links.close_channel(route, route.lost("has died, left or been cut off"))
 
-    def _close_stream(self, route: Route, failure: Failure, *awaited: _native.Transfer) -> None:
+    def _close_stream(self, route: Route, failure: Failure, *, ends_pending: bool = True) -> None:
         """A later message with that tag would be paired with the wrong call, so none may follow."""
         with self._lock:
-            is_news = route.stream not in self._failures
             self._failures.setdefault(route.stream, failure)
-            later = self._unawaited.items() if is_news else ()
-            for transfer in [*awaited, *(t for t, p in later if p.route.stream == route.stream)]:
-                if self.links.messenger is not None:
-                    self.links.messenger.cancel(transfer)
+            if self.links.messenger is not None:
+                self.links.messenger.close_stream(*route.stream, ends_pending)
 
     # The thread that finishes asynchronous calls.
 

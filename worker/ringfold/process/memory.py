@@ -1,6 +1,8 @@
-"""How much memory this process may use."""
+"""How much memory this process may use, and how much of it the processor can cache."""
 
 import contextlib
+import functools
+import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,6 +11,15 @@ from pathlib import Path
 def limit_bytes(root: Path = Path("/")) -> int:
     """The machine's memory, or the lowest limit of the cgroups that the process is in."""
     return min(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *_limits(root), 2**63)
+
+
+@functools.cache
+def cache_bytes() -> float:
+    """The size of the last-level cache, or infinity if Linux does not say."""
+    sizes = Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")
+    return max(
+        (int(size.read_text().removesuffix("K\n")) << 10 for size in sizes), default=math.inf
+    )
 
 
 def _limits(root: Path) -> Iterator[int]:

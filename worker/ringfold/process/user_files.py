@@ -59,11 +59,17 @@ def own_token_file() -> Path:
         ) from None
 
 
-def make_private_folder() -> Path:
-    folder = private_folder()
-    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    _check_is_own(folder, closed_to_others=_WRITING)
+def make_private_folder(inner: str = "") -> Path:
+    """The private folder, or one that is `inner` to it."""
+    for folder in (private_folder(), private_folder() / inner):
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        _check_is_own(folder, closed_to_others=_WRITING)
     return folder
+
+
+def read_unless_others_can_write(file: Path) -> bytes:
+    _check_is_own(file, closed_to_others=_WRITING)
+    return file.read_bytes()
 
 
 def _checked(file: Path) -> Path:

@@ -5,9 +5,11 @@ only on the number of bytes and on where the workers are. The links then choose 
 that order.
 """
 
+import functools
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
-from ringfold.schedules import barriers, butterfly, direct, hierarchical, ring
+from ringfold.schedules import barriers, butterfly, direct, gathers, hierarchical, ring
 from ringfold.schedules.steps import Layout, Schedule
 
 Algorithm = Callable[[Layout, int], Schedule]
@@ -36,19 +38,28 @@ _RANK_ORDER_BYTES = 128 << 10
 _COMPRESSED_STAR_BYTES = 48 << 10
 
 
-def all_reduce(
-    layout: Layout, nbytes: int, *, frames_are_cheap: bool, whole_inputs_bytes: int
-) -> Algorithm:
+@dataclass(frozen=True)
+class Costs:
+    """What the choice needs to know of a plan's links."""
+
+    whole_inputs_bytes: int = 48 << 10
+    """The most that one worker takes in when others send it their whole inputs, to save frames."""
+    frames_are_cheap: bool = False
+    """Whether many frames cost less than one more hop, as in shared memory or on a long link."""
+    is_one_host: bool = False
+
+
+def all_reduce(layout: Layout, nbytes: int, costs: Costs) -> Algorithm:
     workers = layout.size
     if workers > _SMALL_GROUP:
         return butterfly.doubling if nbytes <= _SMALL_BYTES else _large_all_reduce(layout)
     if nbytes > _RANK_ORDER_BYTES:
-        return _large_all_reduce(layout)
-    if workers == 2 and not frames_are_cheap:
+        return direct.ring_shuffle if _goes_direct(layout, costs) else _large_all_reduce(layout)
+    if workers == 2 and not costs.frames_are_cheap:
         return direct.exchange  # A pair sends as many bytes either way, and this saves a hop.
-    if nbytes * (workers - 1) > whole_inputs_bytes:
+    if nbytes * (workers - 1) > costs.whole_inputs_bytes:
         return direct.shuffle
-    return direct.exchange if frames_are_cheap else direct.star
+    return direct.exchange if costs.frames_are_cheap else direct.star
 
 
 def compressed_all_reduce(layout: Layout, nbytes: int) -> Algorithm:
@@ -60,12 +71,27 @@ def compressed_all_reduce(layout: Layout, nbytes: int) -> Algorithm:
     return direct.star if is_star else butterfly.halving_doubling
 
 
-def reduce_scatter(layout: Layout, nbytes: int) -> ByPieces:
+def small_all_gather(lengths: Sequence[int], centre: int, costs: Costs) -> ByPieces:
+    """`centre` is the rank with the longest input."""
+    workers = len(lengths)
+    if workers > _SMALL_GROUP:
+        return gathers.bruck
+    sent_back = (sum(lengths) - lengths[centre]) * (workers - 1)
+    if costs.frames_are_cheap or workers == 2 or sent_back > costs.whole_inputs_bytes:
+        return gathers.exchange
+    return functools.partial(gathers.star, centre=centre)
+
+
+def reduce_scatter(layout: Layout, nbytes: int, costs: Costs) -> ByPieces:
+    if _goes_direct(layout, costs):
+        return direct.reduce_scatter
     is_grouped = _has_large_pieces(layout, nbytes)
     return hierarchical.reduce_scatter if is_grouped else ring.reduce_scatter
 
 
-def all_gather(layout: Layout, nbytes: int) -> ByPieces:
+def all_gather(layout: Layout, nbytes: int, costs: Costs) -> ByPieces:
+    if _goes_direct(layout, costs):
+        return direct.all_gather
     return hierarchical.all_gather if _has_large_pieces(layout, nbytes) else ring.all_gather
 
 
@@ -74,14 +100,22 @@ def channels_per_ring(layout: Layout, nbytes: int) -> int:
     return hierarchical.lane_pairs(layout) if _has_large_pieces(layout, nbytes) else 1
 
 
-def broadcast(layout: Layout) -> Callable[[Layout, int, int], Schedule]:
+def broadcast(layout: Layout, costs: Costs) -> Callable[[Layout, int, int], Schedule]:
+    if _goes_direct(layout, costs):
+        return direct.broadcast
     return hierarchical.broadcast if layout.is_hierarchical else ring.broadcast
 
 
-def barrier(workers: int, *, frames_are_cheap: bool) -> Callable[[Layout], Schedule]:
+def barrier(workers: int, costs: Costs) -> Callable[[Layout], Schedule]:
     if workers > _SMALL_GROUP:
         return barriers.dissemination
-    return barriers.flat if frames_are_cheap or workers <= 2 else barriers.star
+    return barriers.flat if costs.frames_are_cheap or workers <= 2 else barriers.star
+
+
+def _goes_direct(layout: Layout, costs: Costs) -> bool:
+    """Within a host no link is a bottleneck, so a ring gains nothing. Each of its hops would only
+    make a slice wait for one more worker, which may have no core at that moment."""
+    return costs.is_one_host and layout.size <= _SMALL_GROUP and len(layout.rings) == 1
 
 
 def _large_all_reduce(layout: Layout) -> Algorithm:

@@ -19,19 +19,56 @@ from ringfold.schedules.steps import (
 
 def shuffle(layout: Layout, length: int) -> Schedule:
     """An all-reduce in which each shard's owner folds it from left to right, in rank order."""
-    if layout.size == 1:
-        return alone(length, finishes=True)
     shards = [share(length, layout.size, rank) for rank in range(layout.size)]
+    return _shuffle(layout, shards, range(layout.size))
+
+
+def ring_shuffle(layout: Layout, length: int) -> Schedule:
+    """A shuffle with the chunks and the bits of one ring, in two hops where that takes 2(N-1)."""
+    (ring,) = layout.rings
+    shards = [share(length, layout.size, ring.index(rank)) for rank in range(layout.size)]
+    return _shuffle(layout, shards, _ring_order(layout, 0))
+
+
+def _shuffle(layout: Layout, shards: Sequence[tuple[int, int]], order: Sequence[int]) -> Schedule:
+    start, count = shards[layout.rank]
+    if layout.size == 1:
+        return alone(count, finishes=True)
     peers = [(Peer(rank), *shards[rank]) for rank in layout.others()]
     steps = [Step(count, (Input(0, start),), (peer,)) for peer, start, count in peers]
-
-    start, count = shards[layout.rank]
     terms: list[Operand] = [
-        Input(0, start) if rank == layout.rank else Peer(rank) for rank in range(layout.size)
+        Input(0, start) if rank == layout.rank else Peer(rank) for rank in order
     ]
     steps += _fold_in_order(count, terms, (Output(0, start), *(peer for peer, _, _ in peers)))
     steps += [Step(count, (peer,), (Output(0, start),)) for peer, start, count in reversed(peers)]
     return [steps]
+
+
+def reduce_scatter(layout: Layout, lengths: Sequence[int]) -> Schedule:
+    """Input piece j goes straight to rank j, which folds in the order of the one ring."""
+    if layout.size == 1:
+        return alone(lengths[0], finishes=True)
+    steps = [Step(lengths[rank], (Input(rank),), (Peer(rank),)) for rank in layout.others()]
+    terms: list[Operand] = [
+        Input(rank) if rank == layout.rank else Peer(rank) for rank in _ring_order(layout, 0)
+    ]
+    return [steps + _fold_in_order(lengths[layout.rank], terms, (Output(),))]
+
+
+def fold_gathered(layout: Layout, length: int) -> Schedule:
+    """Input piece j has come from rank j. The result has the bits of `ring.reduce_scatter`."""
+    steps = []
+    for ring in range(len(layout.rings)):
+        start, count = share(length, len(layout.rings), ring)
+        terms = [Input(rank, start) for rank in _ring_order(layout, ring)]
+        steps += _fold_in_order(count, terms, (Output(0, start),))
+    return [steps]
+
+
+def _ring_order(layout: Layout, ring: int) -> tuple[int, ...]:
+    """That in which a ring folds the chunk that this rank finishes."""
+    ranks, after = layout.rings[ring], layout.position(ring) + 1
+    return ranks[after:] + ranks[:after]
 
 
 def star(layout: Layout, length: int) -> Schedule:
@@ -61,6 +98,19 @@ def _fold_in_order(count: int, terms: Sequence[Operand], targets: tuple[Operand,
         steps.append(Step(count, (total, term), (Scratch(),)))
         total = Scratch()
     return [*steps, Step(count, (total, terms[-1]), targets, finishes=True)]
+
+
+def all_gather(layout: Layout, lengths: Sequence[int]) -> Schedule:
+    """The input of rank j becomes everyone's output piece j."""
+    peers = [Peer(rank) for rank in layout.others()]
+    own = Step(lengths[layout.rank], (Input(),), (*peers, Output(layout.rank)))
+    return [[own], *([Step(lengths[peer.rank], (peer,), (Output(peer.rank),))] for peer in peers)]
+
+
+def broadcast(layout: Layout, length: int, root: int) -> Schedule:
+    if layout.rank != root:
+        return [[Step(length, (Peer(root),), (Output(),))]]
+    return [[Step(length, (Input(),), (*map(Peer, layout.others()), Output()))]]
 
 
 def all_to_all(layout: Layout, sent: Sequence[int], received: Sequence[int]) -> Schedule:

@@ -5,6 +5,7 @@ and one other `cut_peers`.
 """
 
 import socket
+import time
 from collections.abc import Iterable
 
 from ringfold import _native
@@ -16,6 +17,7 @@ from ringfold.transport.stepping import CheckAbort, Steps
 from ringfold_protos.protocol.plan import Member, Plan
 
 _CHANNEL_BITS = 16
+_DELIVERY_POLL_SECONDS = 0.002
 
 
 def link_key(rank: int, channel: int) -> int:
@@ -80,6 +82,14 @@ class LinkSet:
     def has_intact_link(self, member: int) -> bool:
         links = (link for key, link in self._sockets.items() if self._peer(key).id == member)
         return not all(map(health.has_hung_up, links))
+
+    def await_delivery(self, seconds: float) -> None:
+        """Once a socket is closed, any frame from the peer would discard what it still holds."""
+        deadline = time.monotonic() + seconds
+        while time.monotonic() < deadline and any(
+            map(health.has_undelivered_bytes, self._sockets.values())
+        ):
+            time.sleep(_DELIVERY_POLL_SECONDS)
 
     def close(self) -> None:
         self._pump.drop_links()

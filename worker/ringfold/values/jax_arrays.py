@@ -3,6 +3,7 @@
 Of an array that spans processes, a worker sends and receives only its own process's shards.
 """
 
+import functools
 import itertools
 import math
 from dataclasses import replace
@@ -11,10 +12,12 @@ from typing import Any
 import jax
 import numpy as np
 from jax._src import core
+from jax._src.array import ArrayImpl
+from jax._src.interpreters import pxla
 from jax._src.lax.lax import _convert_element_type  # Nothing public makes a weak type.
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
 
-from ringfold.values.dtypes import Array, Spec, narrowed
+from ringfold.values.dtypes import Array, Spec, family, narrowed
 from ringfold.values.kinds import Kind
 from ringfold.values.parts import Part
 
@@ -50,7 +53,27 @@ class JaxArray(Kind):
             return super().to_host(words, spec)
         return _Block(words.shape, words.sharding).assembled(words, spec)
 
+    def host_view(self, leaf: Any) -> Array | None:
+        if not _is_plain_on_cpu(leaf):
+            return None
+        try:
+            return np.asarray(leaf, order="C")
+        except RuntimeError:  # It has been deleted, or the program that was to compute it failed.
+            return None
+
     def from_host(self, array: Array, like: Any) -> Any:
+        if _is_plain_on_cpu(like) and array.dtype == like.dtype:
+            # `jax.device_put` takes ten times as long, to find out what is known here.
+            aval = (
+                like.aval
+                if array.shape == like.shape
+                else like.aval.update(shape=array.shape, sharding=None)
+            )
+            sharding = like.sharding
+            devices = sharding._device_assignment
+            return pxla.batched_device_put(
+                aval, sharding, [array], devices, like.committed, enable_x64=True
+            )
         if not is_key(like):
             array = narrowed(array, like.dtype)
         with jax.enable_x64(True):
@@ -165,11 +188,27 @@ def _placed(array: Array, given: tuple[int, ...], like: Any) -> jax.Array:
 
 
 def _kept_sharding(sharding: Any, given: tuple[int, ...], result: tuple[int, ...]) -> Any:
-    if result == given or isinstance(sharding, jax.sharding.SingleDeviceSharding):
+    if result == given or isinstance(sharding, SingleDeviceSharding):
         return sharding
     if isinstance(sharding, NamedSharding):
         return sharding.update(spec=kept_partitions(sharding, given, result))
     return NamedSharding(Mesh(sharding._device_assignment, ("devices",)), PartitionSpec())
+
+
+def _is_plain_on_cpu(leaf: Any) -> bool:
+    if type(leaf) is not ArrayImpl or type(leaf.sharding) is not SingleDeviceSharding:
+        return False
+    return _is_cpu(leaf.sharding) and _is_sent_as_it_is(leaf.dtype)
+
+
+@functools.cache
+def _is_cpu(sharding: Any) -> bool:
+    return bool(sharding._device.platform == "cpu" and sharding.is_fully_addressable)
+
+
+@functools.cache
+def _is_sent_as_it_is(dtype: Any) -> bool:
+    return family(dtype) is not None
 
 
 def _has_data(leaf: Any) -> bool:

@@ -35,6 +35,11 @@ class Kind:
             return np.empty(spec.shape, spec.dtype)
         return np.asarray(leaf, spec.dtype, order="C")
 
+    def host_view(self, leaf: Any) -> Array | None:
+        """What `to_host` gives, if that is quick to get and has the leaf's own dtype. It raises
+        nothing, since only the general way tells the other workers of an error."""
+        return None
+
     def from_host(self, array: Array, like: Any) -> Any:
         return narrowed(array, like.dtype)
 
@@ -69,6 +74,9 @@ class PythonNumber(Kind):
             return np.asarray(leaf, spec.dtype)
         except OverflowError:
             raise ValueError("the integer does not fit in 64 bits") from None
+
+    def host_view(self, leaf: Any) -> Array | None:
+        return np.array(leaf) if type(leaf) is not int or -(2**63) <= leaf < 2**63 else None
 
     def from_host(self, array: Array, like: Any) -> Any:
         return array.item() if array.ndim == 0 else array

@@ -1,5 +1,6 @@
 """Which kind a leaf is. A framework is imported only if the user has imported it already."""
 
+import functools
 import sys
 from typing import Any
 
@@ -7,6 +8,25 @@ import numpy as np
 
 from ringfold.values.kinds import NUMPY, Kind, NumpyScalar, PythonNumber, ShapeOnly
 from ringfold.values.torch_tensors import TorchTensor
+
+
+def lone_kind(value: Any) -> Kind | None:
+    """That of a Python number or a plain torch or JAX array. None for all else, such as a tree."""
+    class_: type = type(value)
+    return _kind_of_class(class_)
+
+
+@functools.lru_cache(maxsize=64)
+def _kind_of_class(class_: type) -> Kind | None:
+    if class_ in (bool, int, float, complex):
+        return PythonNumber()
+    if (torch := sys.modules.get("torch")) and class_ is torch.Tensor:
+        return TorchTensor()
+    if class_.__name__ == "ArrayImpl" and class_.__module__.startswith("jaxlib"):
+        from ringfold.values.jax_arrays import JaxArray
+
+        return JaxArray()
+    return None
 
 
 def kind_of(leaf: Any) -> Kind:

@@ -12,8 +12,7 @@ IDLE_SECONDS = 10.0
 _SHARE_OF_MEMORY = 8
 _IDLE_LIMIT_ON_NEW_SIZE_BYTES = 256 << 20
 
-pool = _native.Pool(0, 0)
-pool.serve_results()
+pool = _native.result_pool
 _users: set[object] = set()
 
 

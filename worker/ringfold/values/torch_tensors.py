@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ringfold import _native
 from ringfold.values import cuda_copies
 from ringfold.values.dtypes import Array, Dtype, Spec, numpy_dtype
 from ringfold.values.kinds import Kind
@@ -34,6 +35,8 @@ class TorchTensor(Kind):
 
     def to_host(self, leaf: Any, spec: Spec) -> Array:
         """It pins no memory, which a checkpoint would leave locked for the whole of a state."""
+        if (view := self.host_view(leaf)) is not None:
+            return view
         _check_has_data(leaf)
         cuda_copies.await_free(leaf)
         self.note_caller(leaf)
@@ -41,13 +44,28 @@ class TorchTensor(Kind):
             leaf = leaf.detach().resolve_conj().resolve_neg().contiguous().cpu()
         return _view(leaf)
 
+    def host_view(self, leaf: Any) -> Array | None:
+        try:
+            is_plain = type(leaf) is sys.modules["torch"].Tensor and _is_visible(leaf)
+            if not (is_plain and leaf.is_contiguous()):
+                return None
+            storage, address = leaf.untyped_storage(), leaf.data_ptr()
+            room = storage.data_ptr() + storage.nbytes() - address
+            return _native.array_at(address, leaf.shape, _dtype_for(leaf.dtype), room, storage)
+        except (RuntimeError, TypeError):  # It is sparse, nested, freed, or inside `torch.func`.
+            return None
+
     def from_host(self, array: Array, like: Any) -> Any:
         tensor = _on_host(array, like.dtype)
+        if like.is_cpu:
+            return tensor
         if like.is_cuda:
             return cuda_copies.to_device(tensor, like.device)
         return tensor if like.is_meta else tensor.to(like.device)
 
     def writable_view(self, leaf: Any) -> Array | None:
+        if (view := self.host_view(leaf)) is not None:
+            return view
         _check_has_data(leaf)
         if leaf.is_cuda:
             cuda_copies.expect_write(leaf)
@@ -68,7 +86,8 @@ class TorchTensor(Kind):
 
 def _on_host(array: Array, dtype: Any) -> Any:
     words = array if array.dtype.isbuiltin == 1 else array.view(f"i{array.itemsize}")
-    return sys.modules["torch"].from_numpy(words).view(dtype)
+    tensor = sys.modules["torch"].from_numpy(words)
+    return tensor if tensor.dtype is dtype else tensor.view(dtype)
 
 
 @functools.cache

@@ -5,23 +5,41 @@ import functools
 import re
 import sys
 from collections.abc import Container, Iterator, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
+from ringfold.values import plain_trees
 from ringfold.values.dtypes import Array, Spec
 from ringfold.values.kinds import NUMPY, Kind
 from ringfold.values.leaves import kind_of
 
 
-class Containers(NamedTuple):
-    """Wraps a `PyTreeDef`, which raises if it is compared with None, as keys of a cache may be."""
+@dataclass(frozen=True, eq=False, slots=True)
+class Containers:
+    """Wraps a `PyTreeDef`, or the `PlainTreeDef` that stands for one until JAX is imported."""
 
     treedef: Any
 
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Containers):
+            return False
+        if type(self.treedef) is type(other.treedef):
+            return bool(self.treedef == other.treedef)
+        return bool(self._as_jax_has_it() == other._as_jax_has_it())
+
+    def __hash__(self) -> int:
+        return hash(self.treedef.num_leaves)
+
+    def _as_jax_has_it(self) -> Any:
+        if not isinstance(self.treedef, plain_trees.PlainTreeDef):
+            return self.treedef
+        return _jax_tree().structure(self.treedef.unflatten([0] * self.treedef.num_leaves))
+
 
 Structure = Containers | None
-"""None for a lone array, which needs no import of JAX."""
+"""None for a lone array."""
 
 _NUMBERS = {bool, int, float, complex}
 
@@ -30,6 +48,10 @@ def flatten(value: Any, *, copies_values: bool = False) -> tuple[list[Any], Stru
     """`copies_values` is that of the call's request."""
     if type(value) is np.ndarray:
         return [value], None
+    if "jax" not in sys.modules:  # Nobody can then have registered a container with it.
+        with contextlib.suppress(plain_trees.NotPlain):
+            leaves, plain = plain_trees.flatten(value)
+            return leaves, None if plain.node_data() is None else Containers(plain)
     leaves, treedef = _jax_tree().flatten(value)
     if len(leaves) == 1 and leaves[0] is value:
         return leaves, None
@@ -49,7 +71,9 @@ def unflatten(structure: Structure, leaves: Sequence[Any]) -> Any:
 def cache_key(leaves: list[Any], structure: Structure) -> tuple[Any, ...]:
     """Equal only for values that one `Tree` can stand for. It is far cheaper to make than one."""
     return structure, *[
-        (
+        (leaf.shape, leaf.dtype)
+        if type(leaf) is np.ndarray
+        else (
             type(leaf),
             getattr(leaf, "shape", None),
             getattr(leaf, "dtype", None),
@@ -77,6 +101,10 @@ class Tree:
             for kind, leaf, spec in zip(self.kinds, leaves, self.specs, strict=True)
         )
         """Whether every leaf is a NumPy array that is sent in its own dtype."""
+
+    @functools.cached_property
+    def nbytes(self) -> int:
+        return sum(spec.nbytes for spec in self.specs)
 
     def is_ready(self, leaves: Sequence[Any]) -> bool:
         """Whether `to_host` would wait for no computation."""
@@ -146,6 +174,8 @@ def _jax_tree() -> Any:
 def _paths(structure: Structure) -> list[str]:
     if structure is None:
         return [""]
+    if isinstance(structure.treedef, plain_trees.PlainTreeDef):
+        return ["".join(map(_show_step, path)) for path in structure.treedef.paths()]
     # Static leaves come back with the structure, and a marker tells the others from them.
     marked = unflatten(structure, [marker := object()] * structure.treedef.num_leaves)
     paths = [path for path, leaf in _jax_tree().leaves_with_path(marked) if leaf is marker]
@@ -159,6 +189,10 @@ def _sparse_class(treedef: Any) -> type | None:
     if issubclass(container, sys.modules["jax.experimental.sparse"].JAXSparse):
         return container
     return next(filter(None, map(_sparse_class, treedef.children())), None)
+
+
+def _show_step(step: list[Any] | str) -> str:
+    return f".{step}" if isinstance(step, str) else f"[{_literal(step[0])}]"
 
 
 def _show_key(entry: Any) -> str:

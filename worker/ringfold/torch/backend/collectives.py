@@ -20,7 +20,7 @@ from ringfold.collectives.movements import (
     Gather,
     Scatter,
 )
-from ringfold.collectives.reductions import AllReduce, Reduce, ReduceScatter
+from ringfold.collectives.reductions import AllReduce, AllReduceInPlace, Reduce, ReduceScatter
 from ringfold.collectives.requests import Barrier
 from ringfold.member.dispatcher import NO_VALUE, RequestFields
 from ringfold.torch.backend.buffers import Outputs, check_counts, flat, squeezed
@@ -121,6 +121,8 @@ class Collectives:
             reduction = Reduction.of(opts, tensors, self._size)
             x = [squeezed(reduction.operand(tensor)) for tensor in tensors]
             outputs = _each_into_itself(tensors)
+        if kind is AllReduce and len(x) == 1 and x[0].nbytes >= AllReduceInPlace.LEAST_BYTES:
+            kind = AllReduceInPlace  # The backend's jobs are fixed.
         fields = (kind, reduction.op, *options)
         return self._move(fields, x, outputs, [each.shape for each in x], opts, reduction)
 
