@@ -1,6 +1,7 @@
 """The contender that runs bare.c, with the schedule that Ringfold would choose for each size."""
 
 import ctypes
+import functools
 import mmap
 import os
 import socket
@@ -13,8 +14,10 @@ from benchmarks.worker import aligned
 from ringfold.lowering import tuning
 from ringfold.schedules import choice, direct
 from ringfold.schedules.steps import Layout
+from ringfold.transport import congestion
 
-_SCHEDULES = {direct.exchange: 0, direct.star: 1, direct.shuffle: 2, direct.ring_shuffle: 2}
+_SCHEDULES = {direct.exchange: 0, direct.star: 1}
+_SHUFFLE = 2  # It also stands for the ring, which sends as many frames of the same sizes.
 
 
 class _Method(ctypes.Structure):
@@ -43,7 +46,7 @@ class BareC:
     def prepare_batch(self, arrays: Sequence[np.ndarray]) -> Callable[[], list[np.ndarray]]:
         nbytes, links, size = arrays[0].nbytes, self.tuning, self.layout.size
         method = _Method(
-            _SCHEDULES[choice.all_reduce(self.layout, nbytes, links.costs)],
+            _SCHEDULES.get(choice.all_reduce(self.layout, nbytes, links.costs), _SHUFFLE),
             nbytes > links.kept_bytes,
             nbytes >= links.zero_copy_from_bytes,
             links.bypasses_cache(2 * nbytes * size),
@@ -71,14 +74,20 @@ class BareC:
 def _connected(rank: int, size: int, port: int) -> dict[int, socket.socket]:
     links = {}
     with socket.create_server(("127.0.0.1", port + rank)) as listener:
+        congestion.stop_pacing(listener)
         for peer in range(rank):
             address = "127.0.0.1", port + peer
-            links[peer] = patiently(lambda address=address: socket.create_connection(address))
+            links[peer] = patiently(functools.partial(_dial, address))
             links[peer].sendall(bytes([rank]))
         while len(links) < size - 1:
             link = listener.accept()[0]
             links[link.recv(1)[0]] = link
     for link in links.values():
         link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        link.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
     return links
+
+
+def _dial(address: tuple[str, int]) -> socket.socket:
+    congestion.stop_pacing(link := socket.socket())
+    link.connect(address)
+    return link

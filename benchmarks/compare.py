@@ -1,49 +1,57 @@
-"""All-reduce beside Gloo, three MPIs, JAX's psum and a bare exchange of the same bytes.
+"""All-reduce beside three MPIs, Gloo, JAX's psum and a bare C program.
 
-Writes all_reduce.json and all_reduce.svg, and prints the table in microseconds.
+Writes every time to all_reduce.json, draws all_reduce.svg, and prints the speed-ups.
 """
 
 import argparse
-import contextlib
+import itertools
 import json
-import math
 from importlib.metadata import version
 from pathlib import Path
 
 from benchmarks import harness
-from benchmarks.harness import CONTENDERS, show_size
+from benchmarks.harness import CONTENDERS, TRANSPORTS, show_size
 
-SIZES = "4,256,4K,16K,64K,256K,1M,2M,5M,16M,128M"
-LIMIT = "bare exchange"
-ONLY_ON = {
-    **dict.fromkeys(["Gloo", "JAX psum", LIMIT], "tcp"),
-    **dict.fromkeys(["Open MPI sm", "MPICH release_gather"], "host"),
+SIZES = "4,256,4K,20K,64K,256K,1M,2M,5M,16M,128M"
+LIMIT = "bare C"
+TABLES = {
+    "fastest MPI": None,
+    "default MPI": ("Open MPI", "MPICH"),
+    "Gloo or psum": ("Gloo", "JAX psum"),
+    LIMIT: (LIMIT,),
 }
-DEFAULT_PEERS = ("Gloo", "Open MPI", "MPICH")
-TRANSPORTS = {"tcp": "TCP", "host": "one host"}
 
 
 def measure(options: argparse.Namespace, transport: str, workers: int) -> list[dict]:
-    names = [name for name in options.contenders if ONLY_ON.get(name, transport) == transport]
-    rows = []
-    with contextlib.ExitStack() as stack:
-        crews = {
-            name: stack.enter_context(harness.crew(name, workers, transport)) for name in names
-        }
-        for nbytes in options.sizes:
-            seconds = harness.time_in_turns(crews, "all_reduce", nbytes, options.turns)
-            peers = [time for name, time in seconds.items() if name not in ("Ringfold", LIMIT)]
-            row = {"transport": transport, "workers": workers, "bytes": nbytes, "seconds": seconds}
-            defaults = [time for name, time in seconds.items() if name in DEFAULT_PEERS]
-            ratios = {
-                key: min(times, default=math.nan) / seconds["Ringfold"]
-                for key, times in (("over_defaults", defaults), ("over_all", peers))
+    with harness.crews(options.contenders, workers, transport) as crews:
+        return [
+            {
+                "transport": transport,
+                "workers": workers,
+                "bytes": nbytes,
+                "seconds": harness.time_in_turns(crews, "all_reduce", nbytes, options.turns),
             }
-            rows.append(row | ratios)
-            cells = [f"{seconds[n] * 1e6:,.1f}" if n in seconds else "" for n in options.contenders]
-            setting = f"{TRANSPORTS[transport]}, {workers}"
-            harness.row(setting, show_size(nbytes), *cells, *(f"{r:.2f}" for r in ratios.values()))
-    return rows
+            for nbytes in options.sizes
+        ]
+
+
+def report(rows: list[dict], sizes: list[int]) -> None:
+    by_setting = {
+        setting: [row["seconds"] for row in group]
+        for setting, group in itertools.groupby(
+            rows, lambda row: harness.show_setting(row["transport"], row["workers"])
+        )
+    }
+    harness.heading("Ringfold (us)", *map(show_size, sizes))
+    for setting, times in by_setting.items():
+        harness.row(setting, *(f"{each['Ringfold'] * 1e6:,.1f}" for each in times))
+    for title, peers in TABLES.items():
+        ratios = {
+            setting: [harness.speed_up(each, peers) for each in times]
+            for setting, times in by_setting.items()
+            if peers is None or any(peer in times[0] for peer in peers)
+        }
+        harness.ratio_table(f"{title} / Ringfold", sizes, ratios)
 
 
 def draw(rows: list[dict], path: Path) -> None:
@@ -73,23 +81,14 @@ def draw(rows: list[dict], path: Path) -> None:
 
 
 def main() -> None:
-    def each(parse):
-        return lambda text: [parse(item) for item in text.split(",")]
-
-    installed = filter(harness.is_installed, CONTENDERS)
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--sizes", type=each(harness.parse_size), default=SIZES)
-    parser.add_argument("--workers", type=each(int), default="2,4")
-    parser.add_argument("--transports", type=each(str), default="tcp,host")
-    parser.add_argument("--contenders", type=each(str), default=",".join(installed))
-    parser.add_argument("--turns", type=int, default=5)
+    parser = harness.parser(__doc__, SIZES, CONTENDERS)
     parser.add_argument("--out", type=Path, default=harness.ROOT / "build")
     options = parser.parse_args()
 
-    harness.heading("workers", "size", *options.contenders, "speed-up over defaults", "over all")
     rows = [
         row for t in options.transports for n in options.workers for row in measure(options, t, n)
     ]
+    report(rows, options.sizes)
     versions = {name: version(name) for name in ("torch", "jax", "openmpi", "mpi4py")}
     options.out.mkdir(exist_ok=True)
     (options.out / "all_reduce.json").write_text(

@@ -4,11 +4,14 @@ A contender's `prepare(collective, x)` returns a function that makes one call an
 result. Whatever can be done before the clock starts, such as allocating, is done in `prepare`.
 """
 
+import math
 import os
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+
+from benchmarks.worker import aligned
 
 Call = Callable[[], Any]
 
@@ -28,15 +31,13 @@ class Ringfold:
         if collective == "all_reduce_tree":
             leaves = [leaf.copy() for leaf in np.array_split(x, 1000)]
             return lambda: group.all_reduce(leaves)
+        if collective == "broadcast_in_place":
+            return lambda: group.broadcast(x, out=x)
         if collective == "all_reduce_reducer":
             return lambda: group.all_reduce(x, self.adding)
         if collective.startswith("all_reduce_"):
             compress = collective.removeprefix("all_reduce_")
             return lambda: group.all_reduce(x, compress=compress)
-        if collective == "send":
-            return lambda: (
-                group.recv(x, group.rank - 1) if group.rank % 2 else group.send(x, group.rank + 1)
-            )
         if collective == "round_trip":
             send, recv = group.send, group.recv
             if group.rank == 0:
@@ -62,7 +63,7 @@ class JittedRingfold(Ringfold):
 
 
 class Gloo:
-    """In place wherever torch.distributed allows it, and into tensors that already exist."""
+    """In place."""
 
     backend = "gloo"
 
@@ -76,30 +77,8 @@ class Gloo:
         self.barrier = dist.barrier
 
     def prepare(self, collective: str, x: np.ndarray) -> Call:
-        dist, rank, tensor = self.dist, self.rank, self.torch.from_numpy(x)
-        out = tensor
-        if collective in ("all_gather", "gather"):
-            out = self.torch.ones(self.size, *x.shape)
-        elif collective in ("reduce_scatter", "scatter"):
-            out = self.torch.ones(x.shape[1:])
-        elif collective == "all_to_all":
-            out = self.torch.ones(x.shape)
-        has_rows = rank == 0 and collective in ("gather", "scatter")
-        rows = list(out if collective == "gather" else tensor) if has_rows else None
-        call = {
-            "all_reduce": lambda: dist.all_reduce(tensor),
-            "reduce": lambda: dist.reduce(tensor, 0),
-            "reduce_scatter": lambda: dist.reduce_scatter_single(out, tensor.view(-1)),
-            "all_gather": lambda: dist.all_gather_single(out.view(-1), tensor),
-            "gather": lambda: dist.gather(tensor, rows, 0),
-            "broadcast": lambda: dist.broadcast(tensor, 0),
-            "scatter": lambda: dist.scatter(out, rows, 0),
-            "all_to_all": lambda: dist.all_to_all_single(out, tensor),
-            "send": lambda: (
-                dist.recv(tensor, rank - 1) if rank % 2 else dist.send(tensor, rank + 1)
-            ),
-        }[collective]
-        return lambda: (call(), out)[1]
+        all_reduce, tensor = self.dist.all_reduce, self.torch.from_numpy(x)
+        return lambda: all_reduce(tensor) or tensor
 
 
 class TorchRingfold(Gloo):
@@ -112,7 +91,7 @@ class TorchRingfold(Gloo):
 
 
 class Mpi:
-    """Any of the MPIs, in place."""
+    """Any of the MPIs, in place or into arrays that already exist."""
 
     def __init__(self, rank: int, size: int, port: int) -> None:
         from mpi4py import MPI
@@ -127,8 +106,25 @@ class Mpi:
             if self.world.rank == 0:
                 return lambda: send(x, 1) or recv(x, 1) or x
             return lambda: recv(x, 0) or send(x, 0) or x
-        all_reduce, in_place = self.world.Allreduce, self.mpi.IN_PLACE
-        return lambda: all_reduce(in_place, x) or x
+        world, in_place, is_root = self.world, self.mpi.IN_PLACE, self.world.rank == 0
+        if collective == "all_reduce":
+            all_reduce = world.Allreduce
+            return lambda: all_reduce(in_place, x) or x
+        if collective.startswith("broadcast"):
+            broadcast = world.Bcast
+            return lambda: broadcast(x) or x
+        if collective == "reduce":
+            reduce, given, out = world.Reduce, *((in_place, x) if is_root else (x, None))
+            return lambda: reduce(given, out) or x
+        call, shape = {
+            "all_gather": (world.Allgather, (world.size, *x.shape)),
+            "gather": (world.Gather, (world.size, *x.shape)),
+            "reduce_scatter": (world.Reduce_scatter_block, x.shape[1:]),
+            "scatter": (world.Scatter, x.shape[1:]),
+            "all_to_all": (world.Alltoall, x.shape),
+        }[collective]
+        out = aligned(math.prod(shape)).reshape(shape)
+        return lambda: call(x, out) or out
 
 
 class JaxOnGloo:

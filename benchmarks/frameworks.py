@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import time
+import timeit
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from benchmarks import harness
 
 TURNS = 7
 DEVICES = 4
+JITTED = "benchmarks.contenders:JittedRingfold"
 
 
 @functools.cache
@@ -81,13 +83,42 @@ def first_rows(contender: Any, rank: int, size: int) -> Any:
     return np.asarray(_sharded_training(contender, rank)[1][0].addressable_data(0))
 
 
+def small_calls(contender: Any, rank: int, size: int) -> dict[str, float]:
+    """The seconds of each way to all-reduce 4 KiB, and of two programs that make no call."""
+    import torch
+
+    jax, group, x = contender.jax, contender.group, np.ones(1024, np.float32)
+    on_device, tensor, out = jax.device_put(x), torch.from_numpy(x), x.copy()
+    empty, adding = jax.jit(lambda x: x), jax.jit(lambda x: x + 1)
+    ways = {
+        "NumPy": lambda: group.all_reduce(x),
+        "named": lambda: group.all_reduce(x, name="loss"),
+        "`out=`": lambda: group.all_reduce(x, out=out),
+        "torch": lambda: group.all_reduce(tensor),
+        "JAX": lambda: group.all_reduce(on_device),
+        "jitted": lambda: contender.all_reduce(on_device).block_until_ready(),
+        "`jit(x)`": lambda: empty(on_device).block_until_ready(),
+        "`jit(x + 1)`": lambda: adding(on_device).block_until_ready(),
+    }
+
+    def timer(call: Any) -> Any:
+        return lambda: (group.barrier(), timeit.timeit(call, number=200) / 200)[1]
+
+    return harness.in_turns({way: timer(call) for way, call in ways.items()}, 3 * TURNS)
+
+
 def main() -> None:
+    with harness.crew("Ringfold", 2, "host", contender=JITTED) as ours:
+        seconds = ours.ask("benchmarks.frameworks:small_calls")[0]
+    harness.heading("4 KiB, one host", *seconds)
+    harness.row("us", *(f"{each * 1e6:.1f}" for each in seconds.values()))
+
     def report(what: str, seconds: dict[str, float]) -> None:
         ours, theirs = seconds.values()
         harness.row(what, f"{ours * 1e3:.3f}", f"{theirs * 1e3:.3f}", f"{theirs / ours:.2f}")
 
     harness.heading("", "Ringfold (ms)", "peer (ms)", "peer / Ringfold")
-    jitted = harness.crew("Ringfold", 2, contender="benchmarks.contenders:JittedRingfold")
+    jitted = harness.crew("Ringfold", 2, contender=JITTED)
     with jitted as ours, harness.crew("JAX psum", 2) as psum:
         for nbytes in (2**12, 2**20, 2**24, 2**27):
             seconds = harness.time_in_turns(
@@ -107,9 +138,7 @@ def main() -> None:
         report("a DDP step, 25 million parameters, beside Gloo", seconds)
 
     devices = str(DEVICES)
-    jitted = harness.crew(
-        "Ringfold", 2, contender="benchmarks.contenders:JittedRingfold", JAX_NUM_CPU_DEVICES=devices
-    )
+    jitted = harness.crew("Ringfold", 2, contender=JITTED, JAX_NUM_CPU_DEVICES=devices)
     with (
         jitted as ours,
         harness.crew(

@@ -1,6 +1,8 @@
 """Starts each contender's workers, and gives the contenders turns. Those not in turn sleep."""
 
+import argparse
 import contextlib
+import math
 import os
 import random
 import socket
@@ -9,7 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, Listener
 from pathlib import Path
@@ -36,6 +38,11 @@ CONTENDERS = {
     "JAX psum": "benchmarks.contenders:JaxPsum",
     "bare C": "benchmarks.bare:BareC",
 }
+ONLY_ON = {
+    **dict.fromkeys(["Gloo", "JAX psum"], "tcp"),
+    **dict.fromkeys(["Open MPI sm", "MPICH release_gather"], "host"),
+}
+TRANSPORTS = {"host": "one host", "tcp": "TCP"}
 _ANSWER_SECONDS = 900
 _TURN_SECONDS = 0.15
 # Small calls are timed in batches of about this many bytes, each call with its own array.
@@ -125,6 +132,30 @@ def crew(
             connection.send(None)
 
 
+@contextlib.contextmanager
+def crews(names: Iterable[str], size: int, transport: str) -> Iterator[dict[str, Crew]]:
+    """Of those that can use the transport."""
+    with contextlib.ExitStack() as stack:
+        able = (name for name in names if ONLY_ON.get(name, transport) == transport)
+        yield {name: stack.enter_context(crew(name, size, transport)) for name in able}
+
+
+def parser(description: str, sizes: str, names: Iterable[str]) -> argparse.ArgumentParser:
+    options = argparse.ArgumentParser(description=description)
+    options.add_argument("--sizes", type=each(parse_size), default=sizes)
+    options.add_argument("--workers", type=each(int), default="2,4")
+    options.add_argument("--transports", type=each(str), default=",".join(TRANSPORTS))
+    options.add_argument(
+        "--contenders", type=each(str), default=",".join(filter(is_installed, names))
+    )
+    options.add_argument("--turns", type=int, default=5)
+    return options
+
+
+def each(parse: Callable[[str], T]) -> Callable[[str], list[T]]:
+    return lambda text: [parse(item) for item in text.split(",")]
+
+
 def is_installed(name: str) -> bool:
     return name != "Intel MPI" or (INTEL_MPI / "lib").is_dir()
 
@@ -156,7 +187,24 @@ def timer(workers: Crew, collective: str, nbytes: int) -> Callable[[], float]:
 def time_in_turns(
     crews: Mapping[str, Crew], collective: str, nbytes: int, turns: int
 ) -> dict[str, float]:
-    return in_turns({name: timer(each, collective, nbytes) for name, each in crews.items()}, turns)
+    return in_turns({name: timer(one, collective, nbytes) for name, one in crews.items()}, turns)
+
+
+def speed_up(seconds: Mapping[str, float], peers: Iterable[str] | None = None) -> float:
+    """The fastest peer's time over Ringfold's. By default the peers are all the MPIs."""
+    times = (seconds[name] for name in peers or _MPI_LAUNCHERS if name in seconds)
+    return min(times, default=math.nan) / seconds["Ringfold"]
+
+
+def ratio_table(title: str, sizes: Sequence[int], rows: Mapping[str, Sequence[float]]) -> None:
+    heading(title, *map(show_size, sizes), "geometric mean")
+    for name, ratios in rows.items():
+        mean = math.prod(ratios) ** (1 / len(ratios))
+        row(name, *(f"{ratio:.2f}" for ratio in (*ratios, mean)))
+
+
+def show_setting(transport: str, workers: int) -> str:
+    return f"{TRANSPORTS[transport]}, {workers}"
 
 
 def row(*cells: object) -> None:

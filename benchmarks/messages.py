@@ -1,25 +1,21 @@
-"""A round trip of `send` and `recv` between 2 workers, beside MPI's."""
-
-import contextlib
+"""A round trip of `send` and `recv` between 2 workers, beside the fastest MPI's."""
 
 from benchmarks import harness
-from benchmarks.compare import TRANSPORTS
+from benchmarks.collectives import NAMES
 
-NAMES = [*filter(harness.is_installed, ["Ringfold", "Open MPI", "MPICH", "Intel MPI"])]
-TURNS = 7
+SIZES = "4,256,4K,16K,64K,256K,1M,4M,16M,64M"
 
 
 def main() -> None:
-    harness.heading("round trip (us)", *NAMES, "speed-up")
-    for transport, shown in TRANSPORTS.items():
-        with contextlib.ExitStack() as stack:
-            crews = {name: stack.enter_context(harness.crew(name, 2, transport)) for name in NAMES}
-            for nbytes in (2**12, 2**20):
-                ours, *peers = harness.time_in_turns(crews, "round_trip", nbytes, TURNS).values()
-                cells = (f"{seconds * 1e6:.1f}" for seconds in (ours, *peers))
-                harness.row(
-                    f"{shown}, {harness.show_size(nbytes)}", *cells, f"{min(peers) / ours:.2f}"
-                )
+    options = harness.parser(__doc__, SIZES, NAMES.split(",")).parse_args()
+    rows = {}
+    for transport in options.transports:
+        with harness.crews(options.contenders, 2, transport) as crews:
+            rows[harness.TRANSPORTS[transport]] = [
+                harness.speed_up(harness.time_in_turns(crews, "round_trip", nbytes, options.turns))
+                for nbytes in options.sizes
+            ]
+    harness.ratio_table("a round trip", options.sizes, rows)
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ Name the parts to run, or none for all.
 """
 
 import contextlib
+import ctypes
 import sys
 import time
 from collections.abc import Callable, Sequence
@@ -23,6 +24,7 @@ from tests.support.wan import Line, Wan
 PEERS = ("Gloo", "Open MPI")
 TURNS = 3
 PLANNED_HOSTS = 1024
+_CIPHER_BYTES, _CIPHER_ROUNDS = 256 << 10, 200
 
 
 @dataclass(frozen=True)
@@ -98,11 +100,41 @@ def protection() -> None:
             name: held.enter_context(harness.crew("Ringfold", 2, placement=placement, **options))
             for name, options in kinds.items()
         }
-        harness.heading("unshaped link", "unchecked (us)", "checksums", "TLS")
+        print(f"\n{_native.OPENSSL_VERSION}")
+        columns = (f"{name} (us)" for name in (*kinds, "the cipher"))
+        harness.heading("unshaped link", *columns, "TLS / checksums", "TLS / those and the cipher")
         for nbytes in (4 << 10, 256 << 10, 4 << 20, 64 << 20):
-            base, *others = harness.time_in_turns(crews, "all_reduce", nbytes, 15).values()
-            costs = (f"{each / base - 1:+.0%}" for each in others)
-            harness.row(harness.show_size(nbytes), f"{base * 1e6:.0f}", *costs)
+            timers = {
+                name: harness.timer(each, "all_reduce", nbytes) for name, each in crews.items()
+            }
+            timers["cipher"] = lambda nbytes=nbytes: max(
+                crews["TLS"].ask("benchmarks.networks:cipher_seconds", nbytes)
+            )
+            _, plain, encrypted, cipher = seconds = harness.in_turns(timers, 9).values()
+            ratios = (f"{encrypted / each:.2f}" for each in (plain, plain + cipher))
+            harness.row(
+                harness.show_size(nbytes), *(f"{each * 1e6:,.0f}" for each in seconds), *ratios
+            )
+
+
+def cipher_seconds(contender: Any, rank: int, size: int, nbytes: int) -> float:
+    """Each of 2 workers encrypts and decrypts so many bytes in a call. This times only that, in
+    the same library, on a buffer that stays in the cache."""
+    crypto = ctypes.CDLL(_native.extension.__file__)
+    crypto.EVP_CIPHER_CTX_new.restype = crypto.EVP_aes_128_gcm.restype = ctypes.c_void_p
+    data, written, seconds = ctypes.create_string_buffer(_CIPHER_BYTES), ctypes.c_int(), 0.0
+    for encrypts in (0, 1):
+        context = ctypes.c_void_p(crypto.EVP_CIPHER_CTX_new())
+        crypto.EVP_CipherInit(
+            context, ctypes.c_void_p(crypto.EVP_aes_128_gcm()), data, data, encrypts
+        )
+        contender.barrier()
+        start = time.perf_counter()
+        for _ in range(_CIPHER_ROUNDS):
+            assert crypto.EVP_CipherUpdate(context, data, ctypes.byref(written), data, len(data))
+        seconds += time.perf_counter() - start
+        crypto.EVP_CIPHER_CTX_free(context)
+    return seconds * nbytes / (_CIPHER_ROUNDS * len(data))
 
 
 class Unchecked(Ringfold):

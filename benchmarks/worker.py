@@ -56,10 +56,10 @@ def case(collective: str, rank: int, size: int) -> tuple[Pattern, Pattern | None
         "all_gather": (one, Pattern(ranks)),
         "gather": (one, None if rank else Pattern(ranks)),
         "broadcast": (one, Pattern([0])),
+        "broadcast_in_place": (one, Pattern([0])),
         "round_trip": (one, Pattern([0])),
         "scatter": (rows, Pattern([300 * rank])),
         "all_to_all": (rows, Pattern([other + 300 * rank for other in ranks])),
-        "send": (one, Pattern([rank - 1]) if rank % 2 else None),
     }.get(collective, (one, Pattern([total], size)))
 
 

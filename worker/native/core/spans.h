@@ -56,7 +56,9 @@ class SpanCursor {
   void write(const std::byte* from, size_t bytes) {
     for (size_t done = 0; done < bytes;) {
       Span piece = take(bytes - done);
-      if (bypasses_cache_) {
+      if (piece.data() == from + done) {
+        // The root of a broadcast in place has its result already.
+      } else if (bypasses_cache_) {
         copy_past_cache(piece.data(), from + done, piece.size());
       } else {
         std::memcpy(piece.data(), from + done, piece.size());

@@ -35,14 +35,34 @@ SSL_CTX* make_context() {
   checked(SSL_CTX_set_ciphersuites(context, "TLS_AES_128_GCM_SHA256"));
   checked(SSL_CTX_set_num_tickets(context, 0));
   SSL_CTX_set_session_cache_mode(context, SSL_SESS_CACHE_OFF);
-  SSL_CTX_set_read_ahead(context, 1);
-  SSL_CTX_set_default_read_buffer_len(context, kBatchBytes);
   return context;
 }
 
 SSL* make_ssl() {
   static SSL_CTX* const context = make_context();
   return checked(SSL_new(context));
+}
+
+// OpenSSL's own BIO for memory would clear its buffer twice for each use.
+BIO* make_appending_bio(std::string& records) {
+  static const BIO_METHOD* const method = [] {
+    BIO_METHOD* made = checked(BIO_meth_new(BIO_get_new_index() | BIO_TYPE_SOURCE_SINK, "records"));
+    BIO_meth_set_write(made, [](BIO* bio, const char* data, int bytes) {
+      try {
+        static_cast<std::string*>(BIO_get_data(bio))->append(data, bytes);
+        return bytes;
+      } catch (const std::bad_alloc&) {
+        return -1;
+      }
+    });
+    BIO_meth_set_ctrl(
+        made, [](BIO*, int command, long, void*) -> long { return command == BIO_CTRL_FLUSH; });
+    return made;
+  }();
+  BIO* bio = checked(BIO_new(method));
+  BIO_set_data(bio, &records);
+  BIO_set_init(bio, 1);
+  return bio;
 }
 
 ssize_t fail_with(int error) {
@@ -55,8 +75,11 @@ ssize_t fail_with(int error) {
 TlsStream::TlsStream(int socket, const Key& key, bool is_client)
     : Stream(socket), key_(key), ssl_(make_ssl(), SSL_free) {
   SSL* ssl = ssl_.get();
-  records_ = checked(BIO_new(BIO_s_mem()));
-  SSL_set_bio(ssl, checked(BIO_new_socket(socket, BIO_NOCLOSE)), records_);
+  SSL_set0_wbio(ssl, make_appending_bio(records_));
+  // OpenSSL's own read-ahead would move all that it holds to the front, for every record.
+  SSL_set0_rbio(ssl, checked(BIO_new(BIO_f_buffer())));
+  checked(BIO_set_read_buffer_size(SSL_get_rbio(ssl), kBatchBytes));
+  BIO_push(SSL_get_rbio(ssl), checked(BIO_new_socket(socket, BIO_NOCLOSE)));
   checked(SSL_set_ex_data(ssl, 0, this));
   if (!is_client) {
     SSL_set_psk_server_callback(ssl, [](SSL* ssl, const char*, unsigned char* to, unsigned room) {
@@ -87,7 +110,6 @@ bool TlsStream::shake_hands() {
   ERR_clear_error();
   const int result = SSL_do_handshake(ssl_.get());
   const bool is_sound = result == 1 || SSL_get_error(ssl_.get(), result) == SSL_ERROR_WANT_READ;
-  collect_records();
   // A new socket has room for a whole handshake.
   if (!send_backlog() || !is_sound) throw_last_error();
   return result == 1;
@@ -105,11 +127,11 @@ ssize_t TlsStream::read(std::span<iovec> ranges) {
         return total ? total : fail_with(EAGAIN);
       }
       // What came before the fault is sound, and is delivered. The shutdown makes poll() announce
-      // the fault. OpenSSL may have queued an alert, which has moved the backlog.
+      // the fault. OpenSSL may have queued an alert, which nobody needs.
       const bool is_corrupt =
           ERR_GET_REASON(ERR_peek_last_error()) == SSL_R_DECRYPTION_FAILED_OR_BAD_RECORD_MAC;
       failure_ = is_corrupt ? EBADMSG : EPROTO;
-      backlog_ = {};
+      drop_records();
       shutdown(socket, SHUT_RD);
       return total ? total : fail_with(failure_);
     }
@@ -136,7 +158,6 @@ ssize_t TlsStream::write(std::span<iovec> ranges, bool) {
     }
   }
   if (gathered > 0 && !seal(record.data(), gathered)) return fail_with(EPROTO);
-  collect_records();
   return send_backlog() || errno == EAGAIN ? total : -1;
 }
 
@@ -148,23 +169,21 @@ bool TlsStream::seal(const void* data, size_t bytes) {
   return SSL_write_ex(ssl_.get(), data, bytes, &written);
 }
 
-void TlsStream::collect_records() {
-  char* start = nullptr;
-  const long bytes = BIO_get_mem_data(records_, &start);
-  backlog_ = {start, static_cast<size_t>(bytes)};
-}
-
 // If it returns false, errno says why.
 bool TlsStream::send_backlog() {
-  if (backlog_.empty()) return true;
-  while (!backlog_.empty()) {
+  while (sent_ < records_.size()) {
     const ssize_t sent =
-        send(socket, backlog_.data(), backlog_.size(), MSG_DONTWAIT | MSG_NOSIGNAL);
+        send(socket, &records_[sent_], records_.size() - sent_, MSG_DONTWAIT | MSG_NOSIGNAL);
     if (sent < 0) return false;
-    backlog_.remove_prefix(sent);
+    sent_ += sent;
   }
-  BIO_reset(records_);
+  drop_records();
   return true;
+}
+
+void TlsStream::drop_records() {
+  records_.clear();
+  sent_ = 0;
 }
 
 }  // namespace ringfold

@@ -5,7 +5,7 @@
 #include <openssl/ssl.h>
 
 #include <array>
-#include <string_view>
+#include <string>
 
 #include "links/stream.h"
 
@@ -24,20 +24,20 @@ class TlsStream final : public Stream, public std::enable_shared_from_this<TlsSt
 
   ssize_t read(std::span<iovec> ranges) override;
   ssize_t write(std::span<iovec> ranges, bool has_more) override;
-  bool has_backlog() const override { return !backlog_.empty(); }
+  bool has_backlog() const override { return sent_ < records_.size(); }
 
  private:
   static unsigned copy_key(SSL* ssl, unsigned char* to, unsigned room);
   bool seal(const void* data, size_t bytes);
-  void collect_records();
   bool send_backlog();
+  void drop_records();
 
   const Key key_;
-  const std::unique_ptr<SSL, void (*)(SSL*)> ssl_;
   // OpenSSL writes its records here, so that many leave in one system call, and none raises
   // SIGPIPE.
-  BIO* records_;
-  std::string_view backlog_;  // What the socket has yet to take of them.
+  std::string records_;
+  size_t sent_ = 0;  // How much of them the socket has taken.
+  const std::unique_ptr<SSL, void (*)(SSL*)> ssl_;
   size_t records_under_key_ = 0;
   int failure_ = 0;  // The errno that every call gives after a fault.
 };

@@ -1,4 +1,5 @@
 // NumPy arrays and the result pool. This is the one file that uses NumPy's C API.
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/vector.h>
 
 #include "core/pool.h"
@@ -95,6 +96,35 @@ nb::object allocate(const std::vector<intptr_t>& shape, nb::handle dtype) {
   return new_array(shape, dtype, block.data(), owner_of(block));
 }
 
+namespace {
+
+// Equal only for lists of the same shapes and dtypes. None unless all are plain arrays of NumPy's
+// own numbers. A tree may have thousands of leaves, for which Python's tuples take too long.
+nb::object describe_each(const nb::list& leaves) {
+  std::vector<intptr_t> numbers;
+  for (nb::handle leaf : leaves) {
+    if (!PyArray_CheckExact(leaf.ptr())) return nb::none();
+    PyArrayObject* array = as_array(leaf);
+    if (!PyArray_ISNUMBER(array) || PyArray_ISBYTESWAPPED(array)) return nb::none();
+    numbers.insert(numbers.end(), {PyArray_TYPE(array), PyArray_NDIM(array)});
+    numbers.insert(numbers.end(), PyArray_DIMS(array), PyArray_DIMS(array) + PyArray_NDIM(array));
+  }
+  return nb::bytes(numbers.data(), numbers.size() * sizeof(intptr_t));
+}
+
+// The shapes and dtypes of a call's results.
+struct Results {
+  std::vector<std::pair<std::vector<intptr_t>, nb::object>> specs;
+
+  nb::list allocate_each() const {
+    nb::list arrays;
+    for (const auto& [shape, dtype] : specs) arrays.append(allocate(shape, dtype));
+    return arrays;
+  }
+};
+
+}  // namespace
+
 void bind_arrays(nb::module_& m) {
   if (PyArray_ImportNumPyAPI() < 0) throw nb::python_error();
   nb::class_<Pool>(m, "Pool")
@@ -105,6 +135,10 @@ void bind_arrays(nb::module_& m) {
       .def_prop_ro("idle_bytes", &Pool::idle_bytes);
   m.attr("result_pool") = nb::cast(result_pool, nb::rv_policy::reference);
   m.def("allocate", &allocate);
+  m.def("describe_each", &describe_each);
+  nb::class_<Results>(m, "Results")
+      .def(nb::init<decltype(Results::specs)>())
+      .def("allocate", &Results::allocate_each);
   m.def("array_at",
         [](uintptr_t address, const std::vector<intptr_t>& shape, nb::handle dtype, size_t room,
            nb::object owner) -> nb::object {

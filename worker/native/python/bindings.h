@@ -54,6 +54,7 @@ struct PreparedCall {
   // Whether it is one program, which takes and returns at most one plain array.
   bool is_native = false;
   bool reads_input = true;
+  bool returns_input = false;
   std::string summary = {};  // For a message.
   std::vector<intptr_t> result_shape = {};
   nb::object result_dtype = {};  // Empty if there is no result.

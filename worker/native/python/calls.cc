@@ -81,15 +81,16 @@ void bind_calls(nb::module_& m) {
            })
       .def(
           "allow_native_use",
-          [](PreparedCall& self, bool reads_input, const nb::bytes& summary,
+          [](PreparedCall& self, bool reads_input, bool returns_input, const nb::bytes& summary,
              std::vector<intptr_t> shape, nb::object dtype) {
             self.is_native = true;
             self.reads_input = reads_input;
+            self.returns_input = returns_input;
             self.summary = view_of(summary);
             self.result_shape = std::move(shape);
             self.result_dtype = dtype.is_none() ? nb::object() : std::move(dtype);
           },
-          nb::arg(), nb::arg(), nb::arg(), nb::arg().none())
+          nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none())
       .def("bind", [](PreparedCall& self, std::shared_ptr<const Program> program, uint32_t epoch,
                       uint64_t input_bytes, uint64_t reduced_bytes) {
         self.bound = {std::move(program), epoch, input_bytes, reduced_bytes};

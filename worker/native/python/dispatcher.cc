@@ -79,7 +79,8 @@ Use find_use(Dispatcher& own, const nb::tuple& fields, nb::handle x, nb::handle 
                     describe(out).object.is(prepared.result_dtype) &&
                     std::ranges::equal(describe(out).shape, prepared.result_shape);
   // A call may have to run again from its input.
-  if (!fits || (prepared.reads_input && overlap(memory_of(x), memory_of(out)))) return {};
+  const bool needs_input = prepared.reads_input && !(prepared.returns_input && out.is(x));
+  if (!fits || (needs_input && overlap(memory_of(x), memory_of(out)))) return {};
   use.result = nb::borrow(out);
   return use;
 } catch (const std::bad_alloc&) {

@@ -21,6 +21,12 @@ class Pool:
 result_pool: Pool
 
 def allocate(shape: Sequence[int], dtype: np.dtype[Any], /) -> _Array: ...
+def describe_each(leaves: list[Any], /) -> bytes | None: ...
+
+class Results:
+    def __init__(self, specs: Sequence[tuple[Sequence[int], np.dtype[Any]]], /) -> None: ...
+    def allocate(self) -> list[_Array]: ...
+
 def array_at(
     address: int, shape: Sequence[int], dtype: np.dtype[Any], room: int, owner: object, /
 ) -> _Array | None: ...
@@ -213,6 +219,7 @@ class PreparedCall:
     def allow_native_use(
         self,
         reads_input: bool,
+        returns_input: bool,
         summary: bytes,
         shape: Sequence[int],
         dtype: np.dtype[Any] | None,

@@ -63,7 +63,8 @@ class Call:
         """The starts and lengths of what stopped attempts have finished, if it is in place."""
         self._out = None
         if out is not None and collective.results is not None:
-            self._out = Out(out, prepared.tree, [None] if collective.is_in_place else self.inputs)
+            may_be_input = collective.is_in_place or collective.returns_input
+            self._out = Out(out, prepared.tree, self.inputs, may_be_input=may_be_input)
             self._out.check(collective.results, any_rows=collective.rows_vary)
         self.arrays = self.inputs + (outputs or [])
         """What the program works on. A collective with rounds finds its own."""
@@ -128,7 +129,9 @@ class Call:
         self._rows = rows
         if results is None:
             return self.inputs
-        if self._out is None:
+        if self._out is None and results is self.prepared.collective.results:
+            self.outputs = self.prepared.results.allocate()
+        elif self._out is None:
             self.outputs = list(map(allocate, results))
         else:
             views = [self._out.in_place(index, spec) for index, spec in enumerate(results)]

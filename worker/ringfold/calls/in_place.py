@@ -21,7 +21,9 @@ def note_folded(call: Call, ranges: list[tuple[int, int]]) -> None:
     """After an attempt has stopped. `ranges` are the addresses and lengths that its folds wrote."""
     output = call.arrays[1]
     start = output.ctypes.data
-    call.folded += [(at - start, length) for at, length in ranges if 0 <= at - start < output.nbytes]
+    call.folded += [
+        (at - start, length) for at, length in ranges if 0 <= at - start < output.nbytes
+    ]
 
 
 def mend(wiring: Wiring, call: Call) -> Generator[Round, None, bool]:

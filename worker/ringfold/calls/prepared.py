@@ -24,11 +24,18 @@ class PreparedCall(_native.PreparedCall):
         self.plan: Plan | None = None
         """The plan that `programs` were lowered for."""
         self.programs: dict[Hashable, _native.Program] = {}
+        self.results = _native.Results(
+            [(each.shape, each.dtype) for each in collective.results or ()]
+        )
         if tree.structure is None and tree.is_plain and not collective.rounds:
             result = collective.results[0] if collective.results else None
             shape, dtype = (result.shape, result.dtype) if result else ((), None)
             self.allow_native_use(
-                collective.reads_input, collective.signature.summary(None), shape, dtype
+                collective.reads_input,
+                collective.returns_input,
+                collective.signature.summary(None),
+                shape,
+                dtype,
             )
 
     def named(self, name: str) -> tuple[bytes, str]:

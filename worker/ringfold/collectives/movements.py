@@ -44,14 +44,20 @@ class Broadcast(Request):
         def transfers(wiring: Wiring) -> list[Transfer]:
             return [Transfer(broadcast_schedule(wiring, size_of(output), root), inputs, [output])]
 
+        def deliver(starts: list[int]) -> list[Transfer]:
+            return [small.copy(small.shares(starts, [output], 0), output)]
+
         signature = Signature.of(self.word, tree.describe(), root=root)
         return Collective(
             signature,
             specs,
             transfers,
             reads_input=place.rank == root,
+            returns_input=place.rank == root,
             plain_bytes=size_of(output),
-            small=lambda wiring: small.from_root(wiring, whole(specs), output, root),
+            small=lambda wiring: small.from_root(
+                wiring, whole(specs), root, deliver, is_split=False
+            ),
         )
 
 
@@ -92,14 +98,21 @@ class Scatter(Request):
         root, specs = place.checked_rank("root", self.root), tree.specs
         require_axis(tree, place.size, f"there are {place.size} workers")
         results = [spec.row for spec in specs]
-        inputs = by_rows(specs, _one_row_each(place, specs)) if place.rank == root else []
-        output = whole(results, first=len(specs))
+        pieces = by_rows(specs, _one_row_each(place, specs))
+        inputs, output = pieces if place.rank == root else [], whole(results, first=len(specs))
+
+        def deliver(starts: list[int]) -> list[Transfer]:
+            return [small.copy(small.shares(starts, pieces, place.rank), output)]
+
         return Collective(
             Signature.of(self.word, tree.describe(), root=root),
             results,
             lambda s: [Transfer(direct.scatter(s.layout, size_of(output), root), inputs, [output])],
             reads_input=place.rank == root,
             plain_bytes=size_of(output) * place.size,
+            small=lambda wiring: small.from_root(
+                wiring, small.joined(pieces), root, deliver, is_split=True
+            ),
         )
 
 
@@ -216,7 +229,7 @@ class AllToAll(Request):
 
 
 def broadcast_schedule(wiring: Wiring, nbytes: int, root: int) -> Schedule:
-    algorithm = choice.broadcast(wiring.layout, wiring.tuning.costs)
+    algorithm = choice.broadcast(wiring.layout, nbytes, wiring.tuning.costs)
     return wiring.spread(algorithm(wiring.layout, nbytes, root), nbytes)
 
 

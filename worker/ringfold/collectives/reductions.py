@@ -204,11 +204,17 @@ class Reduce(Request):
                 wiring, wiring.spread(schedule, bucket.nbytes), bucket, inputs, outputs
             )
 
+        def small_form(wiring: Wiring) -> SmallCall | None:
+            pieces = [[whole(specs, each.indices)] for each in buckets]
+            outputs = [whole(specs, each.indices, len(specs)) for each in buckets]
+            return _fold_after_gathering(wiring, buckets, pieces, 0, outputs * (place.rank == root))
+
         return Collective(
             Signature.of(self.word, tree.describe(), op=_op_name(self.op, buckets), root=root),
             specs if place.rank == root else None,
             lambda wiring: [transfer(wiring, each) for each in buckets],
             plain_bytes=sum(each.nbytes for each in buckets),
+            small=small_form,
         )
 
 
@@ -239,20 +245,9 @@ class ReduceScatter(Request):
             return replace(each, hears_every_rank=all(lengths))
 
         def small_form(wiring: Wiring) -> SmallCall | None:
-            """Every worker gets all the inputs, and folds its own piece of them."""
-            by_bucket = [by_rows(specs, rows, each.indices) for each in buckets]
-
-            def deliver(starts: list[int]) -> Iterator[Transfer]:
-                for bucket, pieces in zip(buckets, by_bucket, strict=True):
-                    inputs = [[part] for part in small.shares(starts, pieces, place.rank)]
-                    length = size_of(pieces[place.rank]) // bucket.dtype.itemsize
-                    outputs = [whole(results, bucket.indices, len(specs))]
-                    schedule = direct.fold_gathered(wiring.layout, length)
-                    yield _on_rings(wiring, schedule, bucket, inputs, outputs)
-                    starts = [start + bucket.nbytes for start in starts]
-
-            given = small.joined(map(small.joined, by_bucket))
-            return small.from_all(wiring, given, deliver, is_split=True)
+            pieces = [by_rows(specs, rows, each.indices) for each in buckets]
+            outputs = [whole(results, each.indices, len(specs)) for each in buckets]
+            return _fold_after_gathering(wiring, buckets, pieces, place.rank, outputs)
 
         return Collective(
             Signature.of(self.word, tree.describe(), op=_op_name(self.op, buckets), rows=self.rows),
@@ -261,6 +256,25 @@ class ReduceScatter(Request):
             plain_bytes=sum(each.nbytes for each in buckets),
             small=small_form,
         )
+
+
+def _fold_after_gathering(
+    wiring: Wiring,
+    buckets: list[_Bucket],
+    pieces: list[list[Piece]],
+    own: int,
+    outputs: list[Piece],
+) -> SmallCall | None:
+    """Every worker gets all the inputs, and folds piece `own` of each bucket that has an output."""
+
+    def deliver(starts: list[int]) -> Iterator[Transfer]:
+        for bucket, parts, output in zip(buckets, pieces, outputs, strict=False):
+            inputs = [[extent] for extent in small.shares(starts, parts, own)]
+            schedule = direct.fold_gathered(wiring.layout, size_of(output) // bucket.dtype.itemsize)
+            yield _on_rings(wiring, schedule, bucket, inputs, [output])
+            starts = [start + bucket.nbytes for start in starts]
+
+    return small.from_all(wiring, small.joined(map(small.joined, pieces)), deliver, is_split=True)
 
 
 def _buckets(

@@ -90,6 +90,8 @@ class Collective:
     transfers: Callable[[Wiring], list[Transfer]] = lambda wiring: []
     rounds: Callable[[Wiring, Allocate], Iterator[Round]] | None = None
     reads_input: bool = True
+    returns_input: bool = False
+    """Whether its result is its input unchanged, so that `out=x` needs no copy."""
     rows_vary: bool = False
     """Whether the length of each result's axis 0 is known only once the call runs."""
     plain_bytes: int = 0

@@ -18,6 +18,9 @@ from ringfold.schedules import choice
 from ringfold.schedules.steps import alone
 from ringfold.values.dtypes import Array
 
+Deliver = Callable[[list[int]], Iterable[Transfer]]
+"""Takes the starts of the inputs among the kept bytes, and makes this worker's result."""
+
 _CACHE_LINE_BYTES = 64
 _KEY_BYTES = 16
 # A rank that has nothing to give sends one byte, so that the others still hear from it.
@@ -44,23 +47,26 @@ def from_reduction(transfers: Sequence[Transfer]) -> SmallCall:
     return SmallCall(sharing, [copy(kept, results)])
 
 
-def from_root(wiring: Wiring, given: Piece, result: Piece, root: int) -> SmallCall | None:
-    """A broadcast. Only the root's `given` is read."""
-    length, layout = size_of(result), wiring.layout
-    if not length or length + layout.size > wiring.gathered_bytes:
+def from_root(
+    wiring: Wiring, given: Piece, root: int, deliver: Deliver, *, is_split: bool
+) -> SmallCall | None:
+    """Every worker gets the root's `given`. `is_split` is as for `from_all`."""
+    length = size_of(given)
+    is_wasteful = is_split and length > wiring.tuning.barrier_bytes
+    if not length or length + wiring.layout.size > wiring.gathered_bytes or is_wasteful:
         return None
     sharing = _gather_from(wiring, root, given, length, _native.KEPT)
-    return SmallCall([sharing], [copy([(_native.KEPT, root, length)], result)])
+    return SmallCall([sharing], list(deliver([root * size_of(_FILLER)])))
 
 
 def from_all(
     wiring: Wiring,
     given: Piece,
-    deliver: Callable[[list[int]], Iterable[Transfer]],
+    deliver: Deliver,
     *,
     is_split: bool,
 ) -> SmallCall | None:
-    """Every worker gets every other's `given`, and `deliver` is told where each of those starts.
+    """Every worker gets every other's `given`.
 
     With `is_split`, a worker needs only its share of each, and the rest is sent for nothing.
     """
@@ -73,7 +79,7 @@ def from_all(
 
 
 def shares(starts: Sequence[int], pieces: Sequence[Piece], rank: int) -> list[Extent]:
-    """Where piece `rank` of each worker's `pieces` lies, once `from_all` has gathered them."""
+    """Where piece `rank` of each worker's `pieces` lies among the kept bytes."""
     offset, length = sum(map(size_of, pieces[:rank])), size_of(pieces[rank])
     return [(_native.KEPT, start + offset, length) for start in starts]
 

@@ -12,7 +12,7 @@ from jax.interpreters import ad, batching, mlir
 from ringfold.collectives.movements import AllGather, Broadcast, Permute
 from ringfold.collectives.reductions import Reduce, ReduceScatter
 from ringfold.jax import lowering
-from ringfold.jax.compat import ordering
+from ringfold.jax.compat import dispatching, ordering
 from ringfold.jax.compat.lowering import needs_devices
 from ringfold.jax.jit_call import JitCall
 from ringfold.jax.operation import Operation
@@ -52,6 +52,7 @@ def _eagerly(*leaves: Any, operation: Operation) -> list[Any]:
 collective_p.def_effectful_abstract_eval(_types)
 collective_p.def_impl(_eagerly)
 needs_devices(collective_p)
+dispatching.install()
 mlir.register_lowering(collective_p, lowering.in_place, platform="cpu", cacheable=False)
 mlir.register_lowering(collective_p, lowering.through_host, cacheable=False)
 

@@ -13,6 +13,7 @@ from ringfold.transport.linkset import link_key, rank_of
 
 _BYTES = _native.Format(1, 1)
 _NO_BYTES = _native.Format(1, 0)
+_LEAST_LENT_BYTES = 128 << 10
 
 
 def lower(
@@ -150,7 +151,9 @@ class _Lowering:
         slice_elements = self._tuning.slice_elements(widest, tile, transfer.buffers)
         # An array that is reduced in place has just been read, so it is in the cache anyway.
         bypasses_cache = not self._is_in_place and self._outgrows_cache(transfer)
-        is_copied = self._loan is _native.Loan.REVOCABLE and (fold or bypasses_cache)
+        is_copied = self._loan is _native.Loan.REVOCABLE and (
+            bypasses_cache or not _is_worth_lending(transfer)
+        )
         self.phases.append(
             _native.Phase(
                 slice_elements,
@@ -173,6 +176,14 @@ class _Lowering:
         first = len(self.spaces)
         self.spaces += [_native.Space([_native.Extent(*e) for e in piece]) for piece in pieces]
         return first
+
+
+def _is_worth_lending(transfer: Transfer) -> bool:
+    """For a peer to read from this process. Linux copies slowly and pins each page first, so that
+    pays only for long pieces that the sender would not otherwise touch."""
+    longest = max(map(size_of, transfer.inputs), default=0)
+    is_gathered = len(transfer.outputs) > len(transfer.inputs) and transfer.hears_every_rank
+    return not transfer.fold and not is_gathered and longest >= _LEAST_LENT_BYTES
 
 
 def _does_something(step: Step) -> bool:

@@ -36,7 +36,7 @@ class Tuning:
     costs: Costs = _SHORT_LINKS
     kept_bytes: int = 128 << 10
     """The largest result for which keeping a copy costs less than a closing barrier."""
-    barrier_bytes: int = 32 << 10
+    barrier_bytes: int = 48 << 10
     """How many bytes a worker can take in during the time of a closing barrier."""
     shares_memory: bool = False
 
@@ -70,9 +70,10 @@ class Tuning:
 SHARED_MEMORY = Tuning(
     128 << 10,
     window=2,
+    scratch_bytes=2304 << 10,  # Slices shrink as peers multiply, and so stay in a core's cache.
     zero_copy_from_bytes=math.inf,
-    costs=Costs(frames_are_cheap=True, is_one_host=True),
-    kept_bytes=64 << 10,
+    costs=Costs(frames_are_cheap=True, direct_bytes=math.inf),
+    kept_bytes=32 << 10,
     barrier_bytes=12 << 10,
     shares_memory=True,
 )
@@ -80,8 +81,7 @@ LOOPBACK = Tuning(
     512 << 10,
     window=2,
     zero_copy_from_bytes=512 << 10,
-    costs=Costs(256 << 10, is_one_host=True),
-    kept_bytes=MAX_KEPT_BYTES,
+    costs=Costs(256 << 10, direct_bytes=256 << 10),
 )
 NETWORK = Tuning(256 << 10, window=4, connections=4)
 

@@ -56,7 +56,7 @@ def reduce_scatter(layout: Layout, lengths: Sequence[int]) -> Schedule:
 
 
 def fold_gathered(layout: Layout, length: int) -> Schedule:
-    """Input piece j has come from rank j. The result has the bits of `ring.reduce_scatter`."""
+    """Input piece j has come from rank j. The bits are those of a ring that ends at this rank."""
     steps = []
     for ring in range(len(layout.rings)):
         start, count = share(length, len(layout.rings), ring)

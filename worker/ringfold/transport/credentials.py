@@ -1,11 +1,10 @@
 """What a member needs to open links within its run."""
 
-import contextlib
 import socket
 import threading
 from dataclasses import dataclass
 
-from ringfold.transport import health, routes
+from ringfold.transport import congestion, health, routes
 from ringfold.transport.connector import Connector
 from ringfold.transport.handshake import Connection, LinkName, Request
 from ringfold.transport.stepping import Steps
@@ -60,6 +59,4 @@ def tune(link: socket.socket, timing: Timing, *, within_host: bool) -> None:
     health.keep_alive(link, timing)
     link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     if within_host:
-        # Nothing is congested within a host, where a pacing algorithm such as BBR only delays.
-        with contextlib.suppress(OSError):
-            link.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
+        congestion.stop_pacing(link)

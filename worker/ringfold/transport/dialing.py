@@ -11,7 +11,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from ringfold.process.forking import kept_from_children
-from ringfold.transport import handshake, health, segments
+from ringfold.transport import congestion, handshake, health, segments
 from ringfold.transport.handshake import Connection, Request
 from ringfold.transport.stepping import Steps
 from ringfold_protos.address import Address
@@ -69,6 +69,7 @@ def connect(address: Address, timeout_seconds: float) -> Steps[socket.socket]:
                     kept_from_children(socket.socket(family))
                 )
                 connection.setblocking(False)
+                congestion.never_pace_on_loopback(connection, str(target[0]))
                 status = connection.connect_ex(target)
                 if status == errno.EINPROGRESS:
                     status = yield from _await_connection(connection, timeout_seconds)

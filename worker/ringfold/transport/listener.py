@@ -19,7 +19,7 @@ from dataclasses import dataclass
 
 from ringfold import _native
 from ringfold.process.forking import kept_from_children
-from ringfold.transport import descriptors, handshake, segments
+from ringfold.transport import congestion, descriptors, handshake, segments
 from ringfold.transport.handshake import Connection, LinkName, Request
 from ringfold.transport.stepping import Steps
 from ringfold_protos.protocol.messages import Protection
@@ -227,5 +227,6 @@ def _listen(family: socket.AddressFamily, host: str, ports: Iterable[int]) -> so
                 raise
         else:
             listening.setblocking(False)
+            congestion.never_pace_on_loopback(listening, listening.getsockname()[0])
             return listening
     raise OSError(errno.EADDRINUSE, "every port is in use")

@@ -13,9 +13,14 @@ from ringfold.values.tree import Tree, flatten
 
 
 class Out:
-    """Raises, naming the leaf, unless `value` can take a result like `tree`'s."""
+    """Raises, naming the leaf, unless `value` can take a result like `tree`'s.
 
-    def __init__(self, value: Any, tree: Tree, inputs: Sequence[Array | None]) -> None:
+    With `may_be_input`, a leaf that is the very memory of its input can take its result directly.
+    """
+
+    def __init__(
+        self, value: Any, tree: Tree, inputs: Sequence[Array | None], *, may_be_input: bool = False
+    ) -> None:
         self.value = value
         self._tree = tree
         self._leaves, structure = flatten(value)
@@ -30,6 +35,9 @@ class Out:
                 self._views.append(_checked(kind.writable_view(leaf)))
             except (TypeError, ValueError) as error:
                 raise type(error)(f"{self._path(index)}: {error}") from None
+        if may_be_input:
+            pairs = zip(self._views, inputs, strict=True)
+            inputs = [None if _is_same_memory(view, x) else x for view, x in pairs]
         # A call may have to run again, so what it reads must stay intact until it commits.
         self._is_apart = not _overlap(self._views, inputs)
 
@@ -67,6 +75,12 @@ def _checked(view: Array | None) -> Array | None:
                 raise ValueError("its elements overlap one another")
             span += stride * (extent - 1)
     return view
+
+
+def _is_same_memory(a: Array | None, b: Array | None) -> bool:
+    if a is None or b is None or not (a.flags.c_contiguous and b.flags.c_contiguous):
+        return False
+    return byte_bounds(a) == byte_bounds(b)
 
 
 def _overlap(outputs: Sequence[Array | None], inputs: Sequence[Array | None]) -> bool:

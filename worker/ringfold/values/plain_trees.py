@@ -5,6 +5,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 
 class NotPlain(Exception):
     """Only JAX can say what to make of this value."""
@@ -77,5 +79,9 @@ def _walk(value: Any, leaves: list[Any]) -> PlainTreeDef:
         isinstance(value, tuple) and hasattr(value, "_fields")
     ):
         raise NotPlain
-    parts = tuple([_walk(item, leaves) for item in value])
+    if set(map(type, value)) == {np.ndarray}:
+        leaves += value
+        parts = (_LEAF,) * len(value)
+    else:
+        parts = tuple(_walk(item, leaves) for item in value)
     return PlainTreeDef(container, keys, parts, len(leaves) - first)

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from ringfold import _native
 from ringfold.values import plain_trees
 from ringfold.values.dtypes import Array, Spec
 from ringfold.values.kinds import NUMPY, Kind
@@ -55,7 +56,8 @@ def flatten(value: Any, *, copies_values: bool = False) -> tuple[list[Any], Stru
     leaves, treedef = _jax_tree().flatten(value)
     if len(leaves) == 1 and leaves[0] is value:
         return leaves, None
-    others = {type(leaf) for leaf in leaves if not hasattr(leaf, "dtype")}
+    are_arrays = set(map(type, leaves)) == {np.ndarray}
+    others = set() if are_arrays else {type(leaf) for leaf in leaves if not hasattr(leaf, "dtype")}
     if others and ("equinox" in sys.modules or not others <= _NUMBERS):
         from ringfold.values.statics import without_statics
 
@@ -70,10 +72,10 @@ def unflatten(structure: Structure, leaves: Sequence[Any]) -> Any:
 
 def cache_key(leaves: list[Any], structure: Structure) -> tuple[Any, ...]:
     """Equal only for values that one `Tree` can stand for. It is far cheaper to make than one."""
+    if (described := _native.describe_each(leaves)) is not None:
+        return structure, described
     return structure, *[
-        (leaf.shape, leaf.dtype)
-        if type(leaf) is np.ndarray
-        else (
+        (
             type(leaf),
             getattr(leaf, "shape", None),
             getattr(leaf, "dtype", None),

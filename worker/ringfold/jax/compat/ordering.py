@@ -52,6 +52,8 @@ for _allowed in (
 
 _raises_failures = contextvars.ContextVar("ringfold_raises_failures", default=False)
 _first_token: contextvars.ContextVar[Any] = contextvars.ContextVar("ringfold_token", default=None)
+_fresh_tokens: dict[tuple[Any, ...], Any] = {}
+"""By devices. Making one takes longer than a small call does."""
 traced_queues: weakref.WeakSet[CallQueue] = weakref.WeakSet()
 """Those of the groups that compiled programs call."""
 
@@ -104,21 +106,24 @@ def first_failure_raised() -> Iterator[None]:
         _raises_failures.reset(earlier)
 
 
-def _unpoisoned_token(tokens: Any, effect: Any, *arguments: Any, **options: Any) -> Any:
+def _unpoisoned_token(tokens: Any, effect: Any, devices: Any) -> Any:
     """A failed program's token would make JAX skip the calls of every later one.
 
     Dropping it only if it has failed by now would let timing choose which calls each worker
     skips, and so pair different calls. So a program is dispatched once the last has finished.
     """
     if effect is not ORDER:
-        return _token_input(tokens, effect, *arguments, **options)
+        return _token_input(tokens, effect, devices)
     _native.watch_interrupts()
     for queue in traced_queues:
         queue.check_not_interrupting()  # The program may run on another thread.
     await_programs()
     # The old token has done its work, and JAX cannot always move it to this program's devices.
-    tokens.current_tokens.pop(ORDER, None)
-    _first_token.set(token := _token_input(tokens, effect, *arguments, **options))
+    if (token := _fresh_tokens.get(place := tuple(devices))) is None:
+        tokens.current_tokens.pop(ORDER, None)
+        token = _fresh_tokens[place] = _token_input(tokens, effect, devices)
+    tokens.current_tokens[ORDER] = token
+    _first_token.set(token)
     return token
 
 
