@@ -32,8 +32,12 @@ build() {
 platform=linux-${machine/x86_64/64}
 fetch compiler "gxx_impl_$platform=14" "sysroot_$platform=2.28"
 # This compiler adds its own folder to the run-time search path of all that it links. A wheel would
-# then look for libssl in that folder on the user's machine.
+# then look for libraries in that folder on the user's machine.
 sed -i 's/%{!static:-rpath [^}]*}//' "$tools"/compiler/lib/gcc/*/*/specs
+
+# A wheel has its own OpenSSL too, since those before 3.1 make no use of vector AES instructions.
+fetch openssl "openssl>=3.5" libopenssl-static
+export CMAKE_ARGS="-DOPENSSL_ROOT_DIR=$tools/openssl -DOPENSSL_USE_STATIC_LIBS=ON"
 
 export CXX=$tools/compiler/bin/$machine-conda-linux-gnu-g++ CXXFLAGS=
 # Old systems lack a C++20 library, so the extension has its own. It exports none of that library's

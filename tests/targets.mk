@@ -2,7 +2,7 @@
 
 .PHONY: test-adapters test-manual
 .PHONY: test-slow test-chaos test-compose test-torch-backend test-frameworks test-fuzz
-.PHONY: test-sanitizers test-versions test-oldest test-newest test-newest-torch
+.PHONY: test-sanitizers test-threads test-versions test-oldest test-newest test-newest-torch
 .PHONY: test-wheels test-slurm
 
 # CI runs these two after `make test`.
@@ -67,7 +67,7 @@ $(addprefix fuzz-,$(PYTHON_FUZZERS)): fuzz-%: $(VENV)/.has-fuzz | build/fuzz/%.c
 $(addprefix build/fuzz/,$(NATIVE_FUZZERS)): build/fuzz/%: tests/fuzz/%.cc tests/fuzz/peer.h $(NATIVE)
 	mkdir -p $(@D)
 	clang++ -std=c++20 -O1 -g -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all \
-	  -Iworker/native $< worker/native/core/*.cc worker/native/links/*.cc -o $@
+	  -Iworker/native $< worker/native/core/*.cc worker/native/links/*.cc -lssl -lcrypto -o $@
 
 build/fuzz/%.corpus:
 	mkdir -p $@
@@ -75,8 +75,13 @@ build/fuzz/%.corpus:
 # The rest run in other environments, each a folder of its own under build/.
 
 PUMP_TESTS := $(patsubst %,tests/worker/test_%.py,pump all_reduce call_path collectives compression \
-                handles messages) tests/fold tests/faults/test_recovery.py
-SANITIZED_BUILD := -C cmake.define.RINGFOLD_SANITIZE=ON -C install.strip=false
+                handles messages) tests/fold tests/faults/test_recovery.py tests/faults/test_small_calls.py \
+              tests/network/test_protection.py
+THREAD_TESTS := $(patsubst %,tests/worker/test_%.py,pump call_path handles messages) \
+                tests/faults/test_small_calls.py
+build/sanitized/.has-pump: SANITIZERS := address,undefined
+build/threads/.has-pump: SANITIZERS := thread
+SANITIZED_BUILD = -C cmake.define.RINGFOLD_SANITIZE=$(SANITIZERS) -C install.strip=false
 
 # Python is not built with the sanitizer, so its runtime is preloaded, along with the C++ one whose
 # exceptions it intercepts. Python and XLA free little at exit, so leaks cannot be judged.
@@ -84,6 +89,16 @@ test-sanitizers: build/sanitized/.has-pump
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 UBSAN_OPTIONS=print_stacktrace=1 \
 	build/sanitized/bin/pytest --capture=sys $(or $(ARGS),$(PUMP_TESTS))
+
+# The libraries that are not built with it seem to race everywhere, so only our own accesses count.
+# A worker's report would be lost with its output, so every process writes to a file.
+test-threads: build/threads/.has-pump
+	rm -f build/threads/race.*
+	LD_PRELOAD="$$($(CXX) -print-file-name=libtsan.so)" \
+	TSAN_OPTIONS="ignore_noninstrumented_modules=1 die_after_fork=0 exitcode=0 \
+	  allocator_may_return_null=1 log_path=$(abspath build/threads/race)" \
+	build/threads/bin/pytest --capture=sys $(or $(ARGS),$(THREAD_TESTS))
+	! cat build/threads/race.* 2>/dev/null | grep -A60 'WARNING: ThreadSanitizer'
 
 test-versions: test-oldest test-newest
 
@@ -103,7 +118,7 @@ build/oldest/bin/python:
 build/newest/bin/python:
 	tests/make-venv.sh 3.13 build/newest
 
-build/sanitized/bin/python build/torch/bin/python: build/%/bin/python:
+build/sanitized/bin/python build/threads/bin/python build/torch/bin/python: build/%/bin/python:
 	$(PYTHON) -m venv build/$*
 
 .PRECIOUS: build/%/.has-requirements
@@ -113,5 +128,5 @@ build/%/.has-requirements: pyproject.toml tests/requirements.py | build/%/bin/py
 	touch $@
 
 build/%/.has-pump: build/%/.has-requirements $(NATIVE)
-	$(@D)/bin/pip install --quiet --no-deps --editable . $(if $(filter sanitized,$*),$(SANITIZED_BUILD))
+	$(@D)/bin/pip install --quiet --no-deps --editable . $(if $(SANITIZERS),$(SANITIZED_BUILD))
 	touch $@

@@ -54,7 +54,7 @@ def test_with_no_compiler_a_wheel_trains_the_example_through_a_kill(tmp_path, py
     user = {"cwd": tmp_path, "env": {"PATH": str(venv / "bin"), "PYTHONPATH": ""}}
     succeed("pip", "install", "--only-binary=:all:", f"{wheel(tag)}[examples]", **user)
 
-    # Encrypted links show that the extension finds the system's libssl.
+    # Encrypted links show that the OpenSSL in the wheel works.
     user["env"] |= {"RINGFOLD_TRANSPORT": "tcp", "RINGFOLD_ENCRYPT": "1"}
     example = "examples/elastic_digits.py", "--kill-at", 100
     finished = run("ringfold", "run", "-n", 3, "--restarts", 1, *example, timeout=300, **user)

@@ -168,7 +168,8 @@ def test_the_last_holder_is_not_drained_until_it_has_handed_over(job):
     (job.folder / "w1 is to die").touch()
     wait_until((job.folder / "w0 waits").exists)
     coordinator.order("DrainWorker", job.name, "w0")
-    with pytest.raises(RingfoldError, match=r"w1 is the last holder.*no checkpoints="):
+    # The reason is another one until w1's first heartbeat from the loop has come.
+    with pytest.raises(RingfoldError, match=r"w1 is the last holder.* checkpoints="):
         coordinator.order("DrainWorker", job.name, "w1")
     other.kill()
     (job.folder / "w1 is dead").touch()

@@ -130,9 +130,9 @@ def use_up_descriptors(_):
 @pytest.mark.parametrize("starved", [1, 3], ids=["a dialer", "an acceptor"])
 def test_running_out_of_descriptors_is_named_on_every_worker(cluster, starved):
     team = cluster.team(4, network=Network("tcp"))
-    team.run(lambda group: group.all_gather(np.ones(1)))
+    team.run(lambda group: group.barrier())
     team[starved].run(use_up_descriptors)
-    errors = team.start(lambda group: group.all_to_all(np.ones(4))).outcomes(20)
+    errors = team.start(lambda group: group.all_to_all(np.ones((4, 9999)))).outcomes(20)
     assert_all(errors, RingfoldError, "Too many open files", "ulimit -n")
 
 

@@ -19,8 +19,9 @@ struct Xor final : Kernel {
   }
 };
 
-// It sends, folds and answers, and receives, two slices each. Then comes the closing barrier.
-Program make_program(uint64_t bytes, bool implies_signature) {
+// It sends, folds and answers, and receives. Then comes the closing barrier, or else a round like
+// it and the end of a small call. With one slice of `bytes`, the phases are straight.
+Program make_program(uint64_t bytes, uint64_t slice, bool implies_signature, bool keeps) {
   const Operand link{Place::kLink, 0, 0, kBytes};
   const auto memory = [](uint32_t index) { return Operand{Place::kMemory, index, 0, kBytes}; };
   const std::vector<Step> steps = {
@@ -32,18 +33,29 @@ Program make_program(uint64_t bytes, bool implies_signature) {
                                      {1, nullptr, {link}, {memory(3)}}};
   std::vector<Space> spaces;
   for (int32_t buffer = 0; buffer < 4; ++buffer) spaces.push_back(Space({{buffer, 0, bytes}}));
-  return Program({0}, spaces, {{kSlice, 2, 2, {steps}, false}, {kSlice, 2, 2, {barrier}, false}},
-                 SignatureCheck{0, 0, implies_signature}, true);
+  if (keeps) spaces[2] = Space({{Extent::kKept, 0, bytes}});
+  const auto phase = [&](const std::vector<Step>& lane) {
+    return Phase{slice, 2, 2, {lane}, Loan::kUntilFlushed, false};
+  };
+  return Program({0}, spaces, {phase(steps), phase(barrier)},
+                 SignatureCheck{0, 0, implies_signature || keeps},
+                 keeps ? Ending::kKeeps : Ending::kBarrier);
 }
 
 }  // namespace
 
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   FuzzedDataProvider input(data, size);
-  const auto last_slice = input.PickValueInArray<uint32_t>({1, 17, kSlice});
-  const Program program = make_program(kSlice + last_slice, input.ConsumeBool());
+  // The longer frames exchange their buffers in shared memory.
+  const auto slice = input.PickValueInArray<uint32_t>({kSlice, 32 * kSlice});
+  const auto last_slice = input.PickValueInArray<uint32_t>({1, 17, slice});
+  const bool is_straight = input.ConsumeBool(), implies_signature = input.ConsumeBool();
+  const uint64_t length = (is_straight ? 0 : slice) + last_slice;
+  const Program program = make_program(length, slice, implies_signature, input.ConsumeBool());
   Peer peer(input);
-  const std::array<uint32_t, 5> sizes = {kSlice, last_slice, kSlice, last_slice, 1};
+  const std::vector<uint32_t> sizes =
+      is_straight ? std::vector<uint32_t>{last_slice, last_slice, 1}
+                  : std::vector<uint32_t>{slice, last_slice, slice, last_slice, 1};
   for (size_t actions = 0, next = 0; actions < 16 && input.remaining_bytes(); ++actions) {
     if (input.ConsumeBool()) {
       peer.send_like({kCall, {}, sizes[next++ % sizes.size()]});
@@ -53,7 +65,7 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   }
   peer.hang_up();
 
-  std::vector arrays(4, std::vector<std::byte>(kSlice + last_slice));
+  std::vector arrays(4, std::vector<std::byte>(length));
   Pump pump(Clock::duration::zero());
   pump.add_link(0, peer.other_end());
   pump.begin(kCall, {}, /*pauses=*/false);

@@ -62,9 +62,11 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
         post,
         cancel,
         stream,
+        [&] { channel->close_stream(input.ConsumeBool()); },
         connect,
         [&] { peer->send_frame(); },
         [&] { peer->send_envelope(); },
+        [&] { peer->send_repeat(); },
         [&] { peer->garble(); },
         [&] { peer->hang_up(); },
     })();

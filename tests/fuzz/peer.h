@@ -22,6 +22,16 @@ extern "C" ssize_t vmsplice(int pipe, const iovec* ranges, size_t count, unsigne
   return syscall(SYS_vmsplice, pipe, ranges, count, flags);
 }
 
+// A garbled segment can name any process, and only this one may be read.
+extern "C" ssize_t process_vm_readv(pid_t process, const iovec* local, size_t local_count,
+                                    const iovec* remote, size_t remote_count, size_t flags) {
+  if (process != getpid()) return -1;
+  for (const iovec& range : std::span(local, local_count)) {
+    assert(!__asan_region_is_poisoned(range.iov_base, range.iov_len));
+  }
+  return syscall(SYS_process_vm_readv, process, local, local_count, remote, remote_count, flags);
+}
+
 namespace ringfold {
 
 // Mostly a value at one of the code's limits, since random ones are nearly all refused at once.
@@ -42,7 +52,7 @@ inline Signature pick_signature(FuzzedDataProvider& input) {
 }
 
 inline FrameKind pick_kind(FuzzedDataProvider& input) {
-  return static_cast<FrameKind>(input.ConsumeIntegralInRange(0, 10));
+  return static_cast<FrameKind>(input.ConsumeIntegralInRange(0, 11));
 }
 
 class Peer {
@@ -88,6 +98,11 @@ class Peer {
           static_cast<uint32_t>(sizeof envelope + inlined),
           input_.ConsumeBool() ? FrameKind::kEager : FrameKind::kRequest},
          std::as_bytes(std::span(&envelope, 1)));
+  }
+
+  void send_repeat() {
+    const auto inlined = static_cast<uint32_t>(std::min<uint64_t>(pick_size(input_), 16 << 10));
+    send({pick_number(input_), {}, inlined, FrameKind::kRepeat}, {});
   }
 
   // Writes past its own link: into the stream, or over the counters and heads of the slots.

@@ -1,12 +1,17 @@
 """Programs that are compiled ahead of time, before any other call, or from the persistent cache."""
 
+from unittest import mock
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from jax import P
+from jax.experimental.layout import Format, Layout
 
 import ringfold.jax as rj
 from ringfold import Reducer
+from ringfold.jax.compat import dispatching
 from ringfold.jax.compat.lowering import CACHES_SHARDED_PROGRAMS
 from tests.jax.programs import with_devices
 
@@ -60,3 +65,35 @@ def test_a_new_process_finds_its_programs_in_the_cache_and_runs_them_ahead_of_ti
 
     for hits in (0, 2 * (place is jnp.asarray or CACHES_SHARDED_PROGRAMS)):
         assert cluster.team(2, env=with_devices(2)).run(run) == [(hits, [2, 1] * 3)] * 2
+
+
+def test_a_warm_program_follows_its_arguments_wherever_they_are(cluster):
+    def calls(group):
+        step = jax.jit(lambda x, unused, y: rj.all_reduce(x * y, group), donate_argnums=0)
+        first, second = jax.devices()
+        x = np.arange(6, dtype=np.float32).reshape(2, 3)
+        by_columns = Format(Layout((1, 0)), jax.sharding.SingleDeviceSharding(first))
+        places = [
+            np.array,
+            jnp.array,
+            *(lambda x, to=to: jax.device_put(x, to) for to in (second, first, by_columns)),
+        ]
+        places.append(on_two_devices)
+        for place in places * 2:
+            for factor in (2.0, 3.0, 4.0):
+                given = place(x)
+                devices, total = (
+                    getattr(given, "devices", lambda: {first})(),
+                    step(given, x, factor),
+                )
+                assert (total == 2 * factor * x).all() and total.devices() == devices
+        with pytest.raises((RuntimeError, ValueError), match="deleted"):
+            step(given, x, 1.0)
+        with mock.patch.object(
+            dispatching, "_general_call", wraps=dispatching._general_call
+        ) as general:
+            for _ in range(5):
+                step(jnp.array(x), x, 1.0)
+        return general.call_count
+
+    assert cluster.team(2, env=with_devices(2)).run(calls) == [1, 1]

@@ -8,11 +8,15 @@ from datetime import timedelta
 
 import pytest
 
-from ringfold import AttachError, CallTimeoutError, MismatchError, WorkerLostError
+from ringfold import AttachError, CallTimeoutError, MismatchError, WorkerLostError, _native
+from ringfold.agreement.watch import Alarm
+from ringfold.calls import in_place
 from ringfold.control import private_list
+from ringfold_protos.protocol.messages import Cause
 from tests.faults.calls import assert_all
 from tests.support.cluster import TORCH, Team, wait_until
 from tests.support.commands import is_running, needs_hosts, run
+from tests.support.internals import bytes_sent, engine_of
 from tests.support.wan import SECRET, Wan, record
 
 torch = pytest.importorskip("torch")
@@ -403,3 +407,49 @@ with ringfold.attach(workers=1) as group:
     env = {"RINGFOLD_COORDINATOR": cluster.coordinator.address, "RINGFOLD_JOB": cluster.new_job()}
     finished = run(sys.executable, "-c", code, env=env)
     assert (finished.stdout, finished.stderr) == ("56\n", "")
+
+
+@pytest.mark.parametrize("transport", ["auto", "tcp"])
+def test_a_reduction_in_place_survives_links_that_break_halfway(cluster, tmp_path, transport):
+    def initialise_one_of_three(_, rank):
+        import ringfold.torch  # noqa: F401
+
+        os.environ["RINGFOLD_TRANSPORT"] = transport
+        dist.init_process_group("ringfold", f"file://{tmp_path}/store", rank=rank, world_size=3)
+
+    def sum_while_links_break(_):
+        rank, count, mended = dist.get_rank(), 3 << 20, []
+        group, mend = dist.group.WORLD.group, in_place.mend
+
+        def noting(wiring, call):
+            mended.append(has_mended := (yield from mend(wiring, call)))
+            return has_mended
+
+        in_place.mend = noting
+        ramp = torch.arange(count, dtype=torch.int32)
+        dist.all_reduce(ramp.clone())
+        assert _native.result_pool.idle_bytes < 2**20, "the call was not in place"
+        for turn in range(40):
+            # Rank 2's is strided, so its own call is not in place.
+            x = (ramp + rank).repeat_interleave(1 + (rank == 2))[:: 1 + (rank == 2)]
+            mark = bytes_sent(group) + (1 + turn % 6) * x.nbytes // 6
+            work = dist.all_reduce(x, async_op=True)
+            if rank == turn % 3:
+                while bytes_sent(group) < mark and not work.is_completed():
+                    time.sleep(0)
+                engine_of(group).post(
+                    Alarm(
+                        engine_of(group).snapshot.plan.epoch,
+                        engine_of(group).queue.entered,
+                        Cause.LINK,
+                    )
+                )
+            work.wait()
+            assert (x == 3 * ramp + 3).all()
+            if sum(mended) >= 4:
+                break
+        return sum(mended)
+
+    team = Team(cluster.worker().start(initialise_one_of_three, rank) for rank in range(3))
+    team.results()
+    assert min(team.run(sum_while_links_break)) >= 4

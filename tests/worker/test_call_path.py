@@ -2,6 +2,7 @@
 
 import ctypes
 import itertools
+import json
 import os
 import random
 import signal
@@ -9,6 +10,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import jax
 import numpy as np
@@ -51,6 +53,38 @@ def test_python_starts_no_warm_call_of_any_kind(team):
         return _native.NOT_STARTED in cold, set(warm) - {_native.PAUSED}
 
     assert team.run(calls) == [(True, set())] * 3
+
+
+def test_plain_arrays_reach_none_of_the_dispatchers_python_even_when_traced(cluster, tmp_path):
+    def calls(group):
+        x, out, peer = np.ones(9, np.float32), np.zeros(9, np.float32), 1 - group.rank
+        ways = [
+            lambda: group.all_reduce(x, name="loss"),
+            lambda: group.all_reduce(x, out=out),
+            lambda: group.all_reduce(1.0),
+            lambda: group.all_reduce(jax.numpy.ones(9)),
+            lambda: group.barrier() or 2,
+            lambda: group.send(x, peer) or 2 * group.recv(x, peer),
+        ]
+        for _ in range(3):  # The last is warm, and has its links.
+            dispatcher = attachment_of(group).dispatcher
+            with (
+                mock.patch.object(dispatcher, "prepare", wraps=dispatcher.prepare) as calls,
+                mock.patch.object(
+                    dispatcher, "_prepare_message", wraps=dispatcher._prepare_message
+                ) as messages,
+                statuses_taken_over(group) as statuses,
+            ):
+                assert all(np.all(way() == 2) for way in ways)
+        return calls.call_count, messages.call_count, set(statuses) - {_native.PAUSED}
+
+    team = cluster.team(2, env={"RINGFOLD_TRACE": str(tmp_path)})
+    assert team.run(calls) == [(0, 0, set())] * 2
+    for file in tmp_path.iterdir():
+        spans = [event for event in json.loads(file.read_text()) if event["ph"] == "X"]
+        usual = ["all_reduce 'loss'", *["all_reduce"] * 3, "barrier", "message", "message"]
+        assert [span["name"] for span in spans] == ["attach", *usual * 3]
+        assert [span["args"]["bytes"] for span in spans[-7:]] == [36, 36, 8, 36, 0, 36, 0]
 
 
 def test_a_jitted_call_needs_no_gil(cluster, tmp_path):
@@ -101,6 +135,8 @@ def test_warm_calls_that_differ_are_a_mismatch(team, odd_rank):
         lambda g: g.all_reduce(x, "max"),
         lambda g: g.all_reduce(x, algorithm="ring"),
         lambda g: g.reduce(x, root=1),
+        lambda g: g.all_reduce(x, name="named"),
+        lambda g: g.broadcast(x),
         lambda g: g.barrier(),
     ]
 

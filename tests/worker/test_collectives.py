@@ -1,12 +1,17 @@
 """Every collective against NumPy, over dtypes, shapes, layouts and trees, on real processes."""
 
+from dataclasses import replace
+
 import jax
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ringfold import MismatchError, Network, Rings
+from ringfold import MismatchError, Network, Rings, _native
+from ringfold.lowering import tuning
+from ringfold.schedules.choice import Costs
+from tests.support.cluster import Team
 from tests.support.values import DTYPES, OPS, Leaf, assert_same, reduction, trees
 
 TEAMS = {
@@ -234,3 +239,44 @@ def test_an_object_that_would_need_pickle_is_refused_and_the_others_hear_of_it(t
     first, *others = team.attempt(gather)
     assert isinstance(first, TypeError) and "value['seen'][0]: a set cannot be sent" in str(first)
     assert all(isinstance(error, MismatchError) for error in others)
+
+
+@pytest.mark.parametrize("subchunks", [1, 2])
+def test_no_schedule_of_the_rings_order_changes_a_bit(cluster, subchunks):
+    """Small calls, direct ones and the ring take turns at sizes that the links set."""
+
+    def digests(group):
+        random, found = np.random.default_rng(group.rank), []
+        for count in (7, 900, 2500, 9000, 40_000, 90_001):
+            x = random.standard_normal(count, np.float32) * 10.0 ** random.integers(
+                -3, 4, count, np.int8
+            ).astype(np.float32)
+            ring, own = group.all_reduce(x, algorithm="ring"), group.reduce_scatter(x, "mean")
+            assert x.nbytes <= 2**17 or (group.all_reduce(x) == ring).all()
+            found.append((own.tobytes(), np.asarray(group.reduce(x, root=1), np.float32).tobytes()))
+        return found
+
+    def without_shortcuts(_):
+        for name in ("SHARED_MEMORY", "LOOPBACK"):
+            setattr(tuning, name, replace(getattr(tuning, name), kept_bytes=0, costs=Costs()))
+
+    options = {"rings": Rings(subchunks=subchunks), "workers": 4, "job": cluster.new_job()}
+    plain = Team(cluster.worker() for _ in range(4))
+    plain.run(without_shortcuts)
+    for rank, worker in enumerate(plain):
+        worker.start_attach(cluster.coordinator.address, rank=rank, **options)
+    plain.results()
+    transport = "auto" if subchunks == 1 else "tcp"
+    usual = cluster.team(4, rings=options["rings"], network=Network(transport))
+    assert usual.run(digests) == plain.run(digests)
+
+
+def test_the_root_of_a_broadcast_into_its_input_needs_no_other_memory(cluster):
+    def peak_of_the_pool(group):
+        x, peaks = np.full(2**20, group.rank + 1.0), []
+        for value in (x, x, [x]):
+            assert group.broadcast(value, out=value) is value and (x == 1).all()
+            peaks.append(_native.result_pool.live_bytes + _native.result_pool.idle_bytes)
+        return max(peaks)
+
+    assert cluster.team(2).run(peak_of_the_pool) == [0, 0]

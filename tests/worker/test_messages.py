@@ -1,16 +1,20 @@
 """`send` and `recv`, through shared memory and over TCP."""
 
 import contextlib
+import itertools
 import os
 import random
 import signal
 import socket
 import threading
 import time
+from fractions import Fraction
 from pathlib import Path
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from ringfold import (
     CallTimeoutError,
@@ -20,6 +24,7 @@ from ringfold import (
     RingfoldError,
     WorkerLostError,
 )
+from ringfold.messages.watch import Evidence, Finding, MessageWatch
 from tests.support.cluster import wait_until
 from tests.support.internals import message_sockets_of
 
@@ -365,3 +370,41 @@ def test_a_lost_link_closes_the_tags_that_used_it_and_others_get_a_new_one(clust
     pair.run(lose_link)
     assert all(isinstance(error, WorkerLostError) for error in pair.attempt(exchange, 0))
     assert pair.run(exchange, 1) == [None, 5]
+
+
+@given(
+    st.integers(1, 40), st.integers(0, 60), st.integers(0, 60), st.lists(st.booleans(), min_size=1)
+)
+def test_a_message_is_given_up_at_the_first_moment_that_it_has_a_reason(
+    timeout, parts_at, is_cut_at, links
+):
+    """Times are in tenths of a second, and the peer's own word may come and go."""
+    watch = MessageWatch()
+    reasons = {Finding.PARTED: parts_at + 10, Finding.CUT: is_cut_at, Finding.LATE: timeout}
+    for now, has_link in enumerate(itertools.cycle(links)):
+        evidence = Evidence(now == parts_at, has_link, now >= is_cut_at)
+        if (finding := watch.look(evidence, Fraction(timeout, 10), Fraction(now, 10))) in reasons:
+            break
+        assert finding is (Finding.SOUND if has_link else Finding.UNLINKED)
+    assert now == reasons[finding] == min(reasons.values())
+
+
+def test_a_timeout_closes_its_tag_to_warm_messages_too(cluster, network):
+    def receiver(group):
+        x = np.zeros(3)
+        for _ in range(3):
+            group.recv(x, 0, tag=5)
+        with pytest.raises(CallTimeoutError):
+            group.recv(x, 0, tag=5)
+
+    def after_the_late_one(group):
+        assert group.recv(np.zeros(3), 0, tag=6).sum() == 3
+        with pytest.raises(CallTimeoutError):
+            group.recv(np.zeros(3), 0, tag=5)
+
+    team = cluster.team(2, network=network, timeout=2)
+    team[0].start(lambda group: [group.send(np.ones(3), 1, tag=5) for _ in range(3)])
+    team[1].run(receiver)
+    team[0].result()
+    team[0].run(lambda group: [group.send(np.ones(3), 1, tag=tag) for tag in (5, 6)])
+    team[1].run(after_the_late_one)

@@ -1,6 +1,7 @@
 """The pump alone, on a socket pair: what it refuses, and what a peer can do to it."""
 
 import contextlib
+import os
 import resource
 import signal
 import socket
@@ -15,6 +16,7 @@ from hypothesis import strategies as st
 
 from ringfold import _native
 from ringfold._native import Extent, Format, Loan, Operand, Phase, Place, Program, Space, Step
+from ringfold.transport import segments
 
 BYTES, SIGNATURE, SLICE = Format(1, 1), b"s" * 16, 64
 MEMORY, LINK = Operand(Place.MEMORY, 0, 0, BYTES), Operand(Place.LINK, 0, 0, BYTES)
@@ -94,6 +96,36 @@ def test_a_decline_after_a_grant_does_not_free_an_array_that_is_still_lent():
         theirs.sendall(receipt)
         assert messenger.wait(send, 30)
         assert send.is_done
+
+
+@pytest.mark.parametrize("is_revoked", [False, True])
+def test_a_peer_reads_a_lent_array_where_it_lies_unless_its_owner_has_given_up(is_revoked):
+    size, shape = 2**16, _native.SegmentShape(4, 2**16)
+    lender, reader = pumps = [_native.CallQueue(0.0, 0).pump for _ in range(2)]
+    offer, sockets = segments.create(shape.bytes), socket.socketpair()
+    for side, pump in enumerate(pumps):
+        pump.add_link(
+            7, _native.LinkEnd.shared(sockets[side].fileno(), offer.descriptor, shape, bool(side))
+        )
+    os.close(offer.descriptor)
+
+    def whole(source, target):
+        phase = Phase(size, 2, 0, [[Step(size, None, [source], [target])]], Loan.REVOCABLE)
+        return Program([7], [Space([Extent(0, 0, size)])], [phase])
+
+    # From the first frame the reader learns that it may borrow.
+    given, received = bytearray(size), bytearray(size)
+    assert start(lender, whole(MEMORY, LINK), [given]) == _native.DONE
+    assert start(reader, whole(LINK, MEMORY), [received]) == _native.DONE
+    assert start(lender, whole(MEMORY, LINK), [given], call=2) == _native.DONE
+    if is_revoked:
+        lender.drop_links()
+    given[:5] = b"later"
+    status = start(reader, whole(LINK, MEMORY), [received], call=2)
+    for pump, end in zip(pumps, sockets, strict=True):
+        pump.drop_links()
+        end.close()
+    assert status == _native.BROKEN if is_revoked else (status, received) == (_native.DONE, given)
 
 
 def test_a_wait_is_interrupted_and_resumed():

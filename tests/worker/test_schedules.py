@@ -1,5 +1,7 @@
 """Every schedule, checked against the definition of its collective."""
 
+import functools
+import itertools
 import random
 from collections import Counter, defaultdict, deque
 from dataclasses import replace
@@ -7,7 +9,16 @@ from dataclasses import replace
 import pytest
 
 from ringfold.fold.forms import BLOCK_ELEMENTS, Form
-from ringfold.schedules import barriers, butterfly, choice, direct, hierarchical, rewrites, ring
+from ringfold.schedules import (
+    barriers,
+    butterfly,
+    choice,
+    direct,
+    gathers,
+    hierarchical,
+    rewrites,
+    ring,
+)
 from ringfold.schedules.steps import Input, Layout, Peer, Step
 from ringfold_protos.limits import MAX_SUBCHUNKS
 from tests.support import symbolic
@@ -19,6 +30,7 @@ ALL_REDUCES = [
     butterfly.halving_doubling,
     butterfly.doubling,
     direct.shuffle,
+    direct.ring_shuffle,
     direct.star,
     direct.exchange,
 ]
@@ -131,6 +143,21 @@ def test_direct_collectives_send_each_byte_once(size):
         [moved(4, root, piece=rank) for rank in range(size)],
         4 * (size - 1),
     )
+    check(
+        [direct.all_gather(place, lengths) for place in places],
+        [joined(lengths)] * size,
+        (size - 1) * sum(lengths),
+    )
+    check(
+        [direct.broadcast(place, 4, root) for place in places],
+        [moved(4, root)] * size,
+        4 * (size - 1),
+    )
+    check(
+        [direct.reduce_scatter(place, lengths) for place in places],
+        [reduced(size, lengths[rank], piece=rank) for rank in range(size)],
+        (size - 1) * sum(lengths),
+    )
     sent = [lengths[rank:] + lengths[:rank] for rank in range(size)]
     received = list(zip(*sent, strict=True))
     check(
@@ -138,6 +165,18 @@ def test_direct_collectives_send_each_byte_once(size):
         [joined(received[rank], piece=rank) for rank in range(size)],
         sum(sum(row) - row[rank] for rank, row in enumerate(sent)),
     )
+
+
+@pytest.mark.parametrize("size", SIZES[1:])
+def test_the_gathers_of_small_calls_give_everyone_everything(size):
+    """Their steps are whole slices, which here are windows as long as the output."""
+    lengths = [1 + length for length in uneven(size, 3)]
+    terms = itertools.chain(*(moved(length, rank).values() for rank, length in enumerate(lengths)))
+    expected = {(0, index): term for index, term in enumerate(terms)}
+    for gather in (gathers.exchange, functools.partial(gathers.star, centre=1), gathers.bruck):
+        schedules = [gather(place, lengths) for place in layouts(size)]
+        outcome = symbolic.run(schedules, window=sum(lengths), as_the_pump=True)
+        assert outcome.outputs == [expected] * size
 
 
 @pytest.mark.parametrize("size", [2, 3])

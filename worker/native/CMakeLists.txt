@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.20)
 project(ringfold LANGUAGES CXX)
 
-option(RINGFOLD_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
+set(RINGFOLD_SANITIZE "" CACHE STRING "The sanitizers to build with, as -fsanitize takes them")
 
 # Only the abi3 wheel asks for the stable ABI. Without that component, nanobind ignores STABLE_ABI.
 find_package(Python 3.11 REQUIRED
@@ -24,7 +24,7 @@ target_include_directories(extension SYSTEM PRIVATE "${JAXLIB_DIR}/include" ${Py
 target_link_libraries(extension PRIVATE OpenSSL::SSL ${CMAKE_DL_LIBS})
 
 if(RINGFOLD_SANITIZE)
-  set(SANITIZERS -fsanitize=address,undefined -fno-sanitize-recover=all)
+  set(SANITIZERS -fsanitize=${RINGFOLD_SANITIZE} -fno-sanitize-recover=all)
   target_compile_options(extension PRIVATE ${SANITIZERS} -g -fno-omit-frame-pointer)
   target_link_options(extension PRIVATE ${SANITIZERS})
 else()

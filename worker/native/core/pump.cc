@@ -247,17 +247,27 @@ void Pump::step_done(Lane& lane) {
 bool Pump::check_signature() {
   const auto& check = program_->signature_check;
   if (!check) return true;
-  if (!has_told_successor_ && has_room(check->successor)) {
-    links_[check->successor]->lend({call_.call, call_.signature, 0, FrameKind::kSignature}, {});
-    links_[check->successor]->flush();
-    has_told_successor_ = true;
-  }
+  if (!has_told_successor_) tell_successor();
   if (!has_heard_predecessor_) listen_to_predecessor();
   return has_told_successor_ && has_heard_predecessor_;
 }
 
-// Without a closing barrier the predecessor may have finished the call, and begun the next or left.
-// Any fault that matters to this worker then shows on a link whose data it needs.
+// Without a closing barrier a neighbour may have finished the call, and begun the next or left. Any
+// fault that matters to this worker then shows on a link that carries its data.
+void Pump::tell_successor() {
+  const uint32_t link = program_->signature_check->successor;
+  try {
+    if (!has_room(link)) return;
+  } catch (const LinkBroken&) {
+    if (program_->ending != Ending::kKeeps) throw;
+    has_told_successor_ = true;
+    return;
+  }
+  links_[link]->lend({call_.call, call_.signature, 0, FrameKind::kSignature}, {});
+  links_[link]->flush();
+  has_told_successor_ = true;
+}
+
 void Pump::listen_to_predecessor() {
   const uint32_t link = program_->signature_check->predecessor;
   const bool may_be_ahead = program_->ending == Ending::kKeeps;

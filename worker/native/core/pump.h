@@ -98,6 +98,7 @@ class Pump {
   void skip_to_work(Lane& lane) const;
   void step_done(Lane& lane);
   bool check_signature();
+  void tell_successor();
   void listen_to_predecessor();
   const Header* peek(uint32_t link);
   void check_belongs(uint32_t link, const Header& header);

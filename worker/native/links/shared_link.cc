@@ -46,6 +46,7 @@ struct alignas(2 * kCacheLine) SlotHead {
 struct End {
   alignas(kCacheLine) std::atomic<Count> consumed;
   alignas(kCacheLine) std::atomic<uint32_t> asleep;
+  std::atomic<uint32_t> has_closed;  // A writer looks at these two together.
   alignas(kCacheLine) Lender lender;
   std::atomic<uint32_t> borrows;  // Whether it has been able to read the other end's memory.
 };
@@ -76,7 +77,9 @@ class SharedLink final : public Link {
 
   ~SharedLink() override {
     // A forked child never had the mapping, and may have something else at its address.
-    if (getpid() == mapped_by_) munmap(memory_, shape_.bytes());
+    if (getpid() != mapped_by_) return;
+    mine_.has_closed = 1;
+    munmap(memory_, shape_.bytes());
   }
 
   bool fits(uint64_t bytes, uint32_t window) const override {
@@ -131,6 +134,8 @@ class SharedLink final : public Link {
   }
 
   bool has_room(uint32_t) override {
+    // An evicted worker must not finish a small call from frames that the others left behind.
+    require(!theirs_.has_closed.load(std::memory_order_relaxed));
     if (written_ - known_consumed_ >= shape_.slots) known_consumed_ = theirs_.consumed.load();
     if (written_ - known_consumed_ < shape_.slots) return true;
     if (has_hung_up_) throw LinkBroken{this};

@@ -347,7 +347,10 @@ class Engine:
 
     def _drop_links(self) -> None:
         if self._executor is not None:
-            self._executor.links.close()
+            is_leaving = (
+                self._agreement.ending is CLOSED and self._executor.plan is self._agreement.plan
+            )
+            self._executor.links.close(resets=not is_leaving)
         self._executor = None
 
     # Waiting.

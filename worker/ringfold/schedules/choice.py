@@ -48,7 +48,7 @@ class Costs:
     """Whether many frames cost less than one more hop, as in shared memory or on a long link."""
     direct_bytes: float = -1
     """Up to this size, bytes go straight to the rank that needs them. Within a host no link is a
-    bottleneck, and each hop of a ring waits for one more worker, which may have no core just then."""
+    bottleneck, and each hop of a ring waits for one more worker, which may lack a core."""
 
 
 def all_reduce(layout: Layout, nbytes: int, costs: Costs) -> Algorithm:

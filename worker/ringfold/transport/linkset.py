@@ -5,6 +5,7 @@ and one other `cut_peers`.
 """
 
 import socket
+import struct
 import time
 from collections.abc import Iterable
 
@@ -17,6 +18,7 @@ from ringfold.transport.stepping import CheckAbort, Steps
 from ringfold_protos.protocol.plan import Member, Plan
 
 _CHANNEL_BITS = 16
+_NO_LINGERING = struct.pack("ii", 1, 0)
 _DELIVERY_POLL_SECONDS = 0.002
 
 
@@ -91,10 +93,14 @@ class LinkSet:
         ):
             time.sleep(_DELIVERY_POLL_SECONDS)
 
-    def close(self) -> None:
+    def close(self, *, resets: bool) -> None:
+        """After a reset, a peer's next send fails. An evicted worker could otherwise finish a small
+        call from the frames that were left for it."""
         self._pump.drop_links()
         sockets, self._sockets = self._sockets, {}
         for link in sockets.values():
+            if resets:
+                link.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _NO_LINGERING)
             link.close()
 
     def _peer(self, key: int) -> Member:

@@ -35,7 +35,7 @@ def _call_program(*arguments: Any, jaxpr: Any, **options: Any) -> Any:
     if ORDER not in jaxpr.effects:
         return _general_call(*arguments, jaxpr=jaxpr, **options)
     places = [
-        (x.sharding, x._committed, x._pjrt_layout)
+        (x.sharding, x._committed, x._pjrt_layout)  # type: ignore[attr-defined]
         if type(x) is ArrayImpl and not x.is_deleted()
         else type(x)
         for x in arguments
