@@ -1,6 +1,7 @@
 """The kernels' cache, and workers that never load JAX."""
 
 import collections
+import enum
 import json
 import os
 from typing import Any, NamedTuple
@@ -110,6 +111,12 @@ def test_nothing_is_loaded_from_a_folder_that_others_can_write(stored):
         folder.chmod(0o777)
         assert cache.load("a sum") is None
         folder.chmod(0o700)
+
+
+def test_an_op_goes_by_its_value_and_not_by_the_name_that_it_prints():
+    ops = [enum.Enum("Op", {"METRIC": value}, type=str).METRIC for value in ("sum", "max")]
+    folds = [fold_for(op, np.dtype(np.int16), None) for op in (*ops, "sum", "max")]
+    assert folds[:2] == folds[2:] and folds[0].fingerprint != folds[1].fingerprint
 
 
 def test_other_compiler_flags_have_their_own_files(stored, monkeypatch):

@@ -87,6 +87,9 @@ def test_a_warm_program_follows_its_arguments_wherever_they_are(cluster):
                     step(given, x, factor),
                 )
                 assert (total == 2 * factor * x).all() and total.devices() == devices
+        noise = jax.jit(lambda key: rj.all_reduce(jax.random.normal(key), group))
+        for device in (first, second):
+            assert noise(jax.device_put(jax.random.key(0), device)).devices() == {device}
         with pytest.raises((RuntimeError, ValueError), match="deleted"):
             step(given, x, 1.0)
         with mock.patch.object(

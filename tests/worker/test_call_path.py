@@ -1,6 +1,7 @@
 """Warm calls run from start to end in native code, and faults there reach the state machine."""
 
 import ctypes
+import enum
 import itertools
 import json
 import os
@@ -32,6 +33,31 @@ def team(request, lasting_cluster):
 
 def cached(group):
     return len(attachment_of(group).dispatcher._cache)
+
+
+def test_a_result_has_its_own_inputs_keys_in_their_order(team):
+    def calls(group):
+        label = enum.IntEnum("Label", {"CAT": 1, "DOG": 0})
+        values = [{0: 1.0, 1: 2.0}, {label.CAT: 1.0, label.DOG: 2.0}, {True: 1.0, False: 2.0}]
+        values += [[1.0, ({"loss": 1.0, "acc": {"z": 1.0, "a": None}},)]]
+        ways = (
+            lambda x: group.all_reduce(x, "max"),
+            lambda x: group.broadcast_async(x).result(),
+            group.sync,
+        )
+        return all(repr(way(value)) == repr(value) for way in ways for value in values)
+
+    assert team.run(calls) == [True] * 3
+
+
+def test_trees_that_differ_only_in_their_containers_are_each_prepared_once(cluster):
+    def calls(group):
+        x, before = np.ones(3), cached(group)
+        for value in [[x], (x,), {"loss": x}, {"acc": x}] * 3:
+            group.all_reduce(value)
+        return cached(group) - before
+
+    assert cluster.team(1).run(calls) == [4]
 
 
 def test_python_starts_no_warm_call_of_any_kind(team):

@@ -10,8 +10,7 @@ namespace {
 // While callers drive their own transfers, the progress thread only looks in this often. If it
 // slept on the links, every message would pay for waking it.
 constexpr int kNapMilliseconds = 1;
-// Up to these, a message takes only microseconds.
-constexpr uint64_t kBriefBytes = 32 << 10;
+// With no more than these, a message takes only microseconds.
 constexpr uint32_t kBriefMoves = 4;
 
 bool is_pending(const Transfer& transfer) { return transfer.state == Transfer::State::kPending; }

@@ -1,13 +1,13 @@
 #include "core/program.h"
 
+#include "core/waiting.h"
+
 #include <algorithm>
 #include <stdexcept>
 #include <string>
 
 namespace ringfold {
 namespace {
-
-constexpr uint64_t kBriefBytes = 32 << 10;
 
 void require(bool condition, const char* what) {
   if (!condition) throw std::invalid_argument(std::string("invalid program: ") + what);

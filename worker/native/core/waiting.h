@@ -19,6 +19,8 @@ using Clock = std::chrono::steady_clock;
 // Called before a thread does anything that may take more than a few microseconds. A caller can so
 // keep the GIL through work that turns out to be brief.
 using BeforeWaiting = std::function<void()>;
+// The most bytes that such work moves.
+constexpr uint64_t kBriefBytes = 32 << 10;
 
 // Paces the polls of one thread. Polling without a system call is quickest while the peer runs on
 // another core, and a waste while the peer waits for this one. A slow yield shows which holds.

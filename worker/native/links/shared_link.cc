@@ -24,7 +24,7 @@ namespace {
 constexpr size_t kControlBytes = 4096;
 // For a shorter frame, fetching the number of the exchanged buffer would cost more than it saves.
 constexpr size_t kSmallestExchanged = 1 << 10;
-// For a shorter one, the system call costs more than the copy that it saves.
+// The last frame of a lent piece may be shorter, and a system call then costs more than a copy.
 constexpr size_t kSmallestLent = 16 << 10;
 
 // Frames are counted modulo 2^32, and only the differences between counts matter.

@@ -1,9 +1,12 @@
 #include "python/call_cache.h"
 
+#include <ranges>
+
 namespace ringfold {
 namespace {
 
 constexpr int kRecentEntries = 2;
+constexpr size_t kMostWithOneHash = 16;
 
 // The stable ABI hides a tuple's layout, so only a build for one Python can read it without a call.
 PyObject* item_of(const nb::tuple& tuple, size_t index) {
@@ -68,15 +71,19 @@ nb::object CallCache::find(const nb::tuple& fields, nb::handle value) {
     }
   }
   const std::optional<size_t> hash = hash_of(fields, description);
-  const auto found = hash ? by_hash_.find(*hash) : by_hash_.end();
-  if (found == by_hash_.end()) return nb::none();
-  entries_.splice(entries_.begin(), entries_, found->second);
-  // Comparing may run Python code, and so let another thread drop the entry.
-  const std::shared_ptr<Entry> entry = entries_.front();
-  const bool matches = std::ranges::equal(entry->shape, description.shape) &&
-                       has_same_items(entry->fields, fields, is_same) &&
-                       is_same(entry->description.ptr(), description.object.ptr());
-  return matches ? entry->prepared : nb::none();
+  if (!hash) return nb::none();
+  // Comparing may run Python code, and so let another thread change the table.
+  for (size_t tried = 0; tried < by_hash_.count(*hash); ++tried) {
+    const Entries::iterator found = std::next(by_hash_.equal_range(*hash).first, tried)->second;
+    entries_.splice(entries_.begin(), entries_, found);
+    const std::shared_ptr<Entry> entry = entries_.front();
+    if (std::ranges::equal(entry->shape, description.shape) &&
+        has_same_items(entry->fields, fields, is_same) &&
+        is_same(entry->description.ptr(), description.object.ptr())) {
+      return entry->prepared;
+    }
+  }
+  return nb::none();
 }
 
 void CallCache::add(const nb::tuple& fields, nb::handle value, nb::object prepared) {
@@ -84,11 +91,15 @@ void CallCache::add(const nb::tuple& fields, nb::handle value, nb::object prepar
   const std::optional<size_t> hash = hash_of(fields, description);
   if (!hash) return;
   Entries dropped;  // Freeing it may run Python code too, so that comes last.
-  const auto clash = by_hash_.find(*hash);
-  if (clash != by_hash_.end() || entries_.size() >= capacity_) {
-    dropped.splice(dropped.end(), entries_,
-                   clash != by_hash_.end() ? clash->second : std::prev(entries_.end()));
-    by_hash_.erase(dropped.front()->hash);
+  const bool is_crowded = by_hash_.count(*hash) >= kMostWithOneHash;
+  if (is_crowded || entries_.size() >= capacity_) {
+    const auto oldest = std::ranges::find_if(
+        entries_ | std::views::reverse,
+        [&](const auto& entry) { return !is_crowded || entry->hash == *hash; });
+    dropped.splice(dropped.end(), entries_, std::prev(oldest.base()));
+    const auto [first, last] = by_hash_.equal_range(dropped.front()->hash);
+    by_hash_.erase(std::find_if(first, last,
+                                [&](const auto& each) { return each.second == dropped.begin(); }));
   }
   entries_.push_front(
       std::make_shared<Entry>(Entry{*hash,
@@ -96,7 +107,7 @@ void CallCache::add(const nb::tuple& fields, nb::handle value, nb::object prepar
                                     nb::borrow(description.object),
                                     {description.shape.begin(), description.shape.end()},
                                     std::move(prepared)}));
-  by_hash_[*hash] = entries_.begin();
+  by_hash_.emplace(*hash, entries_.begin());
 }
 
 }  // namespace ringfold

@@ -35,8 +35,8 @@ class CallCache {
 
   const size_t capacity_;
   Entries entries_;  // The most recently used comes first.
-  // Of two keys with one hash, only the later is kept.
-  std::unordered_map<size_t, Entries::iterator> by_hash_;
+  // Trees that differ only in their containers have one hash.
+  std::unordered_multimap<size_t, Entries::iterator> by_hash_;
 };
 
 }  // namespace ringfold

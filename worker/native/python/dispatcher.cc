@@ -58,7 +58,8 @@ void apply_name(Use& use, nb::handle name) {
     prepared.last_name = nb::borrow(name);
   }
   use.call.signature = signature_from(prepared.last_named.first);
-  use.call.label = nb::cast<std::string_view>(use.label = prepared.last_named.second);
+  use.label = prepared.last_named.second;
+  use.call.label = nb::cast<std::string_view>(use.label);
 }
 
 Use find_use(Dispatcher& own, const nb::tuple& fields, nb::handle x, nb::handle out,
@@ -130,11 +131,11 @@ nb::object run_message(nb::pointer_and_handle<Dispatcher> self, bool sends, nb::
   if (is_plain_and_contiguous(x) && name.is_none()) {
     use = find_use(own, sends ? own.send_fields : own.recv_fields, x, out, name);
   }
-  const uint64_t place = natural(rank);
+  const int64_t place = natural(rank);
   const nb::object plan = own.routes.plan;
   const std::shared_ptr<Messenger> messenger = own.routes.messenger.lock();
-  const bool is_routed = messenger && own.routes.epoch == own.seen_epoch &&
-                         place < own.routes.peers.size() && own.deferred_sends.size() == 0 &&
+  const bool is_routed = messenger && own.routes.epoch == own.seen_epoch && place >= 0 &&
+                         place < std::ssize(own.routes.peers) && own.deferred_sends.size() == 0 &&
                          !own.queue.refuses_callers();
   TransferPtr transfer;
   if (!use.found.is_none() && is_routed && natural(tag) >= 0) {

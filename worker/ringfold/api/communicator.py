@@ -22,6 +22,7 @@ from ringfold.collectives.requests import RankAndSize
 from ringfold.collectives.sync import State
 from ringfold.process import launchers
 from ringfold.process.settings import Replica
+from ringfold.values import dict_keys
 from ringfold.values.dtypes import Array, scaled
 from ringfold.values.tree import Tree, flatten
 from ringfold_protos.protocol.messages import Training
@@ -234,7 +235,8 @@ class GroupCommunicator:
             if scale == 1:
                 return results.mean
             leaves = zip(tree.kinds, outputs[: averaged.num_leaves], call.leaves, strict=False)
-            return averaged.unflatten(k.from_host(scaled(a, scale), x) for k, a, x in leaves)
+            rescaled = averaged.unflatten(k.from_host(scaled(a, scale), x) for k, a, x in leaves)
+            return dict_keys.restore(rescaled, dict_keys.keys_of(results.mean))
 
         records: Records[R] = {}
         if record is not None:

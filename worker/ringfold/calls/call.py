@@ -14,7 +14,7 @@ from ringfold.values.dtypes import Array, Spec
 from ringfold.values.leaves import kind_of
 from ringfold.values.out import Out
 from ringfold.values.pool import allocate
-from ringfold.values.tree import Tree
+from ringfold.values.tree import Structure, Tree
 
 _POLL_SECONDS = 0.0005
 
@@ -43,13 +43,14 @@ class Call:
         outputs: list[Array] | None = None,
         *,
         may_defer: bool = False,
+        structure: Structure = None,
     ) -> None:
         collective = prepared.collective
         self.prepared = prepared
         self.membership = membership
         self.name = name
         self.signature, self.label = collective.signature.named(name)
-        self.leaves = leaves
+        self.leaves, self.structure = leaves, structure or prepared.tree.structure
         self._unready: dict[int, Any] = {}
         self.inputs: list[Any] = [None] * len(leaves)
         if collective.reads_input:
@@ -116,7 +117,7 @@ class Call:
             raise ValueError(f"{self.label}: the ranks sent {sent} elements here, not {expected}")
         if self._out is not None:
             return self._out.fill(self.outputs)
-        return self.prepared.tree.from_host(self.outputs, self.leaves)
+        return self.prepared.tree.from_host(self.outputs, self.leaves, self.structure)
 
     def _to_host(self, may_defer: bool) -> list[Any]:
         tree = self.prepared.tree

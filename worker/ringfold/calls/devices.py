@@ -43,7 +43,7 @@ class DevicesCall(Call):
                 pairs = zip(self.outputs, originals, strict=True)
                 leaves = [kind_of(x).from_host(total, x).astype(x.dtype) for total, x in pairs]
             if self._outs is None:
-                results.append(unflatten(self.prepared.tree.structure, leaves))
+                results.append(unflatten(self.structure, leaves))
             else:
                 results.append(self._outs[index].fill([np.asarray(leaf) for leaf in leaves]))
         return results

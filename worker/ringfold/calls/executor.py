@@ -8,7 +8,7 @@ import logging
 import time
 from collections.abc import Callable, Generator, Hashable, Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -28,6 +28,8 @@ from ringfold_protos.protocol.plan import Plan
 from ringfold_protos.text import printable
 
 logger = logging.getLogger("ringfold")
+
+T = TypeVar("T")
 
 # A collective whose rows vary has a program for each pattern of rows that it has met.
 _MOST_PROGRAMS_OF_A_CALL = 16
@@ -66,10 +68,10 @@ class Executor:
             self.run_without_data()
             return
         if folds := self._uncompared_folds(prepared):
-            self._run_rounds(prepared, self._compare(folds))
+            self._compare(prepared, folds)
         if call.is_one_program:
             if self._lacks_key(prepared.collective):
-                self._run_rounds(prepared, self._share_key())
+                self._key = self._run_preamble(prepared, small.share_key(self._wiring))
             self._run(self._bind(prepared), call.arrays)
             return
         rounds = call.rounds(self._wiring, sync_needs_verdict=sync_needs_verdict)
@@ -97,14 +99,7 @@ class Executor:
             in_place.note_folded(call, self._pump.folded)
 
     def _mend(self, call: Call) -> bool:
-        has_mended = False
-
-        def rounds() -> Generator[Round, None, None]:
-            nonlocal has_mended
-            has_mended = yield from in_place.mend(self._wiring, call)
-
-        self._run_rounds(call.prepared, rounds())
-        return has_mended
+        return self._run_preamble(call.prepared, in_place.mend(self._wiring, call))
 
     # Small calls.
 
@@ -141,9 +136,6 @@ class Executor:
             and (form := self._small_form(collective)) is not None
             and bool(form.sharing)
         )
-
-    def _share_key(self) -> Generator[Round, None, None]:
-        self._key = yield from small.share_key(self._wiring)
 
     # Programs.
 
@@ -193,6 +185,16 @@ class Executor:
             has_closed = each.is_last
         return has_closed
 
+    def _run_preamble(self, prepared: PreparedCall, rounds: Generator[Round, None, T]) -> T:
+        """For rounds that come before a call's own, and that return what they have found."""
+        found: list[T] = []
+
+        def noting() -> Iterator[Round]:
+            found.append((yield from rounds))
+
+        self._run_rounds(prepared, noting())
+        return found[0]
+
     def _lower_round(self, round_: Round) -> _native.Program:
         return lower(self._wiring, round_.transfers(), closes=round_.is_last)
 
@@ -200,8 +202,8 @@ class Executor:
         folds = prepared.collective.replicated_folds(self._wiring)
         return [fold for fold in folds if fold.name not in self._compared_folds]
 
-    def _compare(self, folds: list[Any]) -> Generator[Round, None, None]:
-        identical = yield from compare_folds(self._wiring, folds)
+    def _compare(self, prepared: PreparedCall, folds: list[Any]) -> None:
+        identical = self._run_preamble(prepared, compare_folds(self._wiring, folds))
         self._compared_folds.update(fold.name for fold in folds)
         self._wiring = replace(
             self._wiring, identical_folds=self._wiring.identical_folds | identical

@@ -284,7 +284,8 @@ def _joining(
     def small_form(wiring: Wiring) -> SmallCall | None:
         def deliver(starts: list[int]) -> list[Transfer]:
             own = small.shares(starts, given, 0 if rows_sent is None else place.rank)
-            return [small.copy(own, small.joined(places(_one_row_each(place, specs))))] * receives
+            result = small.joined(places(_one_row_each(place, specs)))
+            return [small.copy(own, result)] if receives else []
 
         return small.from_all(
             wiring, small.joined(given), deliver, is_split=rows_sent is not None or root is not None

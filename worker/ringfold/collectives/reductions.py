@@ -21,7 +21,7 @@ from ringfold.collectives.requests import (
 from ringfold.collectives.signatures import Signature
 from ringfold.fold.folds import Fold
 from ringfold.fold.forms import BLOCK_ELEMENTS
-from ringfold.fold.ops import Op, check_op, partial_dtype
+from ringfold.fold.ops import Op, check_op, partial_dtype, plain_name
 from ringfold.fold.table import fold_for
 from ringfold.lowering.transfers import Piece, Transfer, Wiring, size_of
 from ringfold.schedules import choice, direct, hierarchical, rewrites, ring
@@ -75,7 +75,10 @@ class AllReduce(Request):
             raise ValueError(f"compress is for sums and means, not for op={self.op!r}")
         buckets = _buckets(tree, self.op, compress, leaves)
         nbytes = sum(each.nbytes for each in buckets)
-        options = {"algorithm": str(algorithm), "compress": compress and str(compress)}
+        options = {
+            "algorithm": plain_name(algorithm),
+            "compress": compress and plain_name(compress),
+        }
 
         def replicated_folds(wiring: Wiring) -> list[Fold]:
             wanted = (each for each in buckets if self._fastest(wiring, each) in choice.REPLICATED)
@@ -207,7 +210,9 @@ class Reduce(Request):
         def small_form(wiring: Wiring) -> SmallCall | None:
             pieces = [[whole(specs, each.indices)] for each in buckets]
             outputs = [whole(specs, each.indices, len(specs)) for each in buckets]
-            return _fold_after_gathering(wiring, buckets, pieces, 0, outputs * (place.rank == root))
+            return _fold_after_gathering(
+                wiring, buckets, pieces, 0, outputs if place.rank == root else None
+            )
 
         return Collective(
             Signature.of(self.word, tree.describe(), op=_op_name(self.op, buckets), root=root),
@@ -263,12 +268,14 @@ def _fold_after_gathering(
     buckets: list[_Bucket],
     pieces: list[list[Piece]],
     own: int,
-    outputs: list[Piece],
+    outputs: list[Piece] | None,
 ) -> SmallCall | None:
-    """Every worker gets all the inputs, and folds piece `own` of each bucket that has an output."""
+    """Every worker gets all the inputs, and with `outputs` folds piece `own` of each bucket."""
 
     def deliver(starts: list[int]) -> Iterator[Transfer]:
-        for bucket, parts, output in zip(buckets, pieces, outputs, strict=False):
+        if outputs is None:
+            return
+        for bucket, parts, output in zip(buckets, pieces, outputs, strict=True):
             inputs = [[extent] for extent in small.shares(starts, parts, own)]
             schedule = direct.fold_gathered(wiring.layout, size_of(output) // bucket.dtype.itemsize)
             yield _on_rings(wiring, schedule, bucket, inputs, [output])
@@ -300,7 +307,7 @@ def _buckets(
 def _op_name(op: Op, buckets: Sequence[_Bucket]) -> str:
     """Workers compare Reducers by their traced programs."""
     if isinstance(op, str):
-        return str(op)
+        return plain_name(op)
     return f"Reducer {' '.join(dict.fromkeys(b.fold.fingerprint for b in buckets))}"
 
 

@@ -22,7 +22,7 @@ from ringfold.schedules import direct, ring
 from ringfold.schedules.steps import Layout
 from ringfold.values.dtypes import Array, bytes_of
 from ringfold.values.pool import allocate
-from ringfold.values.tree import Tree, unflatten
+from ringfold.values.tree import Tree, flatten, unflatten
 from ringfold_protos.protocol.messages import Cause
 
 _NO_DIGEST = bytes(16)
@@ -69,7 +69,7 @@ class SyncedTree:
             return self._value
         parts = zip(self._tree.kinds, received, self._leaves, self._weak_types, strict=True)
         leaves = [kind.with_weak_type(kind.from_host(a, x), bool(w)) for kind, a, x, w in parts]
-        return unflatten(self._tree.structure, leaves)
+        return unflatten(flatten(self._value, copies_values=True)[1], leaves)
 
 
 @dataclass(frozen=True)

@@ -183,7 +183,7 @@ class BaseElastic:
             arrays = self._answers.recall_or(
                 lambda: list(map(host_array, flatten(self._mean_of_workers(x, weight))[0]))
             )
-            return tree.from_host(arrays, leaves)
+            return tree.from_host(arrays, leaves, structure)
 
     def weigh(self, n: float) -> None:
         """Before `backward` or `add`: this loss is a mean over `n` things, such as tokens."""

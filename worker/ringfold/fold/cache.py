@@ -12,6 +12,7 @@ import hashlib
 import importlib.util
 import itertools
 import json
+import logging
 import os
 import tempfile
 from pathlib import Path
@@ -23,6 +24,8 @@ from ringfold.fold.folds import Fold, Kernel, MachineCode, Use, shape_of
 from ringfold.fold.forms import Form
 from ringfold.process import user_files
 from ringfold.process.environment import SettingError
+
+logger = logging.getLogger("ringfold")
 
 _FOLDER = "kernels"
 _MOST_FILES = 512
@@ -44,11 +47,15 @@ def store(title: str, fold: Fold) -> None:
     if fold.obstacle is not None:
         return
     text = json.dumps(_encoded(fold) | {"answers": _answers(fold)}).encode()
-    with contextlib.suppress(OSError, SettingError):
+    try:
         file = _file_for(title)
         with tempfile.NamedTemporaryFile(dir=file.parent, delete=False) as draft:
             draft.write(_checksum(file, text) + b"\n" + text)
         os.replace(draft.name, file)
+    except (OSError, SettingError) as error:
+        logger.warning("the kernels for the %s are compiled at every start: %s", title, error)
+        return
+    with contextlib.suppress(OSError):  # Another worker may be removing them too.
         for oldest in sorted(file.parent.iterdir(), key=os.path.getmtime)[:-_MOST_FILES]:
             oldest.unlink()
 

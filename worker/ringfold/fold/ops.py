@@ -48,6 +48,11 @@ BUILT_IN = {
 }
 
 
+def plain_name(name: str) -> str:
+    """A member of a string enum equals its value, but prints as its own name."""
+    return str.__str__(name)
+
+
 def check_op(op: object) -> None:
     if not isinstance(op, str | CustomOp):
         raise TypeError(f"op must be a name or a ringfold.Reducer, not {type(op).__name__}")

@@ -182,8 +182,9 @@ def _is_worth_lending(transfer: Transfer) -> bool:
     """For a peer to read from this process. Linux copies slowly and pins each page first, so that
     pays only for long pieces that the sender would not otherwise touch."""
     longest = max(map(size_of, transfer.inputs), default=0)
-    is_gathered = len(transfer.outputs) > len(transfer.inputs) and transfer.hears_every_rank
-    return not transfer.fold and not is_gathered and longest >= _LEAST_LENT_BYTES
+    # An all-gather's sender reads its one input anyway, to copy it into its own result.
+    is_all_gather = len(transfer.outputs) > len(transfer.inputs) and transfer.hears_every_rank
+    return not transfer.fold and not is_all_gather and longest >= _LEAST_LENT_BYTES
 
 
 def _does_something(step: Step) -> bool:

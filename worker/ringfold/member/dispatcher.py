@@ -158,7 +158,9 @@ class Dispatcher(_native.Dispatcher):
                 ([], None) if x is NO_VALUE else flatten(x, copies_values=kind.copies_values)
             )
             prepared = self._prepared(fields, leaves, structure)
-            return Call(prepared, membership, leaves, out, name, may_defer=may_defer)
+            return Call(
+                prepared, membership, leaves, out, name, may_defer=may_defer, structure=structure
+            )
         except Exception as error:
             self._refuse(kind.word, error)
             raise
@@ -172,7 +174,9 @@ class Dispatcher(_native.Dispatcher):
             membership = self.membership_for(AllReduceDevices)
             structure, by_device = on_devices(xs)
             prepared = self._prepared((AllReduceDevices, op, len(xs)), by_device[0], structure)
-            return DevicesCall(prepared, membership, by_device, out, name, may_defer=may_defer)
+            call = DevicesCall(prepared, membership, by_device, out, name, may_defer=may_defer)
+            call.structure = structure
+            return call
 
     def prepare_rounds(self, fields: RequestFields, name: str, rounds: Rounds) -> Call:
         """For a call whose size depends on the members. It runs among whoever is left."""
@@ -334,7 +338,9 @@ class Dispatcher(_native.Dispatcher):
         route = checked_route(self.plan, self.id, sends, rank, tag)
         leaves, structure = flatten(x, copies_values=True)
         prepared = self._prepared((Message, sends), leaves, structure)
-        return route, Call(prepared, ANY_MEMBERSHIP, leaves, out, name, may_defer=may_defer)
+        return route, Call(
+            prepared, ANY_MEMBERSHIP, leaves, out, name, may_defer=may_defer, structure=structure
+        )
 
     def _prepared(
         self, fields: RequestFields, leaves: list[Any], structure: Structure, root: str = "x"

@@ -50,7 +50,7 @@ class Kind:
     def writable_view(self, leaf: Any) -> Array | None:
         """For `out=`: the leaf's own memory if NumPy can see it, else None, or else a refusal."""
         if not isinstance(leaf, np.ndarray):
-            raise TypeError(f"a {type(leaf).__name__} cannot be written to")
+            raise TypeError("it cannot be written to: pass a NumPy array or a torch tensor")
         if not leaf.flags.writeable:
             raise ValueError("it is read-only")
         return np.asarray(leaf)

@@ -11,17 +11,20 @@ from typing import Any
 import numpy as np
 
 from ringfold import _native
-from ringfold.values import plain_trees
+from ringfold.values import dict_keys, plain_trees
 from ringfold.values.dtypes import Array, Spec
 from ringfold.values.kinds import NUMPY, Kind
 from ringfold.values.leaves import kind_of
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@dataclass(eq=False, slots=True)
 class Containers:
     """Wraps a `PyTreeDef`, or the `PlainTreeDef` that stands for one until JAX is imported."""
 
     treedef: Any
+    keys: dict_keys.Keys = None
+    """They are this value's own, and no part of what workers must agree on."""
+    _converted: Any = None
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Containers):
@@ -34,9 +37,11 @@ class Containers:
         return hash(self.treedef.num_leaves)
 
     def _as_jax_has_it(self) -> Any:
-        if not isinstance(self.treedef, plain_trees.PlainTreeDef):
-            return self.treedef
-        return _jax_tree().structure(self.treedef.unflatten([0] * self.treedef.num_leaves))
+        if not isinstance(treedef := self.treedef, plain_trees.PlainTreeDef):
+            return treedef
+        if self._converted is None:
+            self._converted = _jax_tree().structure(treedef.unflatten([0] * treedef.num_leaves))
+        return self._converted
 
 
 Structure = Containers | None
@@ -49,10 +54,11 @@ def flatten(value: Any, *, copies_values: bool = False) -> tuple[list[Any], Stru
     """`copies_values` is that of the call's request."""
     if type(value) is np.ndarray:
         return [value], None
+    keys = dict_keys.keys_of(value)
     if "jax" not in sys.modules:  # Nobody can then have registered a container with it.
         with contextlib.suppress(plain_trees.NotPlain):
             leaves, plain = plain_trees.flatten(value)
-            return leaves, None if plain.node_data() is None else Containers(plain)
+            return leaves, None if plain.node_data() is None else Containers(plain, keys)
     leaves, treedef = _jax_tree().flatten(value)
     if len(leaves) == 1 and leaves[0] is value:
         return leaves, None
@@ -63,11 +69,13 @@ def flatten(value: Any, *, copies_values: bool = False) -> tuple[list[Any], Stru
 
         value = without_statics(leaves, treedef, sends_numbers=copies_values)
         leaves, treedef = _jax_tree().flatten(value)
-    return leaves, Containers(treedef)
+    return leaves, Containers(treedef, keys)
 
 
 def unflatten(structure: Structure, leaves: Sequence[Any]) -> Any:
-    return leaves[0] if structure is None else structure.treedef.unflatten(leaves)
+    if structure is None:
+        return leaves[0]
+    return dict_keys.restore(structure.treedef.unflatten(leaves), structure.keys)
 
 
 def cache_key(leaves: list[Any], structure: Structure) -> tuple[Any, ...]:
@@ -124,12 +132,12 @@ class Tree:
             raise _blame(self.paths[len(arrays)], error) from None
         return arrays
 
-    def from_host(self, arrays: list[Array], leaves: Sequence[Any]) -> Any:
-        """A value with the structure of this one, and each leaf of the kind of its original."""
+    def from_host(self, arrays: list[Array], leaves: Sequence[Any], structure: Structure) -> Any:
+        """A value like the one that has these `leaves` and this `structure`."""
         if not self.is_plain:
             parts = zip(self.kinds, arrays, leaves, strict=True)
             arrays = [kind.from_host(array, like) for kind, array, like in parts]
-        return unflatten(self.structure, arrays)
+        return unflatten(structure, arrays)
 
     def check_is_dense(self, word: str) -> None:
         """A sparse array's leaves are its values and its indices, which mean nothing apart."""

@@ -34,12 +34,7 @@ def install() -> None:
 def _call_program(*arguments: Any, jaxpr: Any, **options: Any) -> Any:
     if ORDER not in jaxpr.effects:
         return _general_call(*arguments, jaxpr=jaxpr, **options)
-    places = [
-        (x.sharding, x._committed, x._pjrt_layout)  # type: ignore[attr-defined]
-        if type(x) is ArrayImpl and not x.is_deleted()
-        else type(x)
-        for x in arguments
-    ]
+    places = list(map(_place_of, arguments))
     key = places, options, config.trace_context()
     if (known := _latest.get(jaxpr)) is not None and known.key == key:
         return known.execute(*arguments), known.compiled, None, []
@@ -47,6 +42,15 @@ def _call_program(*arguments: Any, jaxpr: Any, **options: Any) -> Any:
     if profiler is None and not constants and (execute := _lean_execution(compiled, places)):
         _latest[jaxpr] = _Dispatch(key, execute, compiled)
     return found
+
+
+def _place_of(x: Any) -> Any:
+    """A tuple only for an array that an executable can take as it is."""
+    if type(x) is ArrayImpl and not x.is_deleted():
+        return x.sharding, x._committed, x._pjrt_layout  # type: ignore[attr-defined]
+    if hasattr(x, "_base_array"):  # A random key.
+        return [type(x), _place_of(x._base_array)]
+    return [type(x), getattr(x, "sharding", None)]
 
 
 def _lean_execution(compiled: Any, places: Sequence[Any]) -> Callable[..., Any] | None:
