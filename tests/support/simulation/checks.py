@@ -89,7 +89,11 @@ class Checks:
             is_guilty = has_fault or self._pays_for_a_cut(lost, plan, holders)
             assert is_guilty, f"an innocent worker is evicted: {verdict.reason}"
             others = (members[m.id] for m in plan.members if m.id != lost.id)
-            assert any(map(self._is_waiting, others)), f"nobody was waiting for {name}"
+            # One whose stream is reset while it is frozen cannot be told from a dead one.
+            seems_dead = lost.process.suffered["reset"] and f"{name} died, or" in verdict.reason
+            assert seems_dead or any(map(self._is_waiting, others)), (
+                f"nobody was waiting for {name}"
+            )
             assert holders - set(verdict.lost), f"the state is lost, though {name} lives"
 
     def end(self):
