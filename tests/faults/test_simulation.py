@@ -48,7 +48,7 @@ def test_the_same_holds_while_an_operator_evicts_and_stops(schedules):
     assert FailureKind.STOPPED in simulate(range(schedules), has_operator=True)
 
 
-@pytest.mark.parametrize("seed", [6350, 20762, 25042, 43283, 52941, 81824])
+@pytest.mark.parametrize("seed", [6350, 20762, 25042, 43283, 48288, 52941, 81824])
 def test_schedules_that_only_the_long_run_reaches(seed):
     simulate([seed])
 

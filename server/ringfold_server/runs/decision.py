@@ -298,13 +298,16 @@ class _Recovery:
         failed |= freeze.failed_probes.intersection(earlier.links)
         is_unbroken = freeze.since - earlier.retried_at <= timing.cut + 4 * _SLACK_SECONDS
         retries = earlier.with_failures(failed, self._now, is_unbroken=is_unbroken)
+        if freeze.probed_links_at is not None:
+            retries = retries.with_probes(freeze.failed_probes)
         cuts = eviction.lasting_cuts(failed, retries, freeze, timing)
         if is_overdue and not cuts:  # Links that fail only now and then can stop a long call too.
             cuts = eviction.often_failed(retries)
         if not cuts:
             return self._retry(committed, retries)
         suspect = {*retries.links, *freeze.failed_probes}
-        losses = eviction.losses_for_cuts(cuts, suspect, self._plan, committed)
+        never_crossed = retries.never_crossed or ()
+        losses = eviction.losses_for_cuts(cuts, suspect, never_crossed, self._plan, committed)
         if not self._is_anyone_waiting(losses):
             return self._retry(committed, retries)  # Its peer may yet turn out to be late.
         return self._conclude(committed, losses)

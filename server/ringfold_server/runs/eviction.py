@@ -163,13 +163,17 @@ def often_failed(retries: Retries) -> set[Link]:
 
 
 def losses_for_cuts(
-    lasting: Collection[Link], suspect: Collection[Link], plan: Plan, committed: int
+    lasting: Collection[Link],
+    suspect: Collection[Link],
+    never_crossed: Collection[Link],
+    plan: Plan,
+    committed: int,
 ) -> dict[int, Loss]:
     """`suspect` are all the links that have failed, or that a probe could not cross."""
     joiners = {member.id for member in plan.members if not holds_state(member, committed)}
     culprits = {_culprit(lasting, suspect, plan, joiners)}
     if culprits <= joiners:  # The others that are cut from holders would each cost another wait.
-        culprits.update(*(link & joiners for link in suspect if link - joiners))
+        culprits.update(*(link & joiners for link in {*lasting, *never_crossed} if link - joiners))
 
     def loss(worker: int) -> Loss:
         peers = {peer for link in suspect if worker in link for peer in link} - {worker}

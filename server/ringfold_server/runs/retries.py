@@ -22,6 +22,8 @@ class Retries:
     """When the call first failed, or last timed out."""
     retried_at: float = 0.0
     links: Mapping[Link, Failures] = field(default_factory=dict)
+    never_crossed: frozenset[Link] | None = None
+    """The links on which every round of probes has failed, once there has been one."""
     timeouts: int = 0
     """Those for which nobody was late."""
     excuses: int = 0
@@ -29,6 +31,13 @@ class Retries:
 
     def of_call(self, call: int, now: float) -> "Retries":
         return self if call == self.call else Retries(call, since=now, retried_at=now)
+
+    def with_probes(self, failed: Iterable[Link]) -> "Retries":
+        earlier = self.never_crossed
+        return replace(
+            self,
+            never_crossed=frozenset(failed) if earlier is None else earlier.intersection(failed),
+        )
 
     def with_failures(self, links: Iterable[Link], now: float, *, is_unbroken: bool) -> "Retries":
         known = {
