@@ -1,6 +1,7 @@
 """Rings from real measurements, and long links."""
 
 import json
+import time
 
 import numpy as np
 import pytest
@@ -39,8 +40,16 @@ def test_sites_are_found_shown_spared_and_kept_through_a_join(cluster):
         team.run(large_sum)
         return sum(n for (a, b), n in wan.carried.items() if a % 2 == 0 and b % 2) / NBYTES
 
+    def stall_once(source, target, packet):
+        """As a busy router or host does, in the middle of measuring a fast link."""
+        if wan.carried[0, 2] > NBYTES / 2:
+            wan.tap = None
+            time.sleep(0.8)
+        return packet
+
     with Wan(5, line_of) as wan:
         wan.start_coordinator(cluster)
+        wan.tap = stall_once
         options = {"rings": Rings(measure=True), "min_workers": 1}
         team = cluster.team(4, lambda rank: {"namespace": wan.names[rank]}, **options)
         assert 1 <= uplink_arrays(team) < 1.25

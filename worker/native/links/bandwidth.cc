@@ -13,6 +13,8 @@ constexpr size_t kBufferBytes = 256 << 10;
 // Fewer come in too few packets to give a rate.
 constexpr uint64_t kEnoughBytes = 1 << 20;
 constexpr int kPollMilliseconds = 5;
+// A silence of this fraction of the shortest measurement is a stall: several round trips, at least.
+constexpr int kStallsInShortest = 4;
 
 struct Progress {
   Clock::duration time{};
@@ -22,6 +24,12 @@ struct Progress {
 double rate_between(Progress from, Progress to) {
   const double seconds = std::chrono::duration<double>(to.time - from.time).count();
   return seconds > 0 ? (to.bytes - from.bytes) / seconds : 0;
+}
+
+double rate_in_second_half(const std::vector<Progress>& history, Clock::duration from) {
+  const Clock::duration halfway = (from + history.back().time) / 2;
+  return rate_between(*(std::ranges::upper_bound(history, halfway, {}, &Progress::time) - 1),
+                      history.back());
 }
 
 }  // namespace
@@ -37,6 +45,9 @@ double measure_incoming_rate(std::span<const int> sockets, Clock::duration short
   const Clock::time_point start = Clock::now();
   std::vector<Progress> history(1);
   uint64_t received = 0;
+  // A busy host or a lost packet stalls even the fastest link, so a stall starts the count again.
+  Progress flowing_since, latest_arrival;
+  bool is_enough = false;
   for (bool has_ended = false; !has_ended;) {
     poll(watched.data(), watched.size(), kPollMilliseconds);
     for (const pollfd& each : watched) {
@@ -50,14 +61,20 @@ double measure_incoming_rate(std::span<const int> sockets, Clock::duration short
       }
       has_ended |= each.revents & (POLLERR | POLLHUP);
     }
-    history.push_back({Clock::now() - start, received});
-    has_ended |= history.back().time >= (received < kEnoughBytes ? longest : shortest);
+    const Progress now{Clock::now() - start, received};
+    history.push_back(now);
+    if (now.time - latest_arrival.time > shortest / kStallsInShortest) flowing_since = now;
+    if (received > latest_arrival.bytes) latest_arrival = now;
+    is_enough = received - flowing_since.bytes >= kEnoughBytes;
+    has_ended |= now.time >= longest || (is_enough && now.time - flowing_since.time >= shortest);
   }
-  const Progress end = history.back();
-  const Progress halfway =
-      *(std::ranges::upper_bound(history, end.time / 2, {}, &Progress::time) - 1);
-  // A lost packet can hold up the second half.
-  return std::max(rate_between({}, end), rate_between(halfway, end));
+  // If this end started late, its first reads found bytes that had been arriving for long, and the
+  // peer may already have finished. A moment's reading says nothing of the link.
+  const Progress first = history[1], end = history.back();
+  if (end.time - first.time < shortest / 2) return 0;
+  const bool has_flowed = is_enough && end.time - flowing_since.time >= shortest / 2;
+  return std::max(rate_between(first, end),
+                  rate_in_second_half(history, has_flowed ? flowing_since.time : first.time));
 }
 
 }  // namespace ringfold
