@@ -79,6 +79,7 @@ class PointToPoint:
         self._listener = listener
         self._trace = trace
         self._awaited_at: dict[int, float] = {}
+        self._word_due_at: dict[int, float] = {}
         self._unawaited: dict[_native.Transfer, _Pending] = {}
         self._failures: dict[Any, Failure] = {}
         """Why one stream of a channel was closed by this end. Native code enforces that."""
@@ -158,6 +159,7 @@ class PointToPoint:
                     self.links.forget(peer)
                     self._failures = {k: v for k, v in self._failures.items() if k[0] != peer}
                     self._awaited_at.pop(peer, None)
+                    self._word_due_at.pop(peer, None)
                     self._any_sources.forget(peer)
 
     def drain(self, deadline: float) -> None:
@@ -253,9 +255,18 @@ class PointToPoint:
             how = "has died, left or been cut off"
             if self.links.messenger is not None and self.links.messenger.corrupt_frames:
                 how += ", or its link broke when a frame arrived corrupt"
+            self._await_word_of(route.peer.id)
             failure = CLOSED if self.links.is_closed else route.lost(how)
         self._close_stream(route, failure)
         return failure
+
+    def _await_word_of(self, peer: int) -> None:
+        """A peer's links can close before the coordinator's word of why reaches this worker."""
+        deadline = self._word_due_at.setdefault(peer, time.monotonic() + IN_FLIGHT_SECONDS)
+        while time.monotonic() < deadline and not self.links.is_closed:
+            if (snapshot := self._snapshot()).ending or snapshot.has_parted_from(peer):
+                return
+            time.sleep(stepping.POLL_SECONDS)
 
     def _outcome(
         self,
