@@ -229,7 +229,7 @@ class AllToAll(Request):
 
 
 def broadcast_schedule(wiring: Wiring, nbytes: int, root: int) -> Schedule:
-    algorithm = choice.broadcast(wiring.layout, nbytes, wiring.tuning.costs)
+    algorithm = choice.broadcast(wiring.layout, wiring.tuning.costs)
     return wiring.spread(algorithm(wiring.layout, nbytes, root), nbytes)
 
 

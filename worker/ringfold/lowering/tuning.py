@@ -72,7 +72,7 @@ SHARED_MEMORY = Tuning(
     window=2,
     scratch_bytes=2304 << 10,  # Slices shrink as peers multiply, and so stay in a core's cache.
     zero_copy_from_bytes=math.inf,
-    costs=Costs(frames_are_cheap=True, direct_bytes=math.inf),
+    costs=Costs(frames_are_cheap=True, goes_direct=True),
     kept_bytes=32 << 10,
     barrier_bytes=12 << 10,
     shares_memory=True,
@@ -81,7 +81,7 @@ LOOPBACK = Tuning(
     512 << 10,
     window=2,
     zero_copy_from_bytes=512 << 10,
-    costs=Costs(256 << 10, direct_bytes=256 << 10),
+    costs=Costs(256 << 10, goes_direct=True),
 )
 NETWORK = Tuning(256 << 10, window=4, connections=4)
 

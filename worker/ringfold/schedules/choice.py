@@ -46,8 +46,8 @@ class Costs:
     """The most that one worker takes in when others send it their whole inputs, to save frames."""
     frames_are_cheap: bool = False
     """Whether many frames cost less than one more hop, as in shared memory or on a long link."""
-    direct_bytes: float = -1
-    """Up to this size, bytes go straight to the rank that needs them. Within a host no link is a
+    goes_direct: bool = False
+    """Whether bytes go straight to the rank that needs them. Within a host no link is a
     bottleneck, and each hop of a ring waits for one more worker, which may lack a core."""
 
 
@@ -56,11 +56,7 @@ def all_reduce(layout: Layout, nbytes: int, costs: Costs) -> Algorithm:
     if workers > _SMALL_GROUP:
         return butterfly.doubling if nbytes <= _SMALL_BYTES else _large_all_reduce(layout)
     if nbytes > _RANK_ORDER_BYTES:
-        return (
-            direct.ring_shuffle
-            if _goes_direct(layout, nbytes, costs)
-            else _large_all_reduce(layout)
-        )
+        return direct.ring_shuffle if _goes_direct(layout, costs) else _large_all_reduce(layout)
     if workers == 2 and not costs.frames_are_cheap:
         return direct.exchange  # A pair sends as many bytes either way, and this saves a hop.
     if nbytes * (workers - 1) > costs.whole_inputs_bytes:
@@ -89,14 +85,14 @@ def small_all_gather(lengths: Sequence[int], centre: int, costs: Costs) -> ByPie
 
 
 def reduce_scatter(layout: Layout, nbytes: int, costs: Costs) -> ByPieces:
-    if _goes_direct(layout, nbytes, costs):
+    if _goes_direct(layout, costs):
         return direct.reduce_scatter
     is_grouped = _has_large_pieces(layout, nbytes)
     return hierarchical.reduce_scatter if is_grouped else ring.reduce_scatter
 
 
 def all_gather(layout: Layout, nbytes: int, costs: Costs) -> ByPieces:
-    if _goes_direct(layout, nbytes, costs):
+    if _goes_direct(layout, costs):
         return direct.all_gather
     return hierarchical.all_gather if _has_large_pieces(layout, nbytes) else ring.all_gather
 
@@ -106,8 +102,8 @@ def channels_per_ring(layout: Layout, nbytes: int) -> int:
     return hierarchical.lane_pairs(layout) if _has_large_pieces(layout, nbytes) else 1
 
 
-def broadcast(layout: Layout, nbytes: int, costs: Costs) -> Callable[[Layout, int, int], Schedule]:
-    if _goes_direct(layout, nbytes, costs):
+def broadcast(layout: Layout, costs: Costs) -> Callable[[Layout, int, int], Schedule]:
+    if _goes_direct(layout, costs):
         return direct.broadcast
     return hierarchical.broadcast if layout.is_hierarchical else ring.broadcast
 
@@ -118,8 +114,8 @@ def barrier(workers: int, costs: Costs) -> Callable[[Layout], Schedule]:
     return barriers.flat if costs.frames_are_cheap or workers <= 2 else barriers.star
 
 
-def _goes_direct(layout: Layout, nbytes: int, costs: Costs) -> bool:
-    return nbytes <= costs.direct_bytes and layout.size <= _SMALL_GROUP and len(layout.rings) == 1
+def _goes_direct(layout: Layout, costs: Costs) -> bool:
+    return costs.goes_direct and layout.size <= _SMALL_GROUP and len(layout.rings) == 1
 
 
 def _large_all_reduce(layout: Layout) -> Algorithm:
