@@ -4,6 +4,7 @@ Both ends send at once, as they do in a ring, and each reports what came in. Onl
 """
 
 import contextlib
+import select
 import socket
 import struct
 import threading
@@ -28,6 +29,16 @@ _RESET_ON_CLOSE = struct.pack("ii", 1, 0)
 
 class _Abandoned(Exception):
     """The peer is busy, or the group has closed. Neither says anything of the link."""
+
+
+def _meet(link: socket.socket) -> Steps[None]:
+    """On a busy path, one end's links can open seconds before the other's. Neither starts alone."""
+    with contextlib.suppress(ConnectionError):  # A peer that has given up leaves no rate to find.
+        link.send(b"\0")
+    answer = select.poll()
+    answer.register(link, select.POLLIN)
+    while not answer.poll(0):
+        yield link, select.POLLIN
 
 
 class Meter:
@@ -60,6 +71,7 @@ class Meter:
         channels = range(order.number * _CONNECTIONS, (order.number + 1) * _CONNECTIONS)
         try:
             stepping.finish_all([self._open(order, each, links) for each in channels], check_abort)
+            stepping.finish(_meet(links[0]), check_abort)
             round_trip = min(map(health.round_trip_seconds, links))
             seconds = min(
                 max(_ROUND_TRIPS * round_trip, _SHORTEST_SECONDS), LONGEST_MEASUREMENT_SECONDS
