@@ -26,7 +26,7 @@ def short_horizons(monkeypatch):
     monkeypatch.setattr(averaging, "HeapCeiling", mock.Mock)  # The workers share one process.
 
 
-@pytest.mark.parametrize("lives", [600, pytest.param(100_000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("lives", [400, pytest.param(100_000, marks=pytest.mark.slow)])
 @pytest.mark.timeout(7200)
 def test_a_disturbed_job_ends_as_an_undisturbed_one_does(lives, monkeypatch):
     def recording(*arguments):

@@ -43,9 +43,8 @@ _job_numbers = itertools.count()
 def _nursery(imports):
     """Forked from a process that has only imported these, a worker starts in milliseconds."""
     server = multiprocessing.forkserver.ForkServer()
-    server.set_forkserver_preload(
-        ["ringfold.fold.table", "hypothesis", "pytest", __name__, *imports]
-    )
+    compiler = ["ringfold.fold.compiling", "ringfold.fold.tracing", "ringfold.jax"]
+    server.set_forkserver_preload([*compiler, "hypothesis", "pytest", __name__, *imports])
     return server
 
 
