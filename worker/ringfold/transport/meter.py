@@ -31,14 +31,15 @@ class _Abandoned(Exception):
     """The peer is busy, or the group has closed. Neither says anything of the link."""
 
 
-def _meet(link: socket.socket) -> Steps[None]:
+def _meet(links: list[socket.socket], check_abort: stepping.CheckAbort) -> None:
     """On a busy path, one end's links can open seconds before the other's. Neither starts alone."""
-    with contextlib.suppress(ConnectionError):  # A peer that has given up leaves no rate to find.
-        link.send(b"\0")
-    answer = select.poll()
-    answer.register(link, select.POLLIN)
-    while not answer.poll(0):
-        yield link, select.POLLIN
+    answers = select.poll()
+    for link in links:
+        answers.register(link, select.POLLIN)
+        with contextlib.suppress(ConnectionError):  # A peer that has given up leaves no rate.
+            link.send(b"\0")
+    while not answers.poll(stepping.POLL_SECONDS * 1000):
+        check_abort()
 
 
 class Meter:
@@ -71,7 +72,7 @@ class Meter:
         channels = range(order.number * _CONNECTIONS, (order.number + 1) * _CONNECTIONS)
         try:
             stepping.finish_all([self._open(order, each, links) for each in channels], check_abort)
-            stepping.finish(_meet(links[0]), check_abort)
+            _meet(links, check_abort)
             round_trip = min(map(health.round_trip_seconds, links))
             seconds = min(
                 max(_ROUND_TRIPS * round_trip, _SHORTEST_SECONDS), LONGEST_MEASUREMENT_SECONDS
