@@ -1,6 +1,7 @@
 """The requests behind a `Communicator`."""
 
 import itertools
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -49,24 +50,35 @@ class Exchange(Request):
         leaves = Parts(*itertools.starmap(range, itertools.pairwise(ends)))
         mean = AllReduce("mean", compress=self.compress).of_leaves(tree, leaves.mean)
         union = AllReduce("or").of_leaves(tree, leaves.union)
-        table = AllReduce("or").of_leaves(tree, leaves.table)
-        second_stage = AllReduce("or").of_leaves(tree, leaves.siblings_table)
+        records = table_transfers(tree, leaves.table, leaves.siblings_table)
 
         def transfers(wiring: Wiring) -> list[Transfer]:
-            found = [*mean.transfers(wiring), *union.transfers(wiring), *table.transfers(wiring)]
+            found = [*mean.transfers(wiring), *union.transfers(wiring)]
             if leaves.copied:
                 given, result = (whole(specs, leaves.copied, first) for first in (0, len(specs)))
                 root = min(self.root, wiring.layout.size - 1)
                 schedule = broadcast_schedule(wiring, size_of(given), root)
                 found.append(Transfer(schedule, [given], [result]))
-            first_stage = [whole(specs, leaves.table, len(specs))]
-            siblings = among_siblings(second_stage.transfers(wiring.within_replica))
-            return found + [replace(each, inputs=first_stage) for each in siblings]
+            return found + records(wiring)
 
         root = self.root if leaves.copied else None
         options = {"compress": self.compress, "root": root, "record": self.record}
         signature = Signature.of(self.word, tree.describe(), **options)
         return replace(mean, signature=signature, transfers=transfers)
+
+
+def table_transfers(
+    tree: Tree, table: range, siblings_table: range
+) -> Callable[[Wiring], list[Transfer]]:
+    """For the leaves of a call that are as the last two of `Parts`."""
+    first, second = (AllReduce("or").of_leaves(tree, each) for each in (table, siblings_table))
+    first_result = [whole(tree.specs, table, len(tree.specs))]
+
+    def transfers(wiring: Wiring) -> list[Transfer]:
+        siblings = among_siblings(second.transfers(wiring.within_replica))
+        return [*first.transfers(wiring), *(replace(t, inputs=first_result) for t in siblings)]
+
+    return transfers
 
 
 @dataclass(frozen=True)

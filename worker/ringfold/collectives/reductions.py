@@ -34,7 +34,7 @@ _RING_BUFFERS = 4
 
 
 @dataclass(frozen=True)
-class _Bucket:
+class Bucket:
     """The leaves of one dtype."""
 
     dtype: Dtype
@@ -47,6 +47,7 @@ class _Bucket:
 class AllReduce(Request):
     word = "all_reduce"
     by_rank = False
+    compressions: ClassVar[tuple[str, ...]] = ("bf16", "int8")
 
     op: Op = "sum"
     algorithm: str = "auto"
@@ -69,7 +70,7 @@ class AllReduce(Request):
             raise ValueError(
                 f"algorithm must be auto, {', '.join(choice.NAMED)}, not {algorithm!r}"
             )
-        if compress not in (None, "bf16", "int8"):
+        if compress not in (None, *self.compressions):
             raise ValueError(f"compress must be None, 'bf16' or 'int8', not {compress!r}")
         if compress and self.op not in ("sum", "mean"):
             raise ValueError(f"compress is for sums and means, not for op={self.op!r}")
@@ -93,30 +94,30 @@ class AllReduce(Request):
             replicated_folds=replicated_folds,
         )
 
-    def _fastest(self, wiring: Wiring, bucket: _Bucket) -> choice.Algorithm:
+    def _fastest(self, wiring: Wiring, bucket: Bucket) -> choice.Algorithm:
         if self.algorithm != "auto":
             return choice.NAMED[self.algorithm]
         if self.compress:
             return choice.compressed_all_reduce(wiring.layout, bucket.nbytes)
         return choice.all_reduce(wiring.layout, bucket.nbytes, wiring.tuning.costs)
 
-    def _needs_identical_code(self, bucket: _Bucket) -> bool:
+    def _needs_identical_code(self, bucket: Bucket) -> bool:
         """Whether the fold may be replicated, but only where all run the same machine code."""
         return isinstance(self.op, str) and family(bucket.dtype) in ("float", "complex")
 
-    def _may_replicate(self, wiring: Wiring, bucket: _Bucket) -> bool:
+    def _may_replicate(self, wiring: Wiring, bucket: Bucket) -> bool:
         """Integers are exact everywhere. A Reducer may call libm, which differs between hosts."""
         if self._needs_identical_code(bucket):
             return bucket.fold.name in wiring.identical_folds
         return isinstance(self.op, str)
 
-    def _transfer(self, wiring: Wiring, specs: Sequence[Spec], bucket: _Bucket) -> Transfer:
+    def _transfer(self, wiring: Wiring, specs: Sequence[Spec], bucket: Bucket) -> Transfer:
         layout, itemsize = wiring.layout, bucket.dtype.itemsize
         algorithm = self._fastest(wiring, bucket)
         if not self._may_replicate(wiring, bucket):
             algorithm = choice.REPLICATED.get(algorithm, algorithm)
         given, result = whole(specs, bucket.indices), whole(specs, bucket.indices, len(specs))
-        if self.compress == "int8":
+        if self.compress in ("int8", "int4"):
             block_bytes = BLOCK_ELEMENTS * itemsize
             given = _padded(given, block_bytes, _native.ZEROS)
             result = _padded(result, block_bytes, _native.DISCARD)
@@ -199,7 +200,7 @@ class Reduce(Request):
         root, specs = place.checked_rank("root", self.root), tree.specs
         buckets = _buckets(tree, self.op)
 
-        def transfer(wiring: Wiring, bucket: _Bucket) -> Transfer:
+        def transfer(wiring: Wiring, bucket: Bucket) -> Transfer:
             inputs = [whole(specs, bucket.indices)]
             outputs = [whole(specs, bucket.indices, len(specs))] if place.rank == root else []
             schedule = ring.reduce(wiring.layout, bucket.nbytes // bucket.dtype.itemsize, root)
@@ -237,7 +238,7 @@ class ReduceScatter(Request):
         rows = self.rows or split_rows((spec.shape[0] for spec in specs), place.size)
         results = [s.row.stacked(count) for s, count in zip(specs, rows[place.rank], strict=True)]
 
-        def transfer(wiring: Wiring, bucket: _Bucket) -> Transfer:
+        def transfer(wiring: Wiring, bucket: Bucket) -> Transfer:
             inputs = by_rows(specs, rows, bucket.indices)
             outputs = [whole(results, bucket.indices, len(specs))]
             lengths = [size_of(piece) // bucket.dtype.itemsize for piece in inputs]
@@ -265,7 +266,7 @@ class ReduceScatter(Request):
 
 def _fold_after_gathering(
     wiring: Wiring,
-    buckets: list[_Bucket],
+    buckets: list[Bucket],
     pieces: list[list[Piece]],
     own: int,
     outputs: list[Piece] | None,
@@ -286,7 +287,7 @@ def _fold_after_gathering(
 
 def _buckets(
     tree: Tree, op: Any, compress: str | None = None, leaves: range | None = None
-) -> list[_Bucket]:
+) -> list[Bucket]:
     check_op(op)
     leaves_of: dict[Dtype, list[int]] = defaultdict(list)
     for index in range(len(tree.specs)) if leaves is None else leaves:
@@ -300,11 +301,11 @@ def _buckets(
             if compress and family(dtype) != "float":
                 raise TypeError(f"compress is for floats, not {dtype}")
             nbytes = sum(tree.specs[index].nbytes for index in indices)
-            buckets.append(_Bucket(dtype, indices, fold_for(op, dtype, compress), nbytes))
+            buckets.append(Bucket(dtype, indices, fold_for(op, dtype, compress), nbytes))
     return buckets
 
 
-def _op_name(op: Op, buckets: Sequence[_Bucket]) -> str:
+def _op_name(op: Op, buckets: Sequence[Bucket]) -> str:
     """Workers compare Reducers by their traced programs."""
     if isinstance(op, str):
         return plain_name(op)
@@ -314,7 +315,7 @@ def _op_name(op: Op, buckets: Sequence[_Bucket]) -> str:
 def _on_rings(
     wiring: Wiring,
     schedule: Schedule,
-    bucket: _Bucket,
+    bucket: Bucket,
     inputs: Sequence[Piece],
     outputs: Sequence[Piece],
 ) -> Transfer:

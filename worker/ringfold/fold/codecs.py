@@ -12,6 +12,8 @@ from ringfold.values.dtypes import Dtype
 _LARGEST_CODE = 126
 _INFINITY_CODE = 127
 _NAN_CODE = -128
+_LARGEST_NIBBLE = 7
+_NAN_NIBBLE = -8
 
 
 @dataclass(frozen=True)
@@ -81,8 +83,50 @@ class BlockScaled:
         return jnp.concatenate([codes, scale_bytes], axis=1).ravel()
 
 
-Codec = Plain | BlockScaled
+@dataclass(frozen=True)
+class Nibbles:
+    """As `BlockScaled`, with two numbers in a byte. One code stands for all that is not finite."""
+
+    scale_dtype: Dtype
+    storage: Dtype = np.dtype(np.int8)  # noqa: RUF009 (dtypes are immutable)
+
+    @property
+    def block(self) -> tuple[int, int]:
+        return BLOCK_ELEMENTS, BLOCK_ELEMENTS // 2 + self.scale_dtype.itemsize
+
+    def decode(self, stored: jax.Array, dtype: Dtype) -> jax.Array:
+        pairs, scale_bytes = jnp.split(stored.reshape(-1, self.block[1]), [BLOCK_ELEMENTS // 2], 1)
+        scales = jax.lax.bitcast_convert_type(scale_bytes, self.scale_dtype)
+        codes = jnp.concatenate([pairs >> 4, pairs << 4 >> 4], axis=1)
+        numbers = codes.astype(self.scale_dtype) * scales[:, None]
+        return jnp.where(codes == _NAN_NIBBLE, jnp.nan, numbers).ravel().astype(dtype)
+
+    def encode(self, numbers: jax.Array) -> jax.Array:
+        blocks = numbers.reshape(-1, BLOCK_ELEMENTS)
+        largest = jnp.where(jnp.isfinite(blocks), jnp.abs(blocks), 0).max(axis=1)
+        scales = jnp.maximum(largest / _LARGEST_NIBBLE, np.finfo(blocks.dtype).tiny)
+        codes = jnp.rint(blocks * (1 / scales)[:, None])
+        codes = jnp.where(jnp.isfinite(blocks), codes, _NAN_NIBBLE).astype(self.storage)
+        high, low = jnp.split(codes, 2, axis=1)
+        scale_bytes = jax.lax.bitcast_convert_type(scales, self.storage)
+        return jnp.concatenate([high << 4 | low & 15, scale_bytes], axis=1).ravel()
+
+
+@dataclass(frozen=True)
+class Remainder(Plain):
+    """Stores how far each number is from what `codec` makes of it."""
+
+    codec: "Codec"
+
+    def encode(self, numbers: jax.Array) -> jax.Array:
+        remainder = numbers - self.codec.decode(self.codec.encode(numbers), numbers.dtype)
+        return jnp.where(jnp.isfinite(remainder), remainder, 0).astype(self.storage)
+
+
+Codec = Plain | BlockScaled | Nibbles
 
 
 def codec_for(compress: str, partial_dtype: Dtype) -> Codec:
-    return Bfloat16() if compress == "bf16" else BlockScaled(partial_dtype)
+    if compress == "bf16":
+        return Bfloat16()
+    return BlockScaled(partial_dtype) if compress == "int8" else Nibbles(partial_dtype)

@@ -2,7 +2,7 @@
 
 import functools
 
-from ringfold.fold.codecs import Codec, Plain, codec_for
+from ringfold.fold.codecs import Codec, Plain, Remainder, codec_for
 from ringfold.fold.folds import Fold, Use
 from ringfold.fold.forms import Form
 from ringfold.fold.kernels import KernelSpec, compile_kernel, compile_tiles, tile_elements
@@ -10,7 +10,7 @@ from ringfold.fold.ops import Op
 from ringfold.fold.tracing import TracedReducer, trace
 from ringfold.values.dtypes import Dtype
 
-RAW, PARTIAL, CODED = Form.RAW, Form.PARTIAL, Form.CODED
+RAW, PARTIAL, CODED, REMAINDER = Form.RAW, Form.PARTIAL, Form.CODED, Form.REMAINDER
 
 _PLAIN_USES: list[Use] = [
     ((RAW,), RAW, True),
@@ -25,6 +25,8 @@ _COMPRESSED_USES: list[Use] = [
     ((RAW,), CODED, False),
     ((PARTIAL,), CODED, False),
     ((CODED,), RAW, False),
+    ((RAW,), REMAINDER, False),
+    ((PARTIAL,), REMAINDER, False),
     ((RAW, RAW), PARTIAL, False),
     ((RAW, RAW), CODED, False),
     *(
@@ -65,8 +67,11 @@ def specs_for(
 
 
 def _codecs(reducer: TracedReducer, dtype: Dtype, compress: str | None) -> dict[Form, Codec]:
-    coded = {CODED: codec_for(compress, reducer.dtype)} if compress else {}
-    return {RAW: Plain(dtype), PARTIAL: Plain(reducer.dtype), **coded}
+    codecs: dict[Form, Codec] = {RAW: Plain(dtype), PARTIAL: Plain(reducer.dtype)}
+    if compress:
+        coded = codec_for(compress, reducer.dtype)
+        codecs |= {CODED: coded, REMAINDER: Remainder(dtype, coded)}
+    return codecs
 
 
 def hlo_of(op: Op, dtype: Dtype) -> str:

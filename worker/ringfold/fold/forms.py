@@ -10,3 +10,4 @@ class Form(Enum):
     RAW = "the array's own dtype"
     PARTIAL = "the dtype in which folds accumulate"
     CODED = "compressed"
+    REMAINDER = "what compressing it leaves out"

@@ -54,9 +54,9 @@ class Costs:
 def all_reduce(layout: Layout, nbytes: int, costs: Costs) -> Algorithm:
     workers = layout.size
     if workers > _SMALL_GROUP:
-        return butterfly.doubling if nbytes <= _SMALL_BYTES else _large_all_reduce(layout)
+        return butterfly.doubling if nbytes <= _SMALL_BYTES else large_all_reduce(layout)
     if nbytes > _RANK_ORDER_BYTES:
-        return direct.ring_shuffle if _goes_direct(layout, costs) else _large_all_reduce(layout)
+        return direct.ring_shuffle if _goes_direct(layout, costs) else large_all_reduce(layout)
     if workers == 2 and not costs.frames_are_cheap:
         return direct.exchange  # A pair sends as many bytes either way, and this saves a hop.
     if nbytes * (workers - 1) > costs.whole_inputs_bytes:
@@ -67,7 +67,7 @@ def all_reduce(layout: Layout, nbytes: int, costs: Costs) -> Algorithm:
 def compressed_all_reduce(layout: Layout, nbytes: int) -> Algorithm:
     """Where a value is coded changes its bits, so here the links have no say."""
     if nbytes > _SMALL_BYTES:
-        return _large_all_reduce(layout)
+        return large_all_reduce(layout)
     workers = layout.size
     is_star = 2 < workers <= _SMALL_GROUP and nbytes * (workers - 1) <= _COMPRESSED_STAR_BYTES
     return direct.star if is_star else butterfly.halving_doubling
@@ -118,7 +118,7 @@ def _goes_direct(layout: Layout, costs: Costs) -> bool:
     return costs.goes_direct and layout.size <= _SMALL_GROUP and len(layout.rings) == 1
 
 
-def _large_all_reduce(layout: Layout) -> Algorithm:
+def large_all_reduce(layout: Layout) -> Algorithm:
     return hierarchical.all_reduce if layout.is_hierarchical else ring.all_reduce
 
 

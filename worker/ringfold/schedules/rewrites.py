@@ -6,10 +6,12 @@ from dataclasses import replace
 
 from ringfold.fold.forms import BLOCK_ELEMENTS, Form
 from ringfold.schedules.steps import (
+    Input,
     Lane,
     Operand,
     Output,
     Peer,
+    RemainderOutput,
     Schedule,
     Scratch,
     Step,
@@ -29,8 +31,7 @@ def compressed(schedule: Schedule, is_far: Callable[[int], bool] = lambda rank: 
 
 
 def _compress(lane: Lane, is_far: Callable[[int], bool]) -> Lane:
-    used = [o.register for step in lane for o in step.targets if isinstance(o, Scratch)]
-    registers = (Scratch(index, Form.CODED) for index in itertools.count(max(used, default=-1) + 1))
+    registers = (Scratch(index, Form.CODED) for index in itertools.count(_free_register(lane)))
     passing = next(registers)
     resent = (source for step in lane for source in step.sources if isinstance(source, Output))
     kept: dict[Operand, Scratch] = dict(zip(dict.fromkeys(resent), registers, strict=False))
@@ -52,6 +53,38 @@ def _compress(lane: Lane, is_far: Callable[[int], bool]) -> Lane:
         steps.append(replace(step, sources=tuple(sources), targets=targets))
         steps += [Step(step.count, (coded(output),), (output,)) for output in outputs]
     return steps
+
+
+def with_remainders(schedule: Schedule) -> Schedule:
+    """For a compressed ring of sums. Output 1 gets what this rank's coding leaves out.
+
+    Input 1 must be zeros, which stand for what it passes on without coding.
+    """
+
+    def noting(step: Step, exact: Scratch) -> list[Step]:
+        own = next((source for source in step.sources if isinstance(source, Input)), None)
+        if own is None:
+            return [step]
+        if step.targets[0].form is not Form.CODED:
+            return [step, Step(step.count, (Input(1, own.start),), (Output(1, own.start),))]
+        remainder = (RemainderOutput(1, own.start),)
+        if len(step.sources) == 1:
+            return [step, Step(step.count, step.sources, remainder)]
+        return [
+            Step(step.count, step.sources, (exact,)),
+            Step(step.count, (exact,), step.targets),
+            Step(step.count, (exact,), remainder),
+        ]
+
+    return [
+        [each for step in lane for each in noting(step, Scratch(_free_register(lane)))]
+        for lane in schedule
+    ]
+
+
+def _free_register(lane: Lane) -> int:
+    used = (o.register for step in lane for o in step.targets if isinstance(o, Scratch))
+    return max(used, default=-1) + 1
 
 
 def in_blocks(schedule: Schedule) -> Schedule:

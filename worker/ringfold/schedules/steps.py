@@ -32,6 +32,13 @@ class Output:
 
 
 @dataclass(frozen=True, slots=True)
+class RemainderOutput(Output):
+    """It gets what compressing the step's result leaves out."""
+
+    form: ClassVar[Form] = Form.REMAINDER
+
+
+@dataclass(frozen=True, slots=True)
 class Scratch:
     """One slice of memory that belongs to the lane."""
 
