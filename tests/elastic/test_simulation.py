@@ -3,12 +3,16 @@
 import collections
 import contextlib
 import re
+from dataclasses import replace
 from unittest import mock
 
 import pytest
 
-from ringfold.elastic import boundary, entry, machine, pace, short_form, writers
+from ringfold.elastic import boundary, entry, loop, machine, pace, short_form, writers
 from ringfold.elastic.attempts import Attempts
+from ringfold.elastic.local import merges
+from ringfold.elastic.local.backlog import Backlog
+from ringfold.elastic.local.outer import Outer
 from ringfold.elastic.machine import TRANSITIONS, Action, Event, Phase, Point
 from ringfold.elastic.policies import averaging
 from ringfold.elastic.sources import streams
@@ -23,12 +27,24 @@ def short_horizons(monkeypatch):
     """A simulated job is over in ten steps, too soon for shares to change or a reader to lag."""
     monkeypatch.setattr(pace, "_MEASURED_STEPS", 3)
     monkeypatch.setattr(streams, "_LEAST_STEPS_READ", 0)
+    monkeypatch.setattr(merges, "_SECONDS_BETWEEN_VOTES", 0)
+    monkeypatch.setattr(merges, "_BYTES_AT_ONCE", 2)
     monkeypatch.setattr(averaging, "HeapCeiling", mock.Mock)  # The workers share one process.
 
 
-@pytest.mark.parametrize("lives", [400, pytest.param(100_000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("is_local", "lives"),
+    [
+        (False, 300),
+        (True, 150),
+        pytest.param(False, 100_000, marks=pytest.mark.slow),
+        pytest.param(True, 20_000, marks=pytest.mark.slow),
+    ],
+)
 @pytest.mark.timeout(7200)
-def test_a_disturbed_job_ends_as_an_undisturbed_one_does(lives, monkeypatch):
+def test_a_disturbed_job_ends_as_an_undisturbed_one_does(is_local, lives, monkeypatch):
+    """Under local steps, it has merged each sample into each fragment as often."""
+
     def recording(*arguments):
         actions[action := machine.between_steps(*arguments)] += 1
         return action
@@ -37,10 +53,10 @@ def test_a_disturbed_job_ends_as_an_undisturbed_one_does(lives, monkeypatch):
     monkeypatch.setattr(boundary, "between_steps", recording)
     for seed in range(lives):
         try:
-            World(seed).run()
+            World(seed, is_local=is_local).run()
         except Exception as error:
             raise AssertionError(f"seed {seed}: {error!r}") from error
-    assert actions.keys() == set(Action)
+    assert actions.keys() == set(Action) - ({Action.ALIGN} if is_local else set())
 
 
 @pytest.mark.parametrize("seed", [3315, 10097, 14191, 14671])
@@ -114,13 +130,11 @@ def deal_only_once(self, turns, real=averaging.AveragedStep._deal):
 
 def deal_to_all(self, turns, real=averaging.AveragedStep._deal):
     real(self, turns)
-    return averaging.deal(turns, {m: self._costs[m] for m in self._communicator.members})
+    return averaging.deal(turns, self._costs_of(self.team.members))
 
 
 def seed_by_rank(self, work, step, real=averaging.AveragedStep._pieces):
-    return [
-        each._replace(seed=each.seed >> self._communicator.rank) for each in real(self, work, step)
-    ]
+    return [each._replace(seed=each.seed >> self.team.rank) for each in real(self, work, step)]
 
 
 def one_seed_for_all(self, batch, *, is_owed, real=short_form.SharedStep._piece):
@@ -129,12 +143,32 @@ def one_seed_for_all(self, batch, *, is_owed, real=short_form.SharedStep._piece)
 
 
 def drop_what_is_owed(self, count):
-    self.cursor = short_form.replace(self.cursor, owed=())
+    self.cursor = replace(self.cursor, owed=())
     return []
 
 
 def last_call_decides(self, largest, real=short_form.SharedStep._owing):
     return real(self, None)
+
+
+def owing_to_all(self, sites, real=Backlog._lots_of):
+    return (replace(lot, fragments=(True,) * len(lot.fragments)) for lot in real(self, sites))
+
+
+def owing_since_last_merge(self, sites, real=Backlog._lots_of):
+    return (lot for lot in real(self, sites) if all(lot.fragments))
+
+
+def taking_on_all(self, steps_left):
+    return self.owed[::-1]
+
+
+def dropping_own_steps(self, cut, indices, real=Outer._own_after):
+    return real(self, replace(cut, own=None), indices)
+
+
+def ending_at_once(self):
+    self.boundary.merge_all()
 
 
 LOST, WRONG, MISSED = "steps were lost|item ran again", "a wrong state", "not used once"
@@ -186,8 +220,18 @@ PLANTED = {
     "the last call decides": ((short_form.SharedStep, "_owing", last_call_decides), MISSED),
     "code before the loop counts twice": ((entry.Entry, "_is_intact", lambda _: True), "state"),
 }
+LOCAL_PLANTED = {
+    "what is owed counts in every fragment": ((Backlog, "_lots_of", owing_to_all), MISSED),
+    "one fragment's merge settles a step": ((Backlog, "_lots_of", owing_since_last_merge), MISSED),
+    "what is owed comes in any order": ((Backlog, "due", taking_on_all), MISSED),
+    "a checkpoint owes nothing": ((Backlog, "unmerged", lambda self: ()), MISSED),
+    "a checkpoint has its writer's own model": ((Outer, "stand_in", lambda *_: None), "differ"),
+    "a merge drops the steps of its delay": ((Outer, "_own_after", dropping_own_steps), MISSED),
+    "nothing is owed after the last step": ((loop.Loop, "_extra_work", ending_at_once), MISSED),
+}
 # Where a plant shows only in rare lives, its search is narrowed to these.
 DRIFT = {"drifts": True}
+LOCAL_KILLS = {"is_local": True, "faults": ["kill", "kill", "stop"], "faults_left": 4}
 FOCUS = {
     "no check within the budget": DRIFT | {"seconds_of_a_check": 0, "faults_left": 0},
     "no check before a checkpoint": DRIFT | {"faults_left": 0},
@@ -215,13 +259,14 @@ FOCUS = {
 }
 
 
-@pytest.mark.parametrize("name", PLANTED)
+@pytest.mark.parametrize("name", PLANTED | LOCAL_PLANTED)
 def test_a_planted_fault_is_caught(name, monkeypatch):
-    plant, finding = PLANTED[name]
+    plant, finding = (PLANTED | LOCAL_PLANTED)[name]
+    focus = LOCAL_KILLS if name in LOCAL_PLANTED else FOCUS.get(name, {})
     monkeypatch.setattr(*plant)
     for seed in range(3000):
         try:
-            World(seed, **FOCUS.get(name, {})).run()
+            World(seed, **focus).run()
         except Exception as error:
             if re.search(finding, str(error)):
                 return

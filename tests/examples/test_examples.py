@@ -43,9 +43,9 @@ def test_two_slices():
     assert_one_good_model(training_reports(finished), 4)
 
 
-def test_diloco():
+def test_local_steps():
     assert_one_good_model(
-        training_reports(ringfold("run", "-n", 2, EXAMPLES / "diloco_digits.py")), 2
+        training_reports(ringfold("run", "-n", 2, EXAMPLES / "local_digits.py")), 2
     )
 
 

@@ -15,14 +15,14 @@ SLACK_MIB = 8
 
 
 @pytest.fixture
-def job(cluster, tmp_path):
+def job(cluster, tmp_path, is_local):
     """Where namespaces cannot be made, there are no outages and no unreachable joiners."""
     with Hosts(4) if can_make_hosts() else contextlib.nullcontext() as hosts:
         where = {"listen": f"{SWITCH_ADDRESS}:0", "namespace": hosts.switch} if hosts else {}
         cluster.own_coordinator("--dead-after", DEAD_AFTER, **where)
         if hosts:
             hosts.deafen(DEAF_HOST, *hosts.addresses)
-        job = Job(cluster, hosts, tmp_path)
+        job = Job(cluster, hosts, tmp_path, is_local)
         job.start(0)
         job.await_steps([0])
         yield job
@@ -42,7 +42,14 @@ def held_at_rest(job, pid, at_most=None):
     return wait_until(has_settled) if at_most else held_by(pid)
 
 
-@pytest.mark.parametrize("count", [40, pytest.param(1000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("is_local", "count"),
+    [
+        (False, 40),
+        (True, 16),
+        *(pytest.param(x, 1000, marks=pytest.mark.slow) for x in (False, True)),
+    ],
+)
 @pytest.mark.timeout(3600)
 def test_no_step_is_wrong_no_innocent_is_evicted_and_nothing_leaks(job, count):
     def strike_until(total, restarts):

@@ -26,30 +26,72 @@ HOST_OF_SLOT = (0, 0, 1, 2, 2)
 DEAF_HOST = 3
 
 
-def train(_, address, slot, index, journal, stop, options):
-    """A sample's gradient is its own power of two, times the factors of its step and its shard."""
+def train(_, address, slot, index, journal, stop, is_local, options):
     signal.signal(signal.SIGUSR1, lambda *_: reset_connections())
     replica = ringfold.Replica(f"{slot} {journal.stem}", index, REPLICA_SIZE)
     options = {"job": "chaos", "timeout": 60, "min_workers": 1, "replica": replica} | options
-    ramp = np.arange(1.0, options.pop("length", 35_000)) * (index + 1)
+    is_misfit = options.pop("is_misfit", False)
+    script = (Merging if is_local else Averaging)(index, int(journal.stem), is_misfit)
     with (
         ringfold.attach(address, **options) as group,
-        ringfold.Elastic(np.zeros_like(ramp), group=group) as elastic,
+        ringfold.Elastic(script.state, group=group, local=script.local) as elastic,
         journal.with_suffix(f".journal-{index}").open("w", buffering=1) as lines,
     ):
-        steps = elastic.steps(ringfold.Indices(BATCH, BATCH), micro_batch=1, epochs=None)
-        for number, step in enumerate(steps):
-            factor = elastic.step % 7 + 1
-            for (row,) in step:
-                step.add((factor << row) * ramp)
-            total = np.rint(step.mean() * BATCH)
-            assert np.array_equal(total, weight_of(elastic.step) * ramp), "a wrong sum"
-            elastic.state = weights = elastic.state + total
-            assert np.array_equal(weights, weights[0] / ramp[0] * ramp), "a wrong state"
-            print(json.dumps([elastic.step, group.members, weights[0] / ramp[0]]), file=lines)
+        for number, step in enumerate(elastic.steps(script.source, micro_batch=1, epochs=None)):
+            weight = script.take(elastic, step)
+            print(json.dumps([elastic.step, group.members, weight]), file=lines)
             if (slot == JOINERS_SLOT and number == 2) or elastic.step == last_step(stop):
                 return
             time.sleep(0.001)
+
+
+class Averaging:
+    """A sample's gradient is its own power of two, times the factors of its step and its shard."""
+
+    local, source = None, ringfold.Indices(BATCH, BATCH)
+
+    def __init__(self, index, life, is_misfit):
+        self._ramp = np.arange(1.0, 9 if is_misfit else 35_000) * (index + 1)
+        self.state = np.zeros_like(self._ramp)
+
+    def take(self, elastic, step):
+        factor, ramp = elastic.step % 7 + 1, self._ramp
+        for (row,) in step:
+            step.add((factor << row) * ramp)
+        total = np.rint(step.mean() * BATCH)
+        assert np.array_equal(total, weight_of(elastic.step) * ramp), "a wrong sum"
+        elastic.state = weights = elastic.state + total
+        assert np.array_equal(weights, weights[0] / ramp[0] * ramp), "a wrong state"
+        return weights[0] / ramp[0]
+
+
+class Merging:
+    """Each sample has a place in every fragment, to which a worker adds 1, n and n squared.
+
+    Every worker has another n, so what has been merged there shows whether just one has added.
+    """
+
+    local = ringfold.Local(4, lr=1, momentum=0, fragments=3, delay=2)
+    source = ringfold.Indices(64 * BATCH, BATCH, shuffle=False)
+    _MERGED_AFTER_STEPS = 50
+
+    def __init__(self, index, life, is_misfit):
+        self.state = np.zeros((BATCH, 8, 8, BATCH, 3 + is_misfit))
+        self._mark = (1 + life % 61) ** np.arange(3)
+
+    def take(self, elastic, step):
+        for (row,) in step:
+            gradient = np.zeros_like(self.state)
+            gradient.reshape(BATCH, -1, 3)[:, row] = self._mark
+            step.add(gradient)
+        elastic.state = state = elastic.state + step.mean()
+        if (old := elastic.step - self._MERGED_AFTER_STEPS) >= 0:
+            marks = state.reshape(BATCH, 64, BATCH, 3)[:, old % 64]
+            weights, firsts, seconds = np.moveaxis(marks, -1, 0)
+            assert (weights > 1e-6).all(), "a sample was not merged"
+            assert np.allclose(firsts**2, weights * seconds, 1e-8), "a sample was merged twice"
+            marks[...] = 0
+        return
 
 
 def weight_of(step):
@@ -72,8 +114,8 @@ def held_by(pid):
 class Job:
     """Without `hosts`, all is on loopback."""
 
-    def __init__(self, cluster, hosts, folder):
-        self.cluster, self.hosts, self.folder = cluster, hosts, folder
+    def __init__(self, cluster, hosts, folder, is_local):
+        self.cluster, self.hosts, self.folder, self._is_local = cluster, hosts, folder, is_local
         self.workers = {}
         self._journals = {}
         self._lives = itertools.count()
@@ -86,7 +128,7 @@ class Job:
         address, stop = self.cluster.coordinator.address, self.folder / "stop"
         self.workers[slot] = Team(
             self.cluster.worker(namespace=namespace).start(
-                train, address, slot, index, journal, stop, options
+                train, address, slot, index, journal, stop, self._is_local, options
             )
             for index in range(REPLICA_SIZE)
         )
@@ -127,7 +169,9 @@ class Job:
                 assert steps.setdefault(step, outcome) == outcome, f"they differ on step {step}"
         for step in range(max(steps) + 1):
             weight += weight_of(step)
-            assert steps[step][1] == weight, f"step {step} was lost or applied twice"
+            assert steps[step][1] == (None if self._is_local else weight), (
+                f"step {step} was lost or applied twice"
+            )
         return len(steps)
 
     def _assert_trains(self, slot):
@@ -237,7 +281,7 @@ class Faults:
         self._rest(host)
 
     def misfit_joiner(self):
-        self._joiner_ends_with(ringfold.AttachError, length=9)
+        self._joiner_ends_with(ringfold.AttachError, is_misfit=True)
 
     def impatient_joiner(self):
         timeout = random.uniform(0.01, 1)

@@ -11,6 +11,7 @@ from ringfold.api.attaching import attach
 from ringfold.api.group import Group
 from ringfold.api.handles import Handle, pack
 from ringfold.api.reducer import Reducer
+from ringfold.elastic.local.settings import Local
 from ringfold.elastic.sources.indices import Indices
 from ringfold.elastic.steps import Step
 from ringfold.elastic.trees import Elastic
@@ -38,6 +39,7 @@ __all__ = [
     "Group",
     "Handle",
     "Indices",
+    "Local",
     "MembershipChangedError",
     "MismatchError",
     "Network",

@@ -152,6 +152,8 @@ class Training:
     checkpoint_step: int = 0
     checkpoint_age_seconds: float | None = None
     """Both are of the newest checkpoint that is whole."""
+    merge_waiting_share: float | None = None
+    """Under local steps, how much of the recent time went on waiting for merges."""
 
     @property
     def can_save(self) -> bool:
@@ -159,6 +161,12 @@ class Training:
 
     @property
     def summary(self) -> str:
+        share = self.merge_waiting_share
+        waits = "" if share is None else f". Waiting for merges {share:.0%} of the time"
+        return self._progress + waits
+
+    @property
+    def _progress(self) -> str:
         if not self.has_checkpoints:
             return f"step {self.step}, with nowhere to save"
         newest = f"a checkpoint of step {self.checkpoint_step}"

@@ -224,18 +224,20 @@ class Progress(_message.Message):
     def __init__(self, entered: _Optional[int] = ..., label: _Optional[str] = ..., in_call: bool = ..., call_seconds: _Optional[float] = ..., stalled_seconds: _Optional[float] = ..., calls: _Optional[int] = ..., bytes_sent: _Optional[int] = ..., waited_seconds: _Optional[float] = ..., steps: _Optional[int] = ..., training: _Optional[_Union[Training, _Mapping]] = ...) -> None: ...
 
 class Training(_message.Message):
-    __slots__ = ("step", "has_checkpoints", "are_saves_failing", "checkpoint_step", "checkpoint_age_seconds")
+    __slots__ = ("step", "has_checkpoints", "are_saves_failing", "checkpoint_step", "checkpoint_age_seconds", "merge_waiting_share")
     STEP_FIELD_NUMBER: _ClassVar[int]
     HAS_CHECKPOINTS_FIELD_NUMBER: _ClassVar[int]
     ARE_SAVES_FAILING_FIELD_NUMBER: _ClassVar[int]
     CHECKPOINT_STEP_FIELD_NUMBER: _ClassVar[int]
     CHECKPOINT_AGE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    MERGE_WAITING_SHARE_FIELD_NUMBER: _ClassVar[int]
     step: int
     has_checkpoints: bool
     are_saves_failing: bool
     checkpoint_step: int
     checkpoint_age_seconds: float
-    def __init__(self, step: _Optional[int] = ..., has_checkpoints: bool = ..., are_saves_failing: bool = ..., checkpoint_step: _Optional[int] = ..., checkpoint_age_seconds: _Optional[float] = ...) -> None: ...
+    merge_waiting_share: float
+    def __init__(self, step: _Optional[int] = ..., has_checkpoints: bool = ..., are_saves_failing: bool = ..., checkpoint_step: _Optional[int] = ..., checkpoint_age_seconds: _Optional[float] = ..., merge_waiting_share: _Optional[float] = ...) -> None: ...
 
 class Awaiting(_message.Message):
     __slots__ = ("peers",)

@@ -7,7 +7,7 @@ keeps that evidence, and `eviction` judges it.
 
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from ringfold_protos.protocol.messages import (
     Answer,
@@ -73,11 +73,16 @@ class Contact:
 
 def furthest(heartbeats: Iterable[Progress]) -> Training | None:
     """The latest word on a run's training. Only one worker may know a checkpoint's age."""
-    return max(
-        (each.training for each in heartbeats if each.training),
+    reports = [each.training for each in heartbeats if each.training]
+    latest = max(
+        reports,
         key=lambda t: (t.checkpoint_step, t.checkpoint_age_seconds is not None, t.step),
         default=None,
     )
+    shares = [t.merge_waiting_share for t in reports if t.merge_waiting_share is not None]
+    if latest is None or not shares:
+        return latest
+    return replace(latest, merge_waiting_share=sum(shares) / len(shares))
 
 
 class Presence:

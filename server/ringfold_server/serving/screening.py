@@ -20,6 +20,7 @@ from ringfold_protos.protocol.messages import (
     Probed,
     Progress,
     Report,
+    Training,
     WorkerMessage,
 )
 from ringfold_protos.text import clipped
@@ -39,8 +40,9 @@ def read_message(data: bytes) -> WorkerMessage:
         raise Malformed("a message is not a valid WorkerMessage") from None
     if isinstance(message, Progress):
         times = message.call_seconds, message.stalled_seconds, message.waited_seconds
-        age = message.training.checkpoint_age_seconds if message.training else None
-        _check_figures(message, *times, age or 0)
+        training = message.training or Training()
+        figures = training.checkpoint_age_seconds or 0, training.merge_waiting_share or 0
+        _check_figures(message, *times, *figures)
         return replace(message, label=clipped(message.label, limits.MAX_NAME_LENGTH))
     if isinstance(message, Probed | Measured):
         _check_figures(message, message.round_trip_seconds)

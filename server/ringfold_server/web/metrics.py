@@ -41,7 +41,7 @@ class _Snapshot(Collector):
     def collect(self) -> Iterator[Metric]:
         yield GaugeMetricFamily("ringfold_jobs", "Jobs and subgroups.", len(self._runs))
         yield from self._of_runs()
-        yield from self._of_checkpoints()
+        yield from self._of_training()
         yield from self._of_workers()
         yield from self._of_stragglers()
         yield self._of_ended_runs()
@@ -71,7 +71,7 @@ class _Snapshot(Collector):
             evictions.add_metric(labels, job.evictions)
         return [states, epochs, evictions, stalls, links]
 
-    def _of_checkpoints(self) -> list[Metric]:
+    def _of_training(self) -> list[Metric]:
         ages = GaugeMetricFamily(
             "ringfold_checkpoint_age_seconds", "The age of the newest checkpoint.", labels=_OF_RUN
         )
@@ -81,13 +81,20 @@ class _Snapshot(Collector):
         failing = GaugeMetricFamily(
             "ringfold_checkpoints_failing", "1 while a save is being retried.", labels=_OF_RUN
         )
+        waiting = GaugeMetricFamily(
+            "ringfold_merge_waiting_ratio",
+            "The share of their recent time that the workers have waited for merges.",
+            labels=_OF_RUN,
+        )
         for labels, job in self._runs.items():
             if training := job.training:
+                if training.merge_waiting_share is not None:
+                    waiting.add_metric(labels, training.merge_waiting_share)
                 unsaved.add_metric(labels, training.step - training.checkpoint_step)
                 failing.add_metric(labels, training.are_saves_failing)
                 if training.checkpoint_age_seconds is not None:
                     ages.add_metric(labels, training.checkpoint_age_seconds)
-        return [ages, unsaved, failing]
+        return [ages, unsaved, failing, waiting]
 
     def _of_workers(self) -> list[Metric]:
         workers = {

@@ -1,16 +1,18 @@
 """A training script with a toy state, in many variations."""
 
 import contextlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ringfold import Indices
+from ringfold import Indices, Local
 from ringfold.elastic.base import BaseElastic
 from ringfold.elastic.driver import Driver
+from ringfold.elastic.local.merges import Merges
 from ringfold.elastic.trainee import Trainee
 from ringfold.state.packing import Codec
 from ringfold.state.registry import Item, Placement, Registry
+from tests.support.training import tags
 
 SAMPLES, BATCH, EPOCHS = 14, 3, 2
 BATCHES = 5
@@ -27,15 +29,21 @@ class Script:
     accumulate: int
     micro_batch: int | None
     has_call_before_loop: bool
+    local: Local | None = None
 
     @classmethod
-    def drawn(cls, dice, form):
+    def drawn(cls, dice, form, is_local):
         sources = "indices", "indices", "list", "function", "stream", "saved stream"
-        form = form or dice.choice([*sources, "shares", "own reduction"])
+        form = form or dice.choice(sources if is_local else [*sources, "shares", "own reduction"])
         micro_batch = dice.choice([1, 2, None]) if form == "indices" else None
         has_items = dice.random() < 0.7
         accumulate = dice.randint(1, 3) if form in sources else 1
-        return cls(form, has_items, accumulate, micro_batch, has_items and dice.random() < 0.2)
+        has_call, local = has_items and dice.random() < 0.2, None
+        if is_local:  # Without momentum, a mark stays as it was merged.
+            steps, fragments = dice.randint(1, 5), dice.choice([1, 2, 3, 5])
+            delay = dice.randint(0, min(steps, 2))
+            local = Local(steps, lr=1, momentum=0, fragments=fragments, delay=delay)
+        return cls(form, has_items, accumulate, micro_batch, has_call, local)
 
     @property
     def is_short_form(self):
@@ -80,6 +88,10 @@ class Toy(Trainee):
             Item("plain", Placement.RANK_0, lambda: self.plain, self.plain.update),
         ]
         self.registry = Registry(items, [], Codec(), lambda: True)
+
+    def train_apart(self, *, extrapolates):
+        self.model["tags"] = np.zeros(tags.SHAPE)
+        return tags.ToyParameters(self.model)
 
 
 class Elastic(BaseElastic):
@@ -140,10 +152,16 @@ class Job:
         self.disk = disk and disk(self._wait)
         self._arguments = worker, self.toy, worker.notice, self.disk, world.checkpoint_every
         self._now, self._slowness = 0, world.dice.choice([1, 1, 4])
+        self.merges = None
+        if script.local:
+            local = replace(script.local, site=world.dice.choice(world.sites))
+            self.merges = Merges(local, None, worker, self.toy, lambda: self._now)
+            self.toy.mean_among_parts = lambda x: worker.siblings.exchange("", mean=x).mean(1)
+            worker.on_wait = lambda: self._wait(world.seconds_of_a_merge)
 
     def run(self):
         script, model = self.script, self.toy.model
-        with Elastic(Driver(*self._arguments, lambda: self._now)) as self.elastic:
+        with Elastic(Driver(*self._arguments, self.merges, lambda: self._now)) as self.elastic:
             elastic = self.elastic
             model["weight"] += 1
             for item in elastic.epochs(EPOCHS) if script.has_items else [None]:
@@ -158,6 +176,10 @@ class Job:
                     model["weight"] += sum(results) / 100
             self.witness.sees_end(self)
             model["weight"] += 1
+
+    @property
+    def is_in_extra_step(self):
+        return self.elastic._driver.loop.is_ending
 
     def _wait(self, seconds):
         self._now += seconds
@@ -179,14 +201,18 @@ class Job:
             self._begin_step()
             reads = self.stream.reads
             for rows in step:
-                self.witness.sees_micro_batch(self, has_read=self.stream.reads > reads)
+                has_read = self.stream.reads > reads and step._averaged._micro_batch.counts
+                self.witness.sees_micro_batch(self, has_read)
                 self._wait(self._slowness)
                 noise = generators.draw / 2**31 * script.has_fixed_pieces
                 gradient = np.sin(rows * model["weight"]).mean() + noise
-                step.add((one_hot(rows), gradient), weight=len(rows))
+                used = self.witness.tags.gradient(rows) if script.local else one_hot(rows)
+                step.add((used, gradient), weight=len(rows))
                 reads = self.stream.reads
             used, gradient = step.mean()
-            self._update(np.rint(used / used[used > 0].min()), gradient)
+            if script.local:
+                model["tags"] += used
+            self._update(0 if script.local else np.rint(used / used[used > 0].min()), gradient)
 
     def _shares(self, epochs):
         """The means of a loss stand on either side of the gradient's, and must decide nothing."""
@@ -207,7 +233,8 @@ class Job:
 
     def _begin_step(self):
         self.witness.sees_step(self)
-        self.toy.model["begun"] = self.toy.model["begun"] + (self.elastic.step not in self.steps)
+        is_new = self.elastic.step not in self.steps and not self.is_in_extra_step
+        self.toy.model["begun"] = self.toy.model["begun"] + is_new
         self.steps.add(self.elastic.step)
         if self.worker.rank == 0 and self.elastic.step == self.witness.best_step:
             self.toy.plain["best"] = 1

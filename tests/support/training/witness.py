@@ -7,7 +7,11 @@ import numpy as np
 from ringfold import AttachError, MismatchError, WorkerLostError
 from ringfold.elastic.preemption import Preemption
 from tests.support.training.model import Killed
-from tests.support.training.script import EPOCHS
+from tests.support.training.script import EPOCHS, SAMPLES
+from tests.support.training.tags import Tags
+
+# Under local steps a vote waits for the next call, and is heard some steps after that.
+_STEPS_OF_A_VOTE = 6
 
 
 class Witness:
@@ -20,7 +24,8 @@ class Witness:
         self._world, self._script, self._expected = world, world.script, expected
         steps = EPOCHS * world.script.steps_an_epoch
         self.best_step, self._drift_step = world.dice.randrange(steps), world.dice.randrange(steps)
-        self._is_calm = not world.faults_left
+        self._is_calm = not world.faults_left and not world.script.local
+        self._lag, self.tags = _STEPS_OF_A_VOTE if world.script.local else 0, Tags(SAMPLES)
         self._saved_step = 0
         """No run may begin before it."""
 
@@ -49,7 +54,7 @@ class Witness:
         elif world.folder and not (
             world.checkpoint_every or world.is_disk_slow or self.has_broken_disk
         ):
-            self._saved_step = max(self._saved_step, self._begun_step)
+            self._saved_step = max(self._saved_step, self._begun_step - 2 * self._lag)
 
     def sees_kill(self):
         self.has_killed = True
@@ -57,6 +62,10 @@ class Witness:
 
     def sees_step(self, job):
         worker, step = job.worker, job.elastic.step
+        if job.merges:
+            self.tags.check(job.merges.outer._merged["tags"])
+        if job.is_in_extra_step:
+            return
         self._latest_step = max(self._latest_step, step)
         if step not in self._unsaved_steps:
             self._begun_step = max(self._begun_step, step)
@@ -67,10 +76,10 @@ class Witness:
         assert not self.drifted_at or step < self._noticed_by, "a drift was noticed late"
         if worker.notice.has_come and not worker.notice._is_put_off:
             self._steps_after_notice[worker].add(step)
-            assert len(self._steps_after_notice[worker]) < 2, "a notice was ignored"
+            assert len(self._steps_after_notice[worker]) < 2 + self._lag, "a notice was ignored"
         if worker.joiner_waits and not self._script.has_call_before_loop:
             worker.steps_with_news.add(step)
-            assert len(worker.steps_with_news) < 2, "a joiner was ignored"
+            assert len(worker.steps_with_news) < 2 + self._lag, "a joiner was ignored"
             self._known_joiners.update(each for r in self._run.waiting_joiners for each in r)
         if self._is_calm and step > self.best_step:
             assert job.toy.plain["best"], "rank 0's plain value was not passed on"
@@ -144,12 +153,16 @@ class Witness:
         assert not self.drifted_at, "a drift was noticed late"
         assert job.toy.model["begun"] == job.elastic.step, "half a step was saved"
         uses, weight = (job.toy.model[name].copy() for name in ("uses", "weight"))
+        if self._script.local:
+            uses = self.tags.uses(job.toy.model["tags"])
         if self._expected is None:
             self.states[moment] = uses, weight
             assert self._script.form == "function" or (uses == epochs).all()
             return
         right_uses, right_weight = self._expected[moment]
         assert np.allclose(uses, right_uses), "a sample was not used once an epoch"
-        # The short form's batches change when samples are owed.
-        is_right = self._script.is_short_form or abs(weight - right_weight) < 1e-9
+        # The short form's batches change when samples are owed, and local steps with the members.
+        is_right = (
+            self._script.is_short_form or self._script.local or abs(weight - right_weight) < 1e-9
+        )
         assert is_right, "a wrong state"

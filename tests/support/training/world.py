@@ -27,9 +27,9 @@ def undisturbed(script):
 class World:
     """Given a `script`, it runs that on one worker with no fault. `settings` load the dice."""
 
-    def __init__(self, seed, script=None, form=None, **settings):
+    def __init__(self, seed, script=None, form=None, is_local=False, **settings):
         self.dice = dice = random.Random(seed)
-        self.script = script or Script.drawn(dice, form)
+        self.script = script or Script.drawn(dice, form, is_local)
         self.drifts = not script and dice.random() < 0.1
         """Whether one worker's update goes wrong. The only other fault is then a join."""
         self.faults_left = 0 if script else dice.choice([0, 2, 4, 8])
@@ -42,6 +42,11 @@ class World:
         self.faults = ["kill", "give_notice", "join"] * 2 + ["break_disk", "stop"]
         self.labels = dice.choice([1, 1, 2])
         self.most_founders = 1 if script else 4
+        self.sites, self.seconds_of_a_merge = [None], 0
+        if is_local:
+            has_sites = self.replica_size == 1 and dice.random() < 0.5
+            self.sites = ["a", "a", "b", "b", None] if has_sites else [None]
+            self.drifts, self.seconds_of_a_merge = False, dice.choice([0, 6])
         vars(self).update(settings)
         self.witness = Witness(self, None if script else undisturbed(self.script))
         # FSDP's workers divide their work, but a script's own sum would leave out the siblings'.
@@ -83,6 +88,8 @@ class World:
 
     def _start_replica(self, is_member):
         workers = [Worker(self._run, next(self._ids), i) for i in range(self.replica_size)]
+        for each in self._run.new_subgroup(workers) if self.script.local else ():
+            each.host.siblings = each
         for worker in workers:
             parts = self.replica_size if self._is_divided else 1
             disk = self.folder and functools.partial(

@@ -16,6 +16,8 @@ from ringfold.accelerate.duties import Duties
 from ringfold.accelerate.evaluation import EvaluationLoop
 from ringfold.accelerate.training import TrainingLoop
 from ringfold.api.group import Group
+from ringfold.elastic.leaving import ScriptsLoop
+from ringfold.elastic.local.settings import Local
 from ringfold.state.store import Location
 from ringfold.torch.training import hosted
 from ringfold.torch.training.hosted import Hosted, Options
@@ -26,7 +28,7 @@ class Accelerator(accelerate.Accelerator):
 
     To the script there is one process, whose batch is the global one. A prepared loader trains if a
     prepared model is in training mode, and then yields this worker's micro-batches. It also takes
-    `ringfold.Elastic`'s `group`, `checkpoints`, `checkpoint_every` and `compress`, and the
+    `ringfold.Elastic`'s `group`, `checkpoints`, `checkpoint_every`, `compress` and `local`, and the
     `micro_batch` of `steps`.
     """
 
@@ -38,9 +40,10 @@ class Accelerator(accelerate.Accelerator):
         checkpoint_every: float = 600,
         compress: str | None = None,
         micro_batch: int | None = None,
+        local: Local | None = None,
         **kwargs: Any,
     ) -> None:
-        self._options = Options(group, checkpoints, checkpoint_every, compress, micro_batch)
+        self._options = Options(group, checkpoints, checkpoint_every, compress, micro_batch, local)
         super().__init__(*args, **kwargs)
         self._refuse_what_cannot_be_right()
         self._held = contextlib.ExitStack()
@@ -50,7 +53,7 @@ class Accelerator(accelerate.Accelerator):
         """The latest, even after it has ended."""
         self.flag_tensor: Any = None
         self._duties, self._trained = Duties(self), list[Any]()
-        self._is_in_epochs = False
+        self._is_in_epochs = self._has_broken_out = False
         self._group = self._options.attach(self._held)
         self._duties.take_rank(hosted.rank_in(self._group))
         atexit.register(self._close_at_exit)
@@ -202,8 +205,13 @@ class Accelerator(accelerate.Accelerator):
                 return
             self._loops.append(loop)
             held.callback(self._loops.remove, loop)
+            scripts_loop = ScriptsLoop()
             for batch in held.enter_context(contextlib.closing(batches)):
-                yield send_to_device(batch, self.device, self.non_blocking) if places else batch
+                try:
+                    yield send_to_device(batch, self.device, self.non_blocking) if places else batch
+                except GeneratorExit:
+                    self._has_broken_out = scripts_loop.has_broken_out()
+                    raise
 
     def _evaluating(self, prepared: internals.Prepared) -> Any:
         models = torch.nn.ModuleList(prepared.models)
@@ -272,13 +280,18 @@ class Accelerator(accelerate.Accelerator):
 
     def _save_after_break(self, elastic: Hosted, loop: TrainingLoop) -> None:
         """No thread could write it once the interpreter is exiting."""
-        if sys.exc_info()[0] is GeneratorExit and not (self._is_in_epochs or loop.is_half_updated):
+        if sys.exc_info()[0] is not GeneratorExit or loop.is_half_updated:
+            return
+        if self._has_broken_out:
+            elastic.merge_after_break()
+        if not (self._is_in_epochs or elastic.is_unmerged):
             elastic.save_after_break()
 
     def _close(self, error: BaseException | None) -> None:
         elastic, self._elastic = self._elastic, None
         if isinstance(error, GeneratorExit):  # It looks the same after `break` as after an error.
             is_whole = self._training is None or not self._training.is_half_updated
+            is_whole &= elastic is None or not elastic.is_unmerged
             error = None if is_whole else RuntimeError("the script left its loop in mid-step")
         if elastic is not None:
             elastic.__exit__(None if error is None else type(error), error, None)

@@ -13,11 +13,13 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
+from ringfold.agreement.membership import Outcome
 from ringfold.api.group import Group, attachment_of
 from ringfold.api.handles import Started
 from ringfold.calls.call import Call, Rounds
 from ringfold.collectives import tables
 from ringfold.collectives.exchange import Exchange, Parts, SiblingsMean, StrictExchange, Table
+from ringfold.collectives.merge import Merge, MergeParts
 from ringfold.collectives.requests import RankAndSize
 from ringfold.collectives.sync import State
 from ringfold.process import launchers
@@ -25,6 +27,7 @@ from ringfold.process.settings import Replica
 from ringfold.values import dict_keys
 from ringfold.values.dtypes import Array, scaled
 from ringfold.values.tree import Tree, flatten
+from ringfold_protos.errors import AttachError, MembershipChangedError
 from ringfold_protos.protocol.messages import Training
 from ringfold_protos.protocol.plan import Plan
 
@@ -33,8 +36,10 @@ __all__ = [
     "Exchanged",
     "GroupCommunicator",
     "Members",
+    "Merged",
     "Records",
     "State",
+    "Team",
     "Training",
     "everyone",
 ]
@@ -65,34 +70,30 @@ class Exchanged(Generic[R]):
     records: Records[R]
 
 
-class Communicator(Protocol):
+@dataclass(frozen=True)
+class Merged(Generic[R]):
+    """The results of `Communicator.start_merge`. The sums are over the members in `records`."""
+
+    total: Array
+    weights: list[float]
+    remainder: Array | None
+    """With compression, the exact sum is `total` plus the remainders of all those members."""
+    records: Records[R]
+
+
+class Team(Protocol):
+    """What one step needs of those who average its gradients."""
+
     id: int
     """This worker's, among `members`."""
     members: Members
-    """Those of the last blocking call, which are the same on every worker."""
-    min_workers: int
+    """Those of the last call that was waited for, which are the same on every worker."""
     replica: Replica | None
-
-    @property
-    def rank(self) -> int: ...
-
-    @property
-    def run_id(self) -> str: ...
-
-    @property
-    def is_member(self) -> bool:
-        """False for a joiner, until its first `sync`."""
-
-    @property
-    def joiner_waits(self) -> bool:
-        """The workers hear of a joiner at different moments."""
-
-    def gather(self, name: str, record: R) -> Records[R]: ...
 
     def gather_bytes(
         self, name: str, data: bytes, meanwhile: Meanwhile | None = None
     ) -> dict[int, Sequence[bytes]]:
-        """As `gather`, for data whose lengths may differ."""
+        """Every worker's, as in `Records`. Their lengths may differ."""
 
     def exchange(
         self,
@@ -114,6 +115,34 @@ class Communicator(Protocol):
 
     def mean_among_siblings(self, name: str, x: Any) -> Any: ...
 
+
+class Communicator(Team, Protocol):
+    min_workers: int
+
+    @property
+    def rank(self) -> int: ...
+
+    @property
+    def run_id(self) -> str: ...
+
+    @property
+    def is_member(self) -> bool:
+        """False for a joiner, until its first `sync`."""
+
+    @property
+    def joiner_waits(self) -> bool:
+        """The workers hear of a joiner at different moments."""
+
+    def gather(self, name: str, record: R) -> Records[R]: ...
+
+    def start_merge(
+        self, name: str, x: Array, weights: Sequence[float], record: R, compress: str | None
+    ) -> Callable[[], Merged[R]]:
+        """One call that sums `x` and `weights`, and gathers `record`. The function waits for it."""
+
+    def subgroup(self, members: Members) -> "Communicator | None":
+        """Each member calls it, with those of its own subgroup. None if one was lost meanwhile."""
+
     def sync(self, lines: Sequence[str], state: State, *, has_state: bool, admits: bool) -> None:
         """Workers that lack the state receive that of the lowest rank that has it, or rank 0's."""
 
@@ -128,7 +157,7 @@ class Communicator(Protocol):
 
     def count_step(self) -> None: ...
 
-    def leave(self, error: BaseException) -> None:
+    def leave(self, error: BaseException | None) -> None:
         """The others are told why, and do not wait for this worker again."""
 
 
@@ -138,6 +167,7 @@ class GroupCommunicator:
     def __init__(
         self, group: Group, compress: str | None = None, *, is_strict: bool = False
     ) -> None:
+        self._group = group  # A subgroup closes when nothing refers to it.
         self._attachment = attachment = attachment_of(group)
         self._dispatcher = attachment.dispatcher
         self._request = StrictExchange if is_strict else Exchange
@@ -219,7 +249,7 @@ class GroupCommunicator:
         record: R | None = None,
         meanwhile: Meanwhile | None = None,
     ) -> Exchanged[R]:
-        roster, table = self.members, None if record is None else self._table_with(record)
+        roster, table = self.members, None if record is None else self._table_with(_row_of(record))
         parts = Parts(mean, union, copied, table, table if self.replica else None)
         fields = self._request, self._compress, root, None if record is None else _name_of(record)
         call = self._dispatcher.prepare(fields, parts, None, name)
@@ -252,6 +282,40 @@ class GroupCommunicator:
         started = Started(*self._dispatcher.start_call(call))
         return lambda: started.value().mean
 
+    def start_merge(
+        self, name: str, x: Array, weights: Sequence[float], record: R, compress: str | None
+    ) -> Callable[[], Merged[R]]:
+        roster, row = self.members, _row_of(record)
+        table = self._table_with(np.append(row, np.array(weights, "<f8").view(np.uint8)))
+        parts = MergeParts(x, table, table if self.replica else None, x if compress else None)
+        call = self._dispatcher.prepare((Merge, compress, _name_of(record)), parts, None, name)
+        self._own_calls += 1
+        completion, label = self._dispatcher.queue.submit(call), call.label
+
+        def wait() -> Merged[R]:
+            results, outcome = completion.result()
+            members = self._among(self._deliver(label, outcome))
+            table = results.siblings_table if self.replica else results.table
+            records = _records(type(record), roster, table[..., : len(row)])
+            own = table[:, self.replica.index if self.replica else 0, len(row) :]
+            sums = np.ascontiguousarray(own).view("<f8").sum(axis=0).tolist()
+            return Merged(results.total, sums, results.remainder, {m: records[m] for m in members})
+
+        return wait
+
+    def subgroup(self, members: Members) -> "GroupCommunicator | None":
+        key = f"{self._dispatcher.await_calls()}-{self.members.index(members[0])}"
+        try:
+            child = self._attachment.split(key, list(map(self.members.index, members)))
+        except (AttachError, MembershipChangedError):
+            if self._among(self._dispatcher.plan) == self.members:
+                raise
+            return None
+        assert child is not None
+        subgroup = GroupCommunicator(Group(child))
+        subgroup._note(child.dispatcher.plan)
+        return subgroup
+
     def mean_among_siblings(self, name: str, x: Any) -> Any:
         return self._run(self._dispatcher.prepare((SiblingsMean,), x, None, name), None)
 
@@ -275,7 +339,7 @@ class GroupCommunicator:
     def count_step(self) -> None:
         self._dispatcher.tenancy.steps += 1
 
-    def leave(self, error: BaseException) -> None:
+    def leave(self, error: BaseException | None) -> None:
         self._attachment.close(error)
 
     def _run_rounds(
@@ -294,21 +358,25 @@ class GroupCommunicator:
             while meanwhile() and not completion.is_done:
                 pass
             value, outcome = completion.result()
-        self._dispatcher.deliver(call.label, outcome, acknowledges=self._request is Exchange)
-        assert outcome.plan is not None
-        self._note(outcome.plan)
+        self._deliver(call.label, outcome)
         return value
 
+    def _deliver(self, label: str, outcome: Outcome) -> Plan:
+        self._dispatcher.deliver(label, outcome, acknowledges=self._request is Exchange)
+        assert outcome.plan is not None
+        self._note(outcome.plan)
+        return outcome.plan
+
     def _note(self, plan: Plan) -> None:
-        if plan is not self._plan:
+        """A merge may be waited for after a later call."""
+        if self._plan is None or plan.epoch > self._plan.epoch:
             self._plan, self.members = plan, self._among(plan)
 
     def _among(self, plan: Plan) -> Members:
         return tuple(member.id for member in plan.counterparts(self.id))
 
-    def _table_with(self, record: NamedTuple) -> Array:
+    def _table_with(self, row: Array) -> Array:
         index, size = (self.replica.index, self.replica.size) if self.replica else (0, 1)
-        row = _row_of(record)
         table = np.zeros((len(self.members), size, len(row)), np.uint8)
         table[self.rank, index] = row
         return table

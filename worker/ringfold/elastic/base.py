@@ -13,9 +13,12 @@ from ringfold.api.group import Group
 from ringfold.elastic.answers import Answers
 from ringfold.elastic.attaching import own_group
 from ringfold.elastic.driver import Driver
+from ringfold.elastic.local.merges import Merges
+from ringfold.elastic.local.settings import Local
 from ringfold.elastic.machine import Event, Phase
 from ringfold.elastic.mapping import Maps, SharedMap
 from ringfold.elastic.policies.averaging import AverageEveryStep
+from ringfold.elastic.policies.local import MergeNowAndThen
 from ringfold.elastic.preemption import SigtermNotice
 from ringfold.elastic.shares import gathered_weights, weighted_mean
 from ringfold.elastic.short_form import SharedStep, shared_batches
@@ -47,9 +50,10 @@ class BaseElastic:
         checkpoints: Location | None,
         checkpoint_every: float,
         compress: str | None,
+        local: Local | None,
     ) -> None:
-        check_options(group, checkpoints, checkpoint_every, compress)
-        self._compress = compress
+        check_options(group, checkpoints, checkpoint_every, compress, local)
+        self._compress = None if local else compress
         supervision.tell_launcher(has_trained=False)
         with contextlib.ExitStack() as held:
             replica = find_replica() if group is None else GroupCommunicator(group).replica
@@ -61,19 +65,23 @@ class BaseElastic:
                 shard = Shard(replica.index, replica.size) if replica else Shard()
                 folder = Checkpoints(checkpoints, trainee.registry, shard)
             self._group = group or own_group(replica, held)
-            communicator = GroupCommunicator(self._group, compress)
+            communicator = GroupCommunicator(self._group, self._compress)
             if folder is not None:
                 folder.job = communicator.lasting_job_name
             notice = late.enter_context(contextlib.closing(SigtermNotice()))
             late.enter_context(communicator.serving_loop(notice.drain))
-            driver = Driver(communicator, trainee, notice, folder, checkpoint_every)
+            merges = Merges(local, compress, communicator, trainee) if local else None
+            driver = Driver(communicator, trainee, notice, folder, checkpoint_every, merges)
             late.callback(driver.saver.close)
-            communicator.report_with(driver.saver.report)
+            communicator.report_with(driver.report)
             self._serve(driver, held)
 
     def _serve(self, driver: Driver, held: contextlib.ExitStack) -> None:
         """The simulation enters here, with a driver of its own."""
-        self._driver, self._policy = driver, AverageEveryStep()
+        self._driver, self._policy = (
+            driver,
+            MergeNowAndThen() if driver.merges else AverageEveryStep(),
+        )
         self._answers, self._maps = Answers(driver), Maps(driver)
         self._sources = held.enter_context(contextlib.closing(Sources(driver.trainee.generators)))
         self._held = held.pop_all()
@@ -245,7 +253,9 @@ class BaseElastic:
         return step.share.weights.factor(len(step.share.weights.by_member))
 
 
-def check_options(group: Any, checkpoints: Any, checkpoint_every: Any, compress: Any) -> None:
+def check_options(
+    group: Any, checkpoints: Any, checkpoint_every: Any, compress: Any, local: Any
+) -> None:
     if not isinstance(group, Group | None):
         raise TypeError(f"group must be a ringfold.Group, not {type(group).__name__}")
     if not isinstance(checkpoints, str | os.PathLike | None) or checkpoints == "":
@@ -254,8 +264,12 @@ def check_options(group: Any, checkpoints: Any, checkpoint_every: Any, compress:
         raise ValueError(
             f"checkpoint_every must be 0 or more seconds, not {checkpoint_every!r:.60}"
         )
-    if compress not in (None, "bf16", "int8"):
-        raise ValueError(f"compress must be None, 'bf16' or 'int8', not {compress!r:.60}")
+    if not isinstance(local, Local | None):
+        raise TypeError(f"local must be a ringfold.Local, not {local!r:.60}")
+    if compress not in (None, "bf16", "int8") and not (compress == "int4" and local):
+        raise ValueError(
+            f"compress must be None, 'bf16' or 'int8', or with local= 'int4', not {compress!r:.60}"
+        )
 
 
 def _is_tracing() -> bool:

@@ -9,6 +9,7 @@ from ringfold.api.communicator import Communicator, Records, everyone
 from ringfold.elastic import writers
 from ringfold.elastic.checks import Checks
 from ringfold.elastic.entry import Entry
+from ringfold.elastic.local.merges import Merges
 from ringfold.elastic.machine import Action, Machine, Point, between_steps, during_map
 from ringfold.elastic.pace import PaceMeter
 from ringfold.elastic.preemption import Preemption, PreemptionNotice
@@ -19,6 +20,9 @@ from ringfold.elastic.votes import Replicas, Vote
 from ringfold_protos.errors import EvictedError, MismatchError
 
 logger = logging.getLogger("ringfold")
+
+_ON_NOTICE = Action.SAVE, Action.PART
+_FOR_JOINERS = Action.ADMIT, Action.WAIT
 
 
 class Boundary:
@@ -31,8 +35,10 @@ class Boundary:
         checks: Checks,
         entry: Entry,
         notice: PreemptionNotice,
+        merges: Merges | None,
         clock: Callable[[], float],
     ) -> None:
+        self.merges = merges
         self.meter = PaceMeter(clock)
         self.may_admit = True
         self.source: Source | None = None
@@ -50,7 +56,7 @@ class Boundary:
         return {member: self._votes.get(member, [Vote()]) for member in self._communicator.members}
 
     def vote(self, weight: float = 0.0, added_weight: float = 0.0) -> Vote:
-        checks = self.checks
+        checks, averages = self.checks, self.merges is None
         return Vote(
             has_notice=self._notice.has_come,
             is_drained=self._notice.can_wait,
@@ -59,12 +65,12 @@ class Boundary:
             is_behind=self.source is not None and self.source.is_behind,
             **self._saver.ballot(),
             is_checked=checks.is_checked,
-            must_check=checks.must_check,
+            must_check=checks.must_check or not averages,
             may_check=checks.whole.has_time,
-            may_compare_plain=checks.plain.has_time,
+            may_compare_plain=checks.plain.has_time and averages,
             plain_digest=checks.plain_digest(),
             data_digest=self.data_digest,
-            settings_digest=self._trainee.settings_digest(),
+            settings_digest=self._trainee.settings_digest() if averages else 0,
             weight=weight,
             added_weight=added_weight,
             **self.meter.pace._asdict(),
@@ -93,22 +99,76 @@ class Boundary:
 
     def cross(self, point: Point) -> None:
         """Returns once the script may go on, or raises `Preemption`."""
-        if self._notice.has_come and len(list(everyone(self.votes))) == 1:
+        is_told = self._notice.has_come and len(list(everyone(self.votes))) == 1
+        if self._is_apart and self._passes_without_call() and not is_told:
+            return
+        if is_told or self._is_apart:
             self.forget_votes()  # A lone worker need not wait for the next step to tell anyone.
+        self._act_on_votes(point)
+        while self.merges and self.source and point is Point.MORE and not self.merges.sites.form():
+            self._act_on_votes(point)
+
+    def merge_all(self, *, is_on_notice: bool = False) -> None:
+        """Under local steps, gives all workers the same parameters."""
+        if self.merges is not None and self._is_apart:
+            step, is_in_step = self._machine.position.step, self._machine.is_in_a_step
+            self._saver.unmark()
+            self.merges.merge_all(
+                step, self._vote_in_passing, is_in_step=is_in_step, is_on_notice=is_on_notice
+            )
+            self.checks.note_change(steps=0)
+            self.forget_votes()
+
+    def align(self) -> None:
+        """As `merge_all`, for a script that is about to use the whole model."""
+        if self._is_apart:
+            self.merge_all()
+            self.checks.check(is_thorough=False)
+
+    @property
+    def _is_apart(self) -> bool:
+        return self.merges is not None and self.merges.outer.is_apart
+
+    def _vote_in_passing(self) -> Vote:
+        """Each merge checks what it has changed."""
+        return self.vote()._replace(is_checked=True)
+
+    def _passes_without_call(self) -> bool:
+        """Local steps go on, unless the votes that have come with a merge call for anything."""
+        assert self.merges is not None
+        if votes := self.merges.advance(self._machine.position.step, self._vote_in_passing):
+            self.hear(votes)
+            self._saver.hear(replicas := list(self.votes.values()))
+            place, min_workers = self._saver.place, self._communicator.min_workers
+            if between_steps(replicas, Point.MORE, place, min_workers) is not Action.GO:
+                return False
+        self._go_on(Point.MORE, are_votes_new=bool(votes))
+        return True
+
+    def _act_on_votes(self, point: Point) -> None:
         self.poll_unless_heard()
-        saver, min_workers = self._saver, self._communicator.min_workers
+        if self.merges is not None:
+            self.merges.disregard_votes()
+        saver, min_workers, has_hurried = self._saver, self._communicator.min_workers, False
         while True:
             saver.hear(replicas := list(self.votes.values()))
             if (action := between_steps(replicas, point, saver.place, min_workers)) is Action.GO:
                 break
-            self._perform(action, replicas)
+            if self._is_apart and action in _FOR_JOINERS:
+                self.merge_all()
+            elif self._is_apart and action in _ON_NOTICE and not has_hurried:
+                self.merge_all(is_on_notice=(has_hurried := True))
+            else:
+                self._perform(action, replicas)
             self.checks.compares_plain = False
             self.poll()
-        votes = [vote for replica in replicas for vote in replica]
-        self.checks.compares_plain = all(vote.may_compare_plain for vote in votes)
+        self.checks.compares_plain = all(vote.may_compare_plain for vote in everyone(self.votes))
+        self._go_on(point, are_votes_new=True)
+
+    def _go_on(self, point: Point, *, are_votes_new: bool) -> None:
         self._are_fresh = False
-        may_hold = point is Point.MORE and all(vote.may_hold for vote in votes if vote.folder)
-        saver.go_on(holds=may_hold or point is Point.REST_OF_ITEM)
+        may_hold = are_votes_new and all(v.may_hold for v in everyone(self.votes) if v.folder)
+        self._saver.go_on(holds=(point is Point.MORE and may_hold) or point is Point.REST_OF_ITEM)
 
     @property
     def has_notice(self) -> bool:
@@ -117,6 +177,7 @@ class Boundary:
     def begin_map(self) -> None:
         self.forget_votes()  # A notice or a joiner may come meanwhile.
         self._saver.note_map()
+        self.align()
 
     def interrupt_map(self) -> None:
         """Some worker has had notice. Returns if this one goes on, or raises `Preemption`."""
@@ -135,10 +196,13 @@ class Boundary:
                 self._saver.save_held()
                 self._saver.wait()
 
-    def note_step(self) -> None:
+    def note_step(self, *, is_extra: bool) -> None:
         """It is about to begin."""
         self.checks.note_change(steps=1)
-        self._saver.mark()
+        if self.merges is not None:
+            self.merges.begin_step()
+        if not is_extra:
+            self._saver.mark()
 
     def forget_votes(self) -> None:
         """The script has run on since they were cast."""

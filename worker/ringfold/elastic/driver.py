@@ -15,11 +15,12 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sized
 from dataclasses import replace
 from typing import Any, NoReturn, TypeVar
 
-from ringfold.api.communicator import Communicator
+from ringfold.api.communicator import Communicator, Training
 from ringfold.elastic import terms
 from ringfold.elastic.boundary import Boundary
 from ringfold.elastic.checks import Checks
 from ringfold.elastic.entry import Entry, Standing
+from ringfold.elastic.local.merges import Merges
 from ringfold.elastic.loop import Loop
 from ringfold.elastic.machine import Event, Machine, Phase, Point
 from ringfold.elastic.preemption import PreemptionNotice
@@ -33,6 +34,7 @@ from ringfold.state.registry import Item, Placement
 from ringfold_protos.errors import (
     CallTimeoutError,
     CoordinatorLostError,
+    MismatchError,
     RingfoldError,
     WorkerLostError,
 )
@@ -65,9 +67,10 @@ class Driver:
         notice: PreemptionNotice,
         checkpoints: Checkpoints | None,
         checkpoint_every: float,
+        merges: Merges | None = None,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        self.communicator, self.trainee = communicator, trainee
+        self.communicator, self.trainee, self.merges = communicator, trainee, merges
         self.machine = machine = Machine(Position(trainee.default_seed))
         self.saver = saver = Saver(
             communicator, trainee, machine, checkpoints, checkpoint_every, clock
@@ -75,7 +78,7 @@ class Driver:
         self.checks = checks = Checks(communicator, trainee, clock)
         self.entry = entry = Entry(communicator, trainee, machine, saver, checks, notice)
         self.boundary = Boundary(
-            communicator, trainee, machine, saver, checks, entry, notice, clock
+            communicator, trainee, machine, saver, checks, entry, notice, merges, clock
         )
         self.loop: Loop | None = None
         self._stages = 0
@@ -92,9 +95,13 @@ class Driver:
         def load(fields: dict[str, Any]) -> None:
             machine.position = trainee.adapted(Position.loaded(fields))
 
-        position = Item("position", Placement.OWN, lambda: machine.position.saved(), load)
-        trainee.registry.items.insert(0, position)
-        trainee.gradients.connect(communicator)
+        def save() -> dict[str, Any]:
+            position = machine.position
+            unmerged = position.unmerged + (merges.backlog.unmerged() if merges else ())
+            return replace(position, unmerged=unmerged).saved()
+
+        trainee.registry.items.insert(0, Item("position", Placement.OWN, save, load))
+        trainee.gradients.connect(merges.sites.team if merges else communicator)
         entry.begin()
         notice.on_preemption = self._save_unless_stepping
 
@@ -146,7 +153,9 @@ class Driver:
     ) -> Iterator[Loop]:
         """The script's loop over steps is inside this."""
         machine = self.machine
+        self.merge_after_break()
         machine.move(Event.BEGIN_LOOP)
+        options = replace(options, local=self.merges.terms if self.merges else None)
         self._left_in = Phase.OUTSIDE
         self._note_in_item(_Item.BEGUN)
         try:
@@ -159,6 +168,32 @@ class Driver:
             self._end_loop(source)
         if self.boundary.has_notice:  # It came after the last vote.
             self.saver.save_held()
+
+    def merge_after_break(self) -> None:
+        """Under local steps. No step is left in which to repeat a lost worker's micro-batches."""
+        merges = self.merges
+        if merges is None or self.loop or not merges.outer.is_apart or merges.is_leaving:
+            return
+        merges.is_leaving = True
+        try:
+            with self.rescuing():
+                self.boundary.merge_all()
+        except MismatchError:
+            logger.warning("this worker has left its loop before the others, and so leaves the job")
+            self.communicator.leave(None)
+            return
+        merges.is_leaving = False
+        with self.rescuing():
+            self.checks.check(is_thorough=False)
+        self.saver.note_better_state()
+        if count := sum(len(lot.pieces) for lot in merges.backlog.owed):
+            logger.warning("the loop has been left with %d micro-batches still owed", count)
+        merges.backlog.begin(())
+
+    def report(self) -> Training:
+        """For the coordinator. Any thread may call it."""
+        share = self.merges.waiting.share if self.merges else None
+        return replace(self.saver.report(), merge_waiting_share=share)
 
     def closed_with_item(self, iterator: Generator[T, None, None]) -> Generator[T, None, None]:
         """A `break` does not end a loop while something, like a progress bar, refers to it."""
@@ -192,6 +227,7 @@ class Driver:
                 if problem := self._rescue():
                     raise RingfoldError(problem)
             elif (error is None or is_exit) and self.has_arrived:
+                self.merge_after_break()
                 # After a `break` from epochs(), a resumed job must not repeat that item's end.
                 if self._item is _Item.LOOP_HAS_ENDED:
                     machine.position = machine.position.in_next_item()
@@ -199,6 +235,8 @@ class Driver:
                     raise self.saver.loss(cause)
         finally:
             self.entry.close()
+            if self.merges is not None:
+                self.merges.sites.close()
             machine.phase = Phase.CLOSED
 
     def _arrive(self) -> None:
@@ -216,6 +254,8 @@ class Driver:
         phase = self.machine.phase
         if self.loop is None and phase is not Phase.MAPPING:  # It may be about to begin one.
             phase = self._left_in
+        if self.merges and (self.merges.is_landing or (self.loop and self.loop.is_ending)):
+            phase = Phase.UPDATING
         cause = self.saver.rescue(phase, is_in_an_item=self._item is not _Item.NONE)
         saved, finished = self.saver.ledger.newest[0], self.machine.position.step
         if saved < finished and not cause:
@@ -241,6 +281,7 @@ class Driver:
     # Stages and items.
 
     def _begin_stage(self) -> None:
+        self.merge_after_break()
         self._stages += 1
         if self._stages == 2:
             logger.warning(
@@ -289,13 +330,14 @@ class Driver:
     def _end_item(self) -> None:
         self._close_iterators()
         self.machine.check(Event.BEGIN_ITEM)
+        self.merge_after_break()
         if not self.has_arrived:
             with self._leaving_on_error():
                 raise ValueError("the run is in a loop of this item of epochs(), but this has none")
         self.machine.position = self.machine.position.in_next_item()
         self._item, self._left_in = _Item.NONE, Phase.OUTSIDE
         self.checks.note_change(steps=0)
-        self.checks.compares_plain = True
+        self.checks.compares_plain = self.merges is None
 
     def _note_in_item(self, how_far: _Item) -> None:
         if self._is_in_epochs:

@@ -1,5 +1,6 @@
 """One loop over a source: finds each step's batches, and takes the machine from step to step."""
 
+import contextlib
 import logging
 import math
 from collections.abc import Callable, Iterator
@@ -12,7 +13,7 @@ from ringfold.elastic.machine import Event, Machine, Phase, Point
 from ringfold.elastic.seeds import derive
 from ringfold.elastic.sources.base import Piece, Source, Work
 from ringfold.elastic.trainee import Trainee
-from ringfold.state.position import Cursor, Options, Terms
+from ringfold.state.position import Cursor, Options, Position, Terms
 from ringfold.values import objects
 
 logger = logging.getLogger("ringfold")
@@ -26,6 +27,22 @@ class StepInHand(Protocol):
         """Where the loop stands if it is left now, or None if the step would not count."""
 
     def weigh(self, weight: float) -> None: ...
+
+
+def count_steps_left(
+    source: Source, options: Options, position: Position, cursor: Cursor
+) -> int | None:
+    """From `cursor` on. None if that is not known."""
+    bounds = [] if options.max_steps is None else [options.max_steps - position.step]
+    if options.epochs is not None and not source.is_endless:
+        if source.batches is None:
+            return None
+        whole, rest = (
+            -(-(source.batches - done) // options.accumulate) for done in (0, cursor.batch)
+        )
+        later_epochs = position.first_epoch + options.epochs - cursor.epoch - 1
+        bounds.append(rest + later_epochs * whole)
+    return max(min(bounds), 0) if bounds else None
 
 
 class Loop:
@@ -49,11 +66,21 @@ class Loop:
         """Of an epoch, for a framework that takes only its first."""
         self._first_work: Work | None = None
         self._has_stepped = False
+        self.is_ending = False
+        """Whether its last local step is over, and the merged model has yet to be complete."""
+        self._extra_step = contextlib.ExitStack()
 
     @property
     def end_epoch(self) -> float:
         epochs = self.options.epochs
         return math.inf if epochs is None else self.machine.position.first_epoch + epochs
+
+    @property
+    def steps_left(self) -> float:
+        """The one in hand counts too."""
+        position = self.machine.position
+        left = count_steps_left(self.source, self.options, position, position.cursor)
+        return math.inf if left is None else left
 
     def begin(self, terms: Terms) -> None:
         position = self.machine.position
@@ -66,6 +93,8 @@ class Loop:
             self.source.check_is_repeatable(position.first_epoch)
 
     def resume(self) -> None:
+        if self.boundary.merges is not None and self.communicator.replica is not None:
+            self._follow_first_shard()
         self._open()
         if not self._finds_same_order(self.source.take):
             logger.warning(
@@ -101,21 +130,28 @@ class Loop:
         if machine.position.step >= self._max_steps:
             work = None
         self.boundary.data_digest = work.digest if work else 0
-        self.boundary.cross(Point.MORE if work else self.point_after)
+        if work is None:
+            work = self._extra_work()
+        if work is None or not work.is_extra:
+            self.boundary.cross(Point.MORE if work else self.point_after)
         if work is None:
             self.trainee.seed(self.seed("after the loop"))
             return None
         self.trainee.check_step()
         machine.move(Event.BEGIN_STEP)
-        self.boundary.note_step()
+        self.boundary.note_step(is_extra=work.is_extra)
         self.epoch, self._has_stepped = work.at.epoch, True
         self.trainee.generators.seed(self.seed("before the step"))
         return work
 
     def commit(self, cursor: Cursor, *, counts: bool = True) -> None:
         self.machine.commit(cursor, counts=counts)
-        if counts:
+        if counts and not self.is_ending:
             self.communicator.count_step()
+        self._extra_step.close()
+        if (merges := self.boundary.merges) is not None:
+            merges.count_step()
+            self.source.keep_from(*merges.backlog.oldest or (cursor.epoch, cursor.batch))
 
     def leave(self) -> Phase:
         """Returns the phase that it was left in. It makes no call."""
@@ -162,6 +198,43 @@ class Loop:
             position.terms.seed, lambda: self.step.forecast() if self.step else iter(())
         )
         self.boundary.source = self.source
+        self._take_over_unmerged()
+
+    def _follow_first_shard(self) -> None:
+        """One step's shards may be from before and after a merge, but siblings must work alike."""
+        own = objects.encode(self.machine.position.saved(), "the position")
+        (first, *_), *_ = self.communicator.gather_bytes("what is unmerged", own).values()
+        unmerged = Position.loaded(objects.decode(first)).unmerged
+        self.machine.position = replace(self.machine.position, unmerged=unmerged)
+
+    def _take_over_unmerged(self) -> None:
+        position, merges = self.machine.position, self.boundary.merges
+        if merges is None and position.unmerged:
+            raise ValueError(
+                "this checkpoint was written between two merges, and only local steps can add the "
+                "micro-batches that it lacks. Resume with local=, and end that job in good order"
+            )
+        if merges is not None:
+            merges.backlog.begin(position.unmerged)
+            self.machine.position = replace(position, unmerged=())
+            self.source.keep_from(0, 0)
+
+    def _extra_work(self) -> Work | None:
+        """After the last local step, that step comes again with any micro-batches that are owed."""
+        if (merges := self.boundary.merges) is None:
+            return None
+        self.is_ending = True
+        self.boundary.merge_all()
+        if not (owed := merges.backlog.owed):
+            self.is_ending = False
+            return None
+        while not merges.sites.form():
+            pass
+        position = self.machine.position
+        self.machine.position = replace(position, step=position.step - 1)
+        self._extra_step.enter_context(self.trainee.stopping_schedules())
+        batches = self.source.take_again(owed[0].at, owed[0].batches)
+        return Work(owed[0].at, batches, position.cursor, is_extra=True)
 
     def _finds_same_order(self, take: Callable[[Cursor, int], Work]) -> bool:
         cursor = self.machine.position.cursor
@@ -180,7 +253,9 @@ class Loop:
         if communicator.id not in behind:
             work = self._take()
             outline = objects.encode(asdict(self.machine.position.cursor), "the cursor")
-        outlines = communicator.gather_bytes("the stream's cursor", outline).values()
+        # Under local steps, this is the only call in which a worker that is behind waits.
+        meanwhile = self.source.meanwhile if self.boundary.merges else None
+        outlines = communicator.gather_bytes("the stream's cursor", outline, meanwhile).values()
         if communicator.id not in behind:
             return work
         if not (outline := max(replica[0] for replica in outlines)):

@@ -39,6 +39,7 @@ class Maps:
     @contextlib.contextmanager
     def open(self, source: Source) -> Iterator["SharedMap"]:
         driver, position = self._driver, self._driver.machine.position
+        driver.merge_after_break()
         driver.boundary.begin_map()
         with driver.machine.mapping(), driver.trainee.gradients.suspended():
             place = position.step, position.item, position.loops, driver.loop is None

@@ -9,10 +9,12 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+from ringfold.api.communicator import Team
 from ringfold.elastic.assignment import Turn
 from ringfold.elastic.driver import Driver
 from ringfold.elastic.loop import Loop
 from ringfold.elastic.policies.averaging import AveragedStep, AverageEveryStep
+from ringfold.elastic.policies.local import LocalStep
 from ringfold.elastic.short_form import SharedStep
 from ringfold.elastic.sources.base import Piece, Work
 from ringfold.values import portable
@@ -33,7 +35,7 @@ class NotedStep(AveragedStep):
     """The micro-batch in hand."""
 
     def __init__(self, loop: Loop, work: Work, policy: AverageEveryStep) -> None:
-        super().__init__(loop, work, policy.sums, policy.heap)
+        super().__init__(loop, work, policy)
         self.work = work
         self.notes: list[list[Note]] = []
         """After the iteration: for each batch, those of its micro-batches in order."""
@@ -50,7 +52,7 @@ class NotedStep(AveragedStep):
         return self._current("weight").weight
 
     def note(self, value: Any) -> None:
-        if self.counts:
+        if self.counts and not self.is_repeated(self.piece):
             piece = self.piece
             self._own_notes.append((piece.batch.number, piece.start, piece.size, value))
 
@@ -60,7 +62,7 @@ class NotedStep(AveragedStep):
 
     def _compute(self, turns: Sequence[Turn], *, is_timed: bool) -> Iterator[Any]:
         if self.needs_micro_batch and not (turns or self._has_had_micro_batch):
-            loaded = self.loop.source.load_any(piece := self._turns[0][0])
+            loaded = self.loop.source.load_any(piece := self._stand_in)
             with self._computing(piece, counts=False, is_last=False):
                 yield loaded
         self._has_had_micro_batch = True
@@ -74,11 +76,15 @@ class NotedStep(AveragedStep):
             yield
 
     def _before_closing(self) -> None:
-        found = sorted(_gathered(self.loop, self._own_notes), key=lambda each: each[:2])
+        found = sorted(_gathered(self.team, self._own_notes), key=lambda each: each[:2])
         self.notes = [
             [Note(size, value) for number, _, size, value in found if number == batch.number]
             for batch in self.work.batches
         ]
+
+
+class NotedLocalStep(NotedStep, LocalStep):
+    """Its notes are those of this worker's own site."""
 
 
 class NotedShare:
@@ -91,7 +97,7 @@ class NotedShare:
 
     def micro_batches(self) -> Iterator[Any]:
         yield from self._step.batches()
-        self.notes = [[Note(*each) for each in _gathered(self._loop, self._own_notes)]]
+        self.notes = [[Note(*each) for each in _gathered(self._loop.communicator, self._own_notes)]]
 
     @property
     def size(self) -> int:
@@ -106,7 +112,7 @@ class NotedShare:
         self._step.finish()
 
 
-def _gathered(loop: Loop, own: list[Any]) -> list[Any]:
+def _gathered(team: Team, own: list[Any]) -> list[Any]:
     """Each worker decodes its own too, so that all have the same kinds of value."""
-    gathered = loop.communicator.gather_bytes("the step's notes", portable.encode(own, "the notes"))
+    gathered = team.gather_bytes("the step's notes", portable.encode(own, "the notes"))
     return [each for replica in gathered.values() for each in portable.decode(replica[0])]

@@ -58,6 +58,7 @@ class Saver:
         """The newest place that the run has begun to save."""
         self._tried: Place = (0, 0)
         """The newest that this worker has tried to write."""
+        self._outdated: Place | None = None
         self._viewing: list[Attempt] = []
         """Those that read the state itself, and no copy."""
         self._turn = 0
@@ -200,6 +201,15 @@ class Saver:
         if self.checkpoints is not None:
             self._last_step.mark(self.place)
 
+    def unmark(self) -> None:
+        """A merge changes the state in a way that no mark could take back."""
+        self._last_step.unmark()
+
+    def note_better_state(self) -> None:
+        """A merge has made one for the same place, so any earlier copy must give way."""
+        self._last_step.drop()
+        self._outdated = self.place if self._begun == self.place else None
+
     def hold_start_of_step(self) -> None:
         """The step has changed nothing yet, and is about to change more than a mark would show."""
         self._last_step.unmark()
@@ -223,6 +233,12 @@ class Saver:
 
         The states have not been compared, so rank 0's must win.
         """
+        if self.checkpoints is not None and self._outdated == self.place and not self._turn:
+            self.close()
+            attempt = self._start(self.place, self._view(), replaces=True, tries=_TRIES_ON_NOTICE)
+            self.close()
+            attempt.cancel()
+            return self.cause
         with self._last_step.lending() as held:
             if held and held.place == self.place:  # The loop was left before the step counted.
                 return self._write_alone(*held)

@@ -22,11 +22,18 @@ from ringfold.elastic.sources.base import Batch, Piece, Source, Work
 from ringfold.state.position import Cursor, Options
 from ringfold_protos.errors import RingfoldError
 
+SHORT_FORM_AVERAGES = (
+    "batches(), shares() and Lightning's manual optimization average in every step, so they cannot "
+    "take local=. Use steps(), or automatic optimization"
+)
+
 
 class SharedStep:
     """One batch, or several whose gradients are accumulated."""
 
     def __init__(self, driver: Driver, loop: Loop, work: Work) -> None:
+        if driver.merges is not None:
+            raise ValueError(SHORT_FORM_AVERAGES)
         self.cursor = work.at
         """It stands after the batches that have been taken."""
         self.share: Share | None = None
@@ -201,7 +208,7 @@ class SharedStep:
     def _average(self) -> None:
         loop, closed = self._loop, None
         while closed is None:
-            closed = close_round(loop, loop.boundary.vote())
+            closed = close_round(loop, self._communicator, loop.boundary.vote())
         members = self._communicator.members
         scale = correction([weights for _, weights in self._passes], self._size, members)
         self._trainee.gradients.take(closed.last_bucket, closed.flags, scale)

@@ -7,6 +7,8 @@ from typing import Any
 
 from ringfold.elastic.driver import Driver
 from ringfold.elastic.entry import Standing
+from ringfold.elastic.leaving import ScriptsLoop
+from ringfold.elastic.loop import count_steps_left
 from ringfold.elastic.policies.averaging import AveragedStep, AverageEveryStep
 from ringfold.elastic.sources.base import Source
 from ringfold.state.position import Cursor, Options
@@ -55,13 +57,19 @@ class Steps:
 
     def _steps(self) -> Generator[Step, None, None]:
         driver, self._has_ended = self._driver, False
-        with driver.running(self._source, self._options) as loop, driver.rescuing():
-            is_warned = self._source.is_cut
-            while (work := loop.next_step()) is not None:
-                is_warned = is_warned or self._warn_of_idle_workers()
-                loop.step = averaged = self._policy.step(loop, work)
-                yield Step(driver, averaged)
-                averaged.finish()
+        scripts_loop = ScriptsLoop()
+        try:
+            with driver.running(self._source, self._options) as loop, driver.rescuing():
+                is_warned = self._source.is_cut
+                while (work := loop.next_step()) is not None:
+                    is_warned = is_warned or self._warn_of_idle_workers()
+                    loop.step = averaged = self._policy.step(loop, work)
+                    yield Step(driver, averaged)
+                    averaged.finish()
+        except GeneratorExit:
+            if driver.merges is not None and scripts_loop.has_broken_out():
+                driver.merge_after_break()
+            raise
         self._has_ended = True
 
     def __len__(self) -> int:
@@ -76,23 +84,13 @@ class Steps:
 
     def _count_left(self) -> int | None:
         """For a loop that is about to begin, or that is running. It makes no call."""
-        driver, source, options = self._driver, self._source, self._options
+        driver = self._driver
         if driver.entry.standing is Standing.JOINING:
             return None
         position = driver.machine.position
-        cursor, first_epoch = position.cursor, position.first_epoch
-        if driver.loop is None and (driver.has_arrived or position.terms is None):
-            cursor = Cursor(first_epoch)
-        bounds = [] if options.max_steps is None else [options.max_steps - position.step]
-        if options.epochs is not None and not source.is_endless:
-            if source.batches is None:
-                return None
-            whole, rest = (
-                -(-(source.batches - done) // options.accumulate) for done in (0, cursor.batch)
-            )
-            later_epochs = first_epoch + options.epochs - cursor.epoch - 1
-            bounds.append(rest + later_epochs * whole)
-        return max(min(bounds), 0) if bounds else None
+        is_new = driver.loop is None and (driver.has_arrived or position.terms is None)
+        cursor = Cursor(position.first_epoch) if is_new else position.cursor
+        return count_steps_left(self._source, self._options, position, cursor)
 
     def _warn_of_idle_workers(self) -> bool:
         communicator, count = self._driver.communicator, self._options.accumulate

@@ -1,17 +1,19 @@
 """What the loop needs of a framework. The defaults suit one with no gradients of its own."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
-from ringfold.api.communicator import Communicator
+from ringfold.api.communicator import Team
 from ringfold.elastic.assignment import Division
 from ringfold.elastic.seeds import Generators
 from ringfold.state.buffers import Buffers
 from ringfold.state.comparison import digest_of
+from ringfold.state.packing import Leaf
 from ringfold.state.position import Position
 from ringfold.state.registry import Registry
-from ringfold.values.dtypes import Spec
+from ringfold.values.dtypes import Array, Spec
+from ringfold.values.parts import Part
 from ringfold.values.pool import fault_in
 
 
@@ -33,6 +35,7 @@ class Gradients:
     The local sums stay intact until `take`, so they can be sent again among other members.
     """
 
+    are_in_model = False
     is_accumulating = False
     """Whether there are sums that have yet to be averaged."""
     is_syncing = True
@@ -40,7 +43,7 @@ class Gradients:
     may_overflow = False
     """Whether some are float16, and so cannot hold much more than a mean."""
 
-    def connect(self, communicator: Communicator) -> None:
+    def connect(self, team: Team) -> None:
         """Before anything else."""
 
     def begin_sums(self) -> None:
@@ -73,8 +76,35 @@ class Gradients:
     def take(self, last_bucket: Any, flags: Any, scale: float) -> None:
         """The means, times `scale`, take the place of the sums."""
 
+    def rescale(self, factors_for: Callable[[Sequence[int]], Array]) -> None:
+        """Multiplies each gradient by the array that the function gives for its shape."""
+
     def abandon(self) -> None:
         """The loop has ended in the midst of a step."""
+
+
+class Parameters(Protocol):
+    """What local steps merge, by name. Arrays are this worker's shards, and indices give views."""
+
+    nbytes: int
+    """It is the same on every worker of a replica."""
+
+    def trained(self) -> Mapping[str, Spec]:
+        """Those that a step may change now."""
+
+    def part(self, name: str) -> Part | None: ...
+
+    def note_start(self) -> None:
+        """They are the same on all workers, and a step is about to change them."""
+
+    def read(self, indices: Mapping[str, tuple[Any, ...]]) -> Iterator[tuple[str, Array]]: ...
+
+    def write(
+        self, indices: Mapping[str, tuple[Any, ...]], values: Mapping[str, Array]
+    ) -> None: ...
+
+    def among(self, leaves: Sequence[Leaf]) -> Iterator[tuple[int, str]]:
+        """The numbers and the names of those of a packed state's leaves that may be parameters."""
 
 
 class Trainee:
@@ -95,6 +125,14 @@ class Trainee:
     def keeping_generators(self) -> Iterator[None]:
         with self.generators.seeded(0):
             yield
+
+    def train_apart(self, *, extrapolates: bool) -> Parameters:
+        """For local steps, before anything else. It changes the placements of the state's items."""
+        raise NotImplementedError
+
+    def mean_among_parts(self, x: Any) -> Any:
+        """Over the workers that divide a replica's work, by the framework's own means."""
+        return x
 
     def adapted(self, position: Position) -> Position:
         """For one that has just been loaded."""
@@ -132,6 +170,9 @@ class Trainee:
     def check_step(self) -> None:
         """As `check_loop`, but cheap."""
 
+    def check_is_merged_state(self, *, is_updated: bool) -> None:
+        """Raises if a local step's gradients or update are of a model that is never merged."""
+
     def settings_digest(self) -> int:
         """Of the learning rates and the like. Unless all workers have the same, they diverge."""
         return 0
@@ -139,6 +180,10 @@ class Trainee:
     def hold_schedules(self) -> Callable[[], None]:
         """The function takes the learning rates and their schedulers back to where they are now."""
         return lambda: None
+
+    def stopping_schedules(self) -> contextlib.AbstractContextManager[None]:
+        """Inside it, the last step's learning rates hold again, and no schedule moves on."""
+        return contextlib.nullcontext()
 
     def mark(self) -> None:
         """A step begins, and the job may have to go back here."""

@@ -51,6 +51,15 @@ class Vote(NamedTuple):
     data_digest: int = 0
     settings_digest: int = 0
 
+    merged_digest: int = 0
+    """This and the next five are for local steps."""
+    site_size: int = 1
+    is_out_of_time: bool = False
+    """Whether it has merged for as long as a notice allows."""
+    waiting_share: float = 0.0
+    step_seconds: float = 0.0
+    wishes: int = 0
+
     weight: float = 0.0
     """That of this worker's gradients."""
     added_weight: float = 0.0

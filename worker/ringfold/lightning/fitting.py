@@ -9,7 +9,7 @@ import contextlib
 import dis
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from lightning.pytorch import Callback, LightningModule
 from torch.utils._pytree import tree_leaves
 
 from ringfold.api.group import Group
+from ringfold.elastic.local.wishes import Topic
 from ringfold.elastic.noting import NotedShare, NotedStep
 from ringfold.elastic.sources.base import Batch
 from ringfold.lightning import attributes, internals
@@ -46,7 +47,7 @@ class Fitting:
         self.effects = Effects(trainer)
         self.requeue_signal = 0
         """Slurm's, until the workers next agree, and then all `requeue`."""
-        self.has_part_of_batch = False
+        self.has_part_of_batch = self._has_agreed_to_stop = False
         self._requeue = requeue
         self._trainer, self._module = trainer, trainer.lightning_module
         self._options, self._group, self._logs = options, group, logs
@@ -106,6 +107,9 @@ class Fitting:
         )
         with contextlib.closing(steps):
             for step in steps:
+                if step.work.is_extra:
+                    self._run_extra_step(elastic, step)
+                    continue
                 if progress.is_validation_due:
                     elastic.before_evaluation()
                     self._validate(elastic)
@@ -142,11 +146,20 @@ class Fitting:
         self._stand_at(last, is_processed=True)
         parts.step_schedulers("step", "epoch")
         self._end_batch(last)
-        (self._progress.is_validation_due,) = self._agree(elastic, parts.is_validation_due())
+        is_due, is_counted = parts.is_validation_due(), self._is_counted_validation_due()
+        (self._progress.is_validation_due,) = self._agree(elastic, is_due, expected=[is_counted])
         parts.write_logs()
         if not self._progress.is_validation_due:
             parts.end_batch(validates=False)
         return True
+
+    def _run_extra_step(self, elastic: Hosted, step: NotedStep) -> None:
+        """It only repeats a lost worker's micro-batches, so Lightning must not count it."""
+        parts, counters = self._parts, self._parts.counters()
+        self._step, self._has_replayed, step.gain = step, True, len(step.work.batches)
+        closure = functools.partial(self._closure, elastic, step)
+        parts.step_optimizer(step.work.batches[-1].number, closure)
+        parts.load_counters(counters)
 
     def _begin_batch(self, elastic: Hosted, batch: Batch) -> bool:
         trainer, parts = self._trainer, self._parts
@@ -167,7 +180,7 @@ class Fitting:
             )
         if (
             self._hooks("on_train_batch_start", [self._module])
-            and elastic.any_of("a skip", [ends])[0]
+            and elastic.decide(Topic.START, [ends])[0]
         ):
             parts.note_last_batch()
             parts.step_schedulers("epoch")
@@ -252,16 +265,17 @@ class Fitting:
             self._progress.is_validation_due = False
             self._agree(elastic)
 
-    def _agree(self, elastic: Hosted, *flags: bool) -> list[bool]:
+    def _agree(self, elastic: Hosted, *flags: bool, expected: Sequence[bool] = ()) -> list[bool]:
         """A callback may go by the clock, or run on rank 0 alone."""
-        trainer = self._trainer
-        told = elastic.gather("decisions", [self.requeue_signal, trainer.should_stop, *flags])
-        requeue_signal, should_stop, *agreed = map(max, zip(*told, strict=True))
-        trainer.should_stop = bool(should_stop)
-        if requeue_signal:
-            self.requeue_signal = 0
-            self._requeue(requeue_signal)
-        return list(map(bool, agreed))
+        trainer, own = self._trainer, (self.requeue_signal > 0, self._trainer.should_stop, *flags)
+        stops = self._has_agreed_to_stop and trainer.should_stop
+        requeues, stops, *agreed = elastic.decide(Topic.END, own, (False, stops, *expected))
+        trainer.should_stop = self._has_agreed_to_stop = stops
+        if requeues:
+            number, self.requeue_signal = max(elastic.gather("the signal", self.requeue_signal)), 0
+            if number:
+                self._requeue(number)
+        return agreed
 
     def _hooks(self, name: str, owners: list[Any]) -> list[Any]:
         unchanged = getattr(LightningModule, name), getattr(Callback, name)

@@ -13,6 +13,7 @@ from lightning.pytorch.strategies import ParallelStrategy
 from torch import Tensor
 
 from ringfold.api.group import Group
+from ringfold.elastic.local.settings import Local
 from ringfold.lightning import internals, refusals
 from ringfold.lightning.effects import Effects
 from ringfold.lightning.evaluation import SharedEvaluation
@@ -45,9 +46,10 @@ class ElasticStrategy(ParallelStrategy):
         checkpoint_every: float = 600,
         compress: str | None = None,
         micro_batch: int | None = None,
+        local: Local | None = None,
     ) -> None:
         super().__init__()
-        self._options = Options(group, checkpoints, checkpoint_every, compress, micro_batch)
+        self._options = Options(group, checkpoints, checkpoint_every, compress, micro_batch, local)
         self._held = contextlib.ExitStack()
         self._logs: Logs | None = None
         self._fitting: Fitting | None = None

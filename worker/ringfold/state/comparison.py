@@ -90,7 +90,7 @@ def check(
     if handover.received is not None and steps is not None:
         theirs = handover.received.values()
         strict = [each for each in registry.items if each.name in theirs and each.is_strict]
-        own_values = registry.codec.pack({item.name: item.save() for item in strict})
+        own_values = registry.pack_items(strict)
         first = registry.codec.pack({item.name: theirs[item.name] for item in strict})
         problem = _difference(own_values, first, steps)
     problems = communicator.gather_bytes("the state's differences", problem.encode())

@@ -108,6 +108,10 @@ class Packed:
             self.leaves.append(leaf)
         return self.numbers[tie]
 
+    def exchange(self, number: int, leaf: Leaf) -> None:
+        earlier, self.leaves[number] = self.leaves[number], leaf
+        self.by_path |= {path: leaf for path, each in self.by_path.items() if each is earlier}
+
     @functools.cached_property
     def arrays(self) -> list[Array]:
         return [leaf.fetch() for leaf in self.leaves]

@@ -27,6 +27,8 @@ class Options:
     max_steps: int | None = None
     accumulate: int = 1
     micro_batch: int | None = None
+    local: str | None = None
+    """Describes the merges, under local steps."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,19 @@ class Cursor:
     """Those of the next step's batches, for a worker that has yet to read a stream this far."""
     saved: bytes = b""
     """A stream's own state at this place."""
+
+
+@dataclass(frozen=True)
+class Lot:
+    """Micro-batches of one step, under local steps."""
+
+    at: Cursor
+    batches: int
+    """Where the step's batches begin, and how many it has."""
+    pieces: tuple[tuple[int, int, int, int], ...]
+    """For each, its batch's place among those, its start and its stop in that, and its seed."""
+    fragments: tuple[bool, ...]
+    """Those of the model in which they count."""
 
 
 @dataclass(frozen=True)
@@ -77,6 +92,8 @@ class Position:
     cursor: Cursor = Cursor()
     debts: tuple[tuple[int, tuple[int, ...]], ...] = ()
     """What a checkpoint of version 1 owes to later loops, by their data sets' sizes."""
+    unmerged: tuple[Lot, ...] = ()
+    """What the model that goes with this position lacks, from before `cursor`."""
 
     @property
     def function_batches(self) -> int:
@@ -116,4 +133,5 @@ class Position:
     def loaded(cls, fields: dict[str, Any]) -> "Position":
         nested = {"terms": Terms, "options": Options, "cursor": Cursor}
         made = {name: kind(**fields[name]) for name, kind in nested.items() if fields[name]}
-        return cls(**fields | made)
+        lots = (Lot(**lot | {"at": Cursor(**lot["at"])}) for lot in fields.get("unmerged", ()))
+        return replace(cls(**fields | made), unmerged=tuple(lots))

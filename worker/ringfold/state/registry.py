@@ -1,7 +1,7 @@
 """All that training changes, as named items that each say how they are saved and loaded."""
 
 import enum
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,6 +18,8 @@ class Placement(enum.Enum):
     """Every worker computes the same, so a difference beyond rounding is an error."""
     RANK_0 = enum.auto()
     """A worker may change it alone, and rank 0's then replaces the others'."""
+    SITE = enum.auto()
+    """Under local steps, each site has its own. It is never compared, and rank 0's is saved."""
     OWN = enum.auto()
     """It is never compared. A joiner starts from a copy of rank 0's."""
 
@@ -51,10 +53,15 @@ class Registry:
     whole_lines: Sequence[str] = ()
     """As `lines`, but the same however the state is sharded."""
     constants: Constants = field(default_factory=Constants)
+    amend: Callable[[Packed], None] = lambda packed: None
+    """It may put other arrays in the place of those that the items have saved."""
 
     def pack(self, placements: Collection[Placement] = ALL) -> Packed:
-        items = (item for item in self.items if item.placement in placements)
-        return self.codec.pack({item.name: item.save() for item in items})
+        return self.pack_items(item for item in self.items if item.placement in placements)
+
+    def pack_items(self, items: Iterable[Item]) -> Packed:
+        self.amend(packed := self.codec.pack({item.name: item.save() for item in items}))
+        return packed
 
     def check_can_be_sent(self) -> None:
         """Refuses now what a joiner or a checkpoint would fail on later."""

@@ -6,7 +6,7 @@ array, or float32 into float64. A joiner that kept its own kinds would compute o
 
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -24,6 +24,8 @@ from ringfold.values.tree import Tree, flatten, unflatten
 class TreeState:
     def __init__(self, value: Any) -> None:
         self.value = value
+        self.unseen: set[int] = set()
+        """The leaves that have been replaced since the script last asked for the state."""
         leaves, self._tree = self._flatten()
         self._tree.to_host(leaves)  # Refuses now what could not be sent later.
         self.specs = list(self._tree.specs)
@@ -31,16 +33,41 @@ class TreeState:
         local = nnx.forward_leaves(unflatten(self._tree.structure, leaves))
         if len(local) != len(leaves):  # It has leaves that are settings, and so is no NNX model.
             local = [False] * len(leaves)
+        self.paths, self.is_local = self._tree.paths, local
+        """The second says of each leaf whether a forward pass changes it."""
         self._read_only = [index for index, is_local in enumerate(local) if not is_local]
-        follows = [isinstance(x, int | float) or own for x, own in zip(leaves, local, strict=True)]
-        items = [
-            self._item("state", Placement.SAME, [not each for each in follows]),
-            self._item("plain values", Placement.RANK_0, follows),
-        ]
+        pairs = enumerate(zip(leaves, local, strict=True))
+        self._following = {
+            i for i, (x, is_local) in pairs if is_local or isinstance(x, int | float)
+        }
+        items = self._items(set(range(len(leaves))) - self._following, self._following)
         lines = self._tree.describe()[: len(leaves)]
         wholes = zip(self._tree.paths, map(_whole_spec, leaves), strict=True)
         whole_lines = [f"{path} = {spec}" for path, spec in wholes]
         self.registry = Registry(items, lines, Codec(), self._is_ready, whole_lines)
+
+    def leaves(self) -> list[Any]:
+        return self._leaves()[0]
+
+    def replace(self, by_index: Mapping[int, Any]) -> None:
+        leaves, structure = self._leaves()
+        self.unseen.update(by_index)
+        leaves = [by_index.get(index, leaf) for index, leaf in enumerate(leaves)]
+        self.value = nnx.filled_in_place(self.value, unflatten(structure, leaves))
+
+    def indices_under(self, key: Hashable) -> list[int]:
+        """Of the leaves in the state's item or attribute `key`. With None, of all."""
+        roots = ["state"] if key is None else [f"state[{key!r}]", f"state.{key}"]
+        starts = tuple(root + after for root in roots for after in "[.")
+        found = [i for i, path in enumerate(self.paths) if path in roots or path.startswith(starts)]
+        if not found:
+            raise ValueError(f"parameters={key!r:.60}, but the state has no arrays under that key")
+        return found
+
+    def place_apart(self, merged: Collection[int], sites_own: Collection[int]) -> None:
+        """For local steps. Any other leaf follows rank 0."""
+        following = set(range(len(self.paths))).difference(merged, sites_own)
+        self.registry.items[:3] = self._items(merged, following)
 
     def read_only_parts(self) -> dict[str, Any]:
         leaves, paths = self._leaves()[0], self._tree.paths
@@ -65,9 +92,16 @@ class TreeState:
             nnx.filled_in_place(self.value, unflatten(its_structure, present))
             self.value = value
 
-    def _item(self, name: str, placement: Placement, holds: Sequence[bool]) -> Item:
-        indices = [index for index, is_held in enumerate(holds) if is_held]
-        return Item(name, placement, functools.partial(self._save, indices), self._load)
+    def _items(self, same: Collection[int], following: Collection[int]) -> list[Item]:
+        rest = set(range(len(self.paths))).difference(same, following)
+        return [
+            Item(name, placement, functools.partial(self._save, sorted(indices)), self._load)
+            for name, placement, indices in [
+                ("state", Placement.SAME, same),
+                ("plain values", Placement.RANK_0, following),
+                ("a site's own", Placement.SITE, rest),
+            ]
+        ]
 
     def _is_ready(self) -> bool:
         leaves, tree = self._flatten()
@@ -86,14 +120,14 @@ class TreeState:
     def _load(self, saved: dict[int, Any]) -> None:
         if not saved:
             return
-        leaves, structure = self._leaves()
+        leaves, loaded = self.leaves(), {}
         for index, (fields, array) in saved.items():
             with self._tree.blaming(index):
                 description = Description(*fields)
                 if not isinstance(array, np.ndarray):
                     array, description = _own_part(array, description, leaves[index])
-                leaves[index] = rebuilt(array, description, leaves[index])
-        self.value = nnx.filled_in_place(self.value, unflatten(structure, leaves))
+                loaded[index] = rebuilt(array, description, leaves[index])
+        self.replace(loaded)
 
     def _flatten(self) -> tuple[list[Any], Tree]:
         leaves, structure = flatten(self.value, copies_values=True)

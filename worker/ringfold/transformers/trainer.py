@@ -10,6 +10,7 @@ import transformers
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from ringfold.api.group import Group
+from ringfold.elastic.local.settings import Local
 from ringfold.state.store import Location
 from ringfold.torch.training.hosted import Hosted, Options, evaluating_apart_from_training
 from ringfold.transformers import refusals
@@ -86,9 +87,10 @@ class _Arguments:
         checkpoint_every: float = 600,
         compress: str | None = None,
         micro_batch: int | None = None,
+        local: Local | None = None,
         **kwargs: Any,
     ) -> None:
-        self._options = Options(group, checkpoints, checkpoint_every, compress, micro_batch)
+        self._options = Options(group, checkpoints, checkpoint_every, compress, micro_batch, local)
         super().__init__(*args, **kwargs)
         refusals.check(self)
 
@@ -97,7 +99,7 @@ class Trainer(_Arguments, _Behaviour):
     """A `transformers.Trainer` that survives kills, joins and SIGTERM.
 
     `per_device_train_batch_size` is the global batch, which the workers share. It also takes
-    `ringfold.Elastic`'s `group`, `checkpoints`, `checkpoint_every` and `compress`, and the
+    `ringfold.Elastic`'s `group`, `checkpoints`, `checkpoint_every`, `compress` and `local`, and the
     `micro_batch` of `steps`.
     """
 

@@ -4,14 +4,16 @@ import contextlib
 import functools
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import torch
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 from transformers.optimization import GreedyLR
+from transformers.trainer_callback import DefaultFlowCallback, TrainerControl
 
+from ringfold.elastic.local.wishes import Topic
 from ringfold.elastic.noting import NotedStep
 from ringfold.torch.training.hosted import Hosted, Options, rank_in
 from ringfold.torch.training.loss_weights import LossWeights
@@ -91,6 +93,10 @@ class Training:
         accumulate = self._trainer.args.gradient_accumulation_steps
         with contextlib.closing(elastic.steps_of(self, plain, accumulate)) as steps:
             for step in steps:
+                if step.work.is_extra:
+                    self._compute(elastic, step)
+                    self._step_optimizer()
+                    continue
                 if self._progress.decisions.evaluates:
                     elastic.before_evaluation()
                     self._evaluate_and_save(elastic)
@@ -98,7 +104,7 @@ class Training:
                         break
                 self._tell("on_step_begin")
                 self._compute(elastic, step)
-                self._update(step)
+                self._update(elastic, step)
                 self._decide_and_log(elastic)
                 if not self._progress.decisions.evaluates:
                     self._evaluate_and_save(elastic)
@@ -132,14 +138,19 @@ class Training:
             step.note(_Found(float(loss), step.weight, float(operations), tokens, trl))
 
         batches = [[_Found(*note.value) for note in notes] for notes in step.notes]
+        if step.work.is_extra:
+            return
         found = [each for batch in batches for each in batch]
         total = sum(each.weight for each in found)
         loss = sum(each.loss * each.weight for each in found if each.weight) / (total or 1)
         is_filtered = trainer.args.logging_nan_inf_filter and not math.isfinite(loss)
-        parts.add_loss(None if is_filtered else loss)
-        trainer.current_flos += sum(each.operations for each in found)
-        trainer.state.num_input_tokens_seen += sum(each.tokens for each in found)
-        for batch in batches:
+        parts.add_loss(None if is_filtered or not found else loss)
+        # Under local steps the notes cover only this site's samples, which stand for the rest.
+        noted = sum(note.size for notes in step.notes for note in notes)
+        factor = sum(batch.size for batch in step.work.batches) / (noted or 1)
+        trainer.current_flos += factor * sum(each.operations for each in found)
+        trainer.state.num_input_tokens_seen += round(factor * sum(each.tokens for each in found))
+        for batch in filter(None, batches):
             self._trl.add_batch([each.trl for each in batch], [each.weight for each in batch])
         for _ in batches[1:]:
             self._tell("on_substep_end")
@@ -149,18 +160,24 @@ class Training:
         weights.weigh(loss, is_summed=is_summed)
         type(accelerator).backward(accelerator, loss, **options)
 
-    def _update(self, step: NotedStep) -> None:
+    def _step_optimizer(self, tell: Callable[[str], None] = lambda event: None) -> None:
         trainer, parts = self._trainer, self._parts
         trainer.accelerator.sync_gradients = True
         norm = parts.clip(self._model)
-        self._tell("on_pre_optimizer_step")
+        tell("on_pre_optimizer_step")
         trainer.optimizer.step()
-        self._tell("on_optimizer_step")
+        tell("on_optimizer_step")
         self._progress.last = [norm, parts.learning_rate()]
-        follows_metric = isinstance(trainer.lr_scheduler, ReduceLROnPlateau | GreedyLR)
-        if not (follows_metric or trainer.accelerator.optimizer_step_was_skipped):
-            trainer.lr_scheduler.step()
         self._model.zero_grad()
+
+    def _update(self, elastic: Hosted, step: NotedStep) -> None:
+        trainer = self._trainer
+        self._step_optimizer(self._tell)
+        follows_metric = isinstance(trainer.lr_scheduler, ReduceLROnPlateau | GreedyLR)
+        # Under local steps, one site's overflow must not put its schedule behind the others'.
+        is_skipped = trainer.accelerator.optimizer_step_was_skipped and not elastic.is_local
+        if not (follows_metric or is_skipped):
+            trainer.lr_scheduler.step()
         trainer.state.global_step += 1
         batches = step.work.batches[-1].number + 1
         trainer.state.epoch = self._epoch + batches / self._batches_an_epoch
@@ -171,8 +188,12 @@ class Training:
     def _decide_and_log(self, elastic: Hosted) -> None:
         """A callback may go by the clock, or run on rank 0 alone, so the workers must agree."""
         control, decisions = self._trainer.control, self._progress.decisions
-        asked = control.should_log, control.should_evaluate, control.should_save
-        logs, *later = self._agree(elastic, *asked)
+        asked = control.should_evaluate, control.should_save, control.should_log
+        if elastic.is_unmerged:  # Logging makes no call, so each worker may do it or not.
+            later, logs = self._agree(elastic, *asked[:2], expected=self._planned()), asked[2]
+        else:
+            *later, logs = self._agree(elastic, *asked)
+        expected = tuple(later)
         if logs:
 
             def put_off(control: Any) -> None:
@@ -181,8 +202,15 @@ class Training:
 
             with self._hearing("on_log", put_off):
                 self._act(logs=True)
-            later = self._agree(elastic, *later)
+        if logs or elastic.is_unmerged:
+            later = self._agree(elastic, *later, expected=expected)
         decisions.evaluates, decisions.saves = later
+
+    def _planned(self) -> tuple[bool, bool]:
+        """Whether the arguments call for an evaluation and a save, and no callback could differ."""
+        trainer = self._trainer
+        control = DefaultFlowCallback().on_step_end(trainer.args, trainer.state, TrainerControl())
+        return control.should_evaluate, control.should_save
 
     def _hearing(self, event: str, react: Callable[[Any], None]) -> AbstractContextManager[None]:
         """The `Trainer` acts at once on what callbacks ask for in that event."""
@@ -207,12 +235,11 @@ class Training:
             decisions.evaluates = decisions.saves = False
             self._agree(elastic)
 
-    def _agree(self, elastic: Hosted, *flags: bool) -> list[bool]:
+    def _agree(self, elastic: Hosted, *flags: bool, expected: Sequence[bool] = ()) -> list[bool]:
         control, decisions = self._trainer.control, self._progress.decisions
         stops_early = control.should_training_stop and not self.is_at_limit()
-        stops, cuts, *agreed = elastic.any_of(
-            "the callbacks' decisions", (stops_early, control.should_epoch_stop, *flags)
-        )
+        own = stops_early, control.should_epoch_stop, *flags
+        stops, cuts, *agreed = elastic.decide(Topic.END, own, (False, False, *expected))
         decisions.has_stopped_early |= stops
         decisions.cuts_epoch |= cuts
         return agreed

@@ -16,6 +16,7 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from ringfold.api.communicator import Members, Team
 from ringfold.elastic.assignment import Turn, bounds, deal
 from ringfold.elastic.checks import IN_A_STEP
 from ringfold.elastic.loop import Loop
@@ -61,7 +62,7 @@ class AverageEveryStep:
         self.sums, self.heap = Sums(), HeapCeiling()
 
     def step(self, loop: Loop, work: Work) -> "AveragedStep":
-        return AveragedStep(loop, work, self.sums, self.heap)
+        return AveragedStep(loop, work, self)
 
 
 class AveragedStep:
@@ -70,21 +71,22 @@ class AveragedStep:
     gain = 1.0
     """It multiplies the mean of the gradients, for a framework that has divided the loss itself."""
 
-    def __init__(self, loop: Loop, work: Work, sums: Sums, heap: HeapCeiling) -> None:
-        self.loop, self._work, self._sums, self._heap = loop, work, sums, heap
-        self._communicator, self._trainee = loop.communicator, loop.trainee
+    def __init__(self, loop: Loop, work: Work, policy: AverageEveryStep) -> None:
+        self.loop, self._work, self._sums, self._heap = loop, work, policy.sums, policy.heap
+        self.team, self._trainee = self._own_team(), loop.trainee
         self._step = loop.machine.position.step
-        pieces = self._pieces(work, self._step)
-        self._turns = self._trainee.division.turns(pieces)
-        self._largest = max(piece.size for piece in pieces)
+        turns = self._trainee.division.turns(self._pieces(work, self._step))
+        self._costs = self._agreed_costs(len(turns))
+        self._stand_in, self._turns = turns[0][0], self._take_on(turns)
+        pieces = [piece for turn in self._turns for piece in turn]
+        self._largest = max(self._stand_in.size, *(piece.size for piece in pieces))
         # With the first unit, equal shares need no factor afterwards. With the second, full
         # micro-batches need none before, which would cost a pass over the gradients for each.
-        takers = len(self._communicator.members) * self._trainee.division.parts
+        takers = len(self.team.members) * self._trainee.division.parts
         self._added_unit = sum(piece.size for piece in pieces) / takers
         self._unit = self._added_unit if self._trainee.gradients.may_overflow else self._largest
         self._own_turns: Sequence[Turn] = ()
         """Those that this worker has yet to begin in this round."""
-        self._costs: dict[int, float] = {}
         self._micro_batch: _MicroBatch | None = None
         self._weight = self._added_weight = 0.0
         self._passes = 0
@@ -97,17 +99,17 @@ class AveragedStep:
         return self.loop.seed("averaged", self._passes, step=self._step)
 
     def micro_batches(self) -> Iterator[Any]:
-        communicator, machine = self._communicator, self.loop.machine
+        team, machine = self.team, self.loop.machine
         checks = self.loop.boundary.checks
         if machine.position.step != self._step:
             raise RuntimeError("a step cannot be iterated over after the next has begun")
         machine.move(Event.BEGIN_PASS)
         self._begin_sums()
-        held: dict[int, list[Turn]] = {member: [] for member in communicator.members}
+        held: dict[int, list[Turn]] = {member: [] for member in team.members}
         missing, is_timed = self._turns, self._passes == 0
         while True:
             dealt = self._deal(missing)
-            own = dealt.get(communicator.id, ())
+            own = dealt.get(team.id, ())
             with checks.guarding(IN_A_STEP) if own else contextlib.nullcontext():
                 yield from self._compute(own, is_timed=is_timed)
             for member, turns in dealt.items():
@@ -119,8 +121,7 @@ class AveragedStep:
             # A survivor has more micro-batches, but must need no more memory than it did.
             pool.release_idle(0)
             self._heap.set_at_peak()
-            lost = [member for member in held if member not in communicator.members]
-            missing = [turn for member in lost for turn in held.pop(member)]
+            missing = self._to_repeat(held)
         self._take(closed)
         machine.move(Event.AVERAGE)
         self._passes += 1
@@ -163,11 +164,30 @@ class AveragedStep:
         self.loop.commit(self._work.after)
         self._mean = _NO_MEAN
 
+    def is_repeated(self, piece: Piece) -> bool:
+        """Whether it is of an earlier step."""
+        return False
+
     # Who computes what.
+
+    def _own_team(self) -> Team:
+        return self.loop.communicator
+
+    def _take_on(self, turns: list[Turn]) -> list[Turn]:
+        """Those that the team computes."""
+        return turns
+
+    def _part_of_later(self, turns: list[Turn]) -> Sequence[Turn]:
+        """The same for a later step, unless something changes."""
+        return turns
+
+    def _to_repeat(self, held: dict[int, list[Turn]]) -> list[Turn]:
+        lost = [member for member in held if member not in self.team.members]
+        return [turn for member in lost for turn in held.pop(member)]
 
     def _pieces(self, work: Work, step: int) -> list[Piece]:
         division, micro_batch = self._trainee.division, self.loop.options.micro_batch
-        replicas = max(self.loop.machine.position.founders, len(self._communicator.members))
+        replicas = max(self.loop.machine.position.founders, len(self.loop.communicator.members))
         pieces: list[Piece] = []
         for batch in work.batches:
             if micro_batch is None:
@@ -178,27 +198,34 @@ class AveragedStep:
                 pieces.append(Piece(batch, start, stop, self.loop.seed(len(pieces), step=step)))
         return pieces
 
-    def _deal(self, turns: Sequence[Turn]) -> dict[int, Sequence[Turn]]:
-        """A worker that is behind in a stream gets nothing, unless all are."""
+    def _agreed_costs(self, count: int) -> dict[int, float]:
         boundary, votes = self.loop.boundary, self.loop.boundary.votes
-        if not self._costs:
-            slowest = (
-                max(replica, key=lambda vote: vote.usual_seconds) for replica in votes.values()
-            )
-            paces = [vote.pace for vote in slowest]
-            self._costs = dict(zip(votes, agreed_costs(paces, len(self._turns)), strict=True))
-            boundary.meter.cost = self._costs[self._communicator.id]
-        ready = [m for m, replica in votes.items() if not any(vote.is_behind for vote in replica)]
-        return deal(turns, {member: self._costs[member] for member in ready or votes})
+        slowest = (max(replica, key=lambda vote: vote.usual_seconds) for replica in votes.values())
+        costs = dict(zip(votes, agreed_costs([vote.pace for vote in slowest], count), strict=True))
+        boundary.meter.cost = costs[self.loop.communicator.id]
+        return costs
+
+    def _deal(self, turns: Sequence[Turn]) -> dict[int, Sequence[Turn]]:
+        return deal(turns, self._costs_of(self._ready(self.team.members)))
+
+    def _costs_of(self, members: Sequence[int]) -> dict[int, float]:
+        """A site may hear of a loss later than the run does."""
+        return {member: self._costs.get(member, 1.0) for member in members}
+
+    def _ready(self, members: Members) -> Sequence[int]:
+        """A worker that is behind in a stream gets nothing, unless all are."""
+        votes = self.loop.boundary.votes
+        ready = [m for m in members if not any(vote.is_behind for vote in votes.get(m, ()))]
+        return ready or members
 
     def forecast(self) -> Iterator[Piece]:
-        division, own = self._trainee.division, self._communicator.id
-        costs = {member: self._costs[member] for member in self._communicator.members}
-        later = (
-            turn
+        division, own = self._trainee.division, self.team.id
+        costs = self._costs_of(self.team.members)
+        steps = (
+            self._part_of_later(division.turns(self._pieces(work, step)))
             for step, work in self.loop.later_works(self._work.after)
-            for turn in deal(division.turns(self._pieces(work, step)), costs)[own]
         )
+        later = (turn for turns in steps for turn in deal(turns, costs)[own])
         # A hot spare would otherwise search all the steps to come for a piece of its own.
         is_spare = not deal(self._turns, costs)[own]
         return (
@@ -220,7 +247,7 @@ class AveragedStep:
         for number, turn in enumerate(turns, 1):
             self._own_turns = turns[number:]
             piece, counts = self._trainee.division.own(turn)
-            loaded = source.load(piece)
+            loaded = self._load(piece)
             with self._computing(piece, counts=counts, is_last=number == len(turns)):
                 yield loaded
             self._heap.enforce()
@@ -230,6 +257,9 @@ class AveragedStep:
         self._sums.wait()
         if is_timed:
             meter.stop(sum(turn[0].size for turn in turns) / self._largest)
+
+    def _load(self, piece: Piece) -> Any:
+        return self.loop.source.load(piece)
 
     @contextlib.contextmanager
     def _computing(self, piece: Piece, *, counts: bool, is_last: bool) -> Iterator[None]:
@@ -249,21 +279,24 @@ class AveragedStep:
 
     def _average(self, held: dict[int, list[Turn]]) -> Generator[Any, None, Closed | None]:
         """Returns None if a worker has been lost. It may yield one stand-in micro-batch."""
-        communicator, members = self._communicator, tuple(held)
+        members = tuple(held)
         # The buffers are those of the first worker that has computed anything.
         first = next(member for member, turns in held.items() if turns)
         if not all(held.values()):
             yield from self._share_template([first])
         self._before_closing()
-        while communicator.members == members:
-            vote = self.loop.boundary.vote(self._weight, self._added_weight)
+        while self.team.members == members:
             try:
-                return close_round(self.loop, vote, self._sums.to_send(), members.index(first))
+                return self._close(members.index(first))
             except MismatchError:
                 # The script may have passed over every one of some worker's micro-batches.
                 if not (yield from self._share_template(members)):
                     raise
         return None
+
+    def _close(self, root: int) -> Closed | None:
+        vote = self.loop.boundary.vote(self._weight, self._added_weight)
+        return close_round(self.loop, self.team, vote, self._sums.to_send(), root)
 
     def _before_closing(self) -> None:
         """A call in here counts only if the round does."""
@@ -274,13 +307,13 @@ class AveragedStep:
         If that is a tree of the script's own classes, which this worker has never met, then only
         the script can make one. So it gets a stand-in micro-batch, which has no weight.
         """
-        communicator, source = self._communicator, self.loop.source
-        own = self._sums.describe() if communicator.id in tellers else b""
-        replicas = communicator.gather_bytes("what the step adds", own, source.meanwhile).values()
-        index = communicator.replica.index if communicator.replica else 0
+        team, source = self.team, self.loop.source
+        own = self._sums.describe() if team.id in tellers else b""
+        replicas = team.gather_bytes("what the step adds", own, source.meanwhile).values()
+        index = team.replica.index if team.replica else 0
         text = max(replica[index] for replica in replicas)
         if text and self._sums.is_empty and not self._sums.become_zeros(text):
-            loaded = source.load_any(piece := self._turns[0][0])
+            loaded = source.load_any(piece := self._stand_in)
             with self._computing(piece, counts=False, is_last=False):
                 yield loaded
             if self._sums.is_empty:
@@ -293,23 +326,25 @@ class AveragedStep:
     def _take(self, closed: Closed) -> None:
         votes = list(self.loop.boundary.votes.values())
 
-        def scale(unit: float, weight_of: Callable[[Vote], float]) -> float:
-            total = sum(statistics.fmean(map(weight_of, each)) for each in votes)
-            factor = unit * len(votes) / total if total else 1.0
+        def mean_of(weight_of: Callable[[Vote], float]) -> float:
+            return sum(statistics.fmean(map(weight_of, each)) for each in votes) / len(votes)
+
+        self._take_means(closed, mean_of(lambda v: v.weight), mean_of(lambda v: v.added_weight))
+
+    def _take_means(self, closed: Closed, weight: float, added_weight: float) -> None:
+        """The weights are means over the team's workers."""
+
+        def scale(unit: float, weight: float) -> float:
+            factor = unit / weight if weight else 1.0
             return 1.0 if math.isclose(factor, 1.0, rel_tol=1e-15) else factor
 
-        self._trainee.gradients.take(
-            closed.last_bucket,
-            closed.flags,
-            scale(self._unit * self.gain, lambda vote: vote.weight),
-        )
+        gain = scale(self._unit * self.gain, weight)
+        self._trainee.gradients.take(closed.last_bucket, closed.flags, gain)
         if not self._sums.is_empty:
             added = closed.added
             if self._trainee.division.parts > 1:
-                added = self._communicator.mean_among_siblings("what the step adds", added)
-            self._mean = self._sums.mean(
-                added, scale(self._added_unit, lambda vote: vote.added_weight)
-            )
+                added = self.team.mean_among_siblings("what the step adds", added)
+            self._mean = self._sums.mean(added, scale(self._added_unit, added_weight))
 
     def _current(self, word: str) -> _MicroBatch:
         if self._micro_batch is None:

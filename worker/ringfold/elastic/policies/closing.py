@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from ringfold.api.communicator import Team
 from ringfold.elastic.loop import Loop
 from ringfold.elastic.votes import Vote
 
@@ -16,18 +17,15 @@ class Closed:
     added: Any
 
 
-def close_round(loop: Loop, vote: Vote, added: Any = None, root: int = 0) -> Closed | None:
+def close_round(
+    loop: Loop, team: Team, vote: Vote | None, added: Any = None, root: int = 0
+) -> Closed | None:
     """Returns None if a worker has been lost, and the round is void. Buffers come from `root`."""
-    communicator, gradients, buffers = (
-        loop.communicator,
-        loop.trainee.gradients,
-        loop.trainee.buffers,
-    )
-    members = communicator.members
+    gradients, buffers, members = loop.trainee.gradients, loop.trainee.buffers, team.members
     while True:
         gradients.send_buckets()
         last_bucket, flags = gradients.last_bucket()
-        exchanged = communicator.exchange(
+        exchanged = team.exchange(
             f"the gradients of step {loop.machine.position.step}",
             mean={"gradients": last_bucket, "added": added},
             union=flags,
@@ -36,12 +34,13 @@ def close_round(loop: Loop, vote: Vote, added: Any = None, root: int = 0) -> Clo
             record=vote,
             meanwhile=loop.source.meanwhile,
         )
-        loop.boundary.hear(exchanged.records)
-        if communicator.members == members and gradients.are_final(exchanged.union):
+        if vote is not None:
+            loop.boundary.hear(exchanged.records)
+        if team.members == members and gradients.are_final(exchanged.union):
             buffers.take(exchanged.copied)
             means = exchanged.mean(1.0)
             return Closed(means["gradients"], exchanged.union, means["added"])
         del exchanged  # Its memory serves the next attempt.
         gradients.recall()
-        if communicator.members != members:
+        if team.members != members:
             return None

@@ -17,7 +17,7 @@ class Sums:
     def __init__(self) -> None:
         self._templates: dict[Hashable, Template] = {}
         self._template: Template | None = None
-        self._totals: list[Any] = []
+        self.totals: list[Any] = []
 
     @property
     def is_empty(self) -> bool:
@@ -26,10 +26,10 @@ class Sums:
     @property
     def is_ready(self) -> bool:
         """False while JAX is still computing them."""
-        return all(total.is_ready() for total in self._totals if hasattr(total, "is_ready"))
+        return all(total.is_ready() for total in self.totals if hasattr(total, "is_ready"))
 
     def clear(self) -> None:
-        self._template, self._totals = None, []
+        self._template, self.totals = None, []
 
     def add(self, x: Any, factor: float) -> None:
         leaves, structure = flatten(x)
@@ -40,7 +40,7 @@ class Sums:
             self._template.check_fits(self._templates[key])
             self._add(leaves, factor)
             return
-        self._template, self._totals = self._templates[key], list(leaves)
+        self._template, self.totals = self._templates[key], list(leaves)
         self._scale(factor)
         if is_new:  # This compiles now what would otherwise be compiled when a worker is lost.
             self._add(leaves, 0.0)
@@ -57,7 +57,7 @@ class Sums:
         return True
 
     def wait(self) -> None:
-        for total in self._totals:
+        for total in self.totals:
             if hasattr(total, "block_until_ready"):
                 total.block_until_ready()
 
@@ -67,7 +67,7 @@ class Sums:
 
     def mean(self, received: Any, scale: float) -> Any:
         """`received` is the workers' mean of `to_send`. The sums are then cleared."""
-        self._totals = flatten(received)[0]
+        self.totals = flatten(received)[0]
         if scale != 1:
             self._scale(scale)
         mean = self._value(is_small_float)
@@ -85,13 +85,13 @@ class Sums:
     def _update(self, operation: Callable[[Arithmetic, list[Any], list[int]], list[Any]]) -> None:
         assert self._template is not None
         for arithmetic, indices in self._template.groups:
-            results = operation(arithmetic, [self._totals[index] for index in indices], indices)
+            results = operation(arithmetic, [self.totals[index] for index in indices], indices)
             for index, result in zip(indices, results, strict=True):
-                self._totals[index] = result
+                self.totals[index] = result
 
     def _value(self, is_narrowed: Callable[[Dtype], bool]) -> Any:
         assert self._template is not None
-        leaves, tree = list(self._totals), self._template.tree
+        leaves, tree = list(self.totals), self._template.tree
         for arithmetic, indices in self._template.groups:
             for index in indices:
                 if is_narrowed(dtype := tree.specs[index].dtype):

@@ -45,6 +45,8 @@ class Work:
     after: Cursor
     digest: int = 0
     """Workers that have the same hold the same batches. It is 0 where that cannot be in doubt."""
+    is_extra: bool = False
+    """Whether it only repeats a lost worker's micro-batches, after a loop's last local step."""
 
 
 class Source(abc.ABC):
@@ -79,6 +81,13 @@ class Source(abc.ABC):
     def load_aside(self, piece: Piece) -> Any:
         """One that no forecast has held. What is being loaded ahead stays."""
         return self.load(piece)
+
+    def take_again(self, cursor: Cursor, count: int) -> list[Batch]:
+        """The batches of an earlier step, for `load_aside`."""
+        return self.take(cursor, count).batches
+
+    def keep_from(self, epoch: int, number: int) -> None:  # noqa: B027
+        """That batch and those after it may be taken again."""
 
     def follow(self, cursor: Cursor, count: int) -> Work:
         """As `take`, for a cursor that another worker has taken. It may leave this one behind."""

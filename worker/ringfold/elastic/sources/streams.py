@@ -45,6 +45,9 @@ class Stream(Source):
         self._held: Work | None = None
         self._wanted: tuple[Cursor, int] | None = None
         """The step that a worker which is behind is reading towards."""
+        self._aim: tuple[Cursor, int] | None = None
+        self._kept: dict[tuple[int, int], Batch] | None = None
+        """Under local steps, the batches that a lost worker may leave unmerged."""
         # Hugging Face's leaves out its shuffle buffer, and nothing in it shows that it had one.
         is_exact = all(kind.__module__.split(".")[0] != "datasets" for kind in type(owner).__mro__)
         self.trusts_state_dict = is_exact and hasattr(owner, "load_state_dict")
@@ -72,11 +75,30 @@ class Stream(Source):
         return Work(cursor, batches, cursor_after(cursor, len(batches), None))
 
     def load(self, piece: Piece) -> Any:
+        if piece.batch.content is not _END:
+            return self.prepared(piece.batch.content, piece)
         while self._read_on():  # All the workers that were ahead have been lost.
             pass
         assert self._held is not None
         batch = self._held.batches[piece.batch.number - self._held.at.batch]
         return self.prepared(batch.content, piece)
+
+    def take_again(self, cursor: Cursor, count: int) -> list[Batch]:
+        """A joiner or a resumed job may never have read them, and then has to go back."""
+        assert self._kept is not None
+        places, present = [(cursor.epoch, cursor.batch + n) for n in range(count)], self._aim
+        if not self._kept.keys() >= set(places):
+            self._stop_reading()
+            while _place(cursor) <= places[-1] or (present and _place(cursor) < _place(present[0])):
+                cursor = self.take(cursor, 1).after
+            if present:
+                self._held = None
+                self.take(*present)
+        return [self._kept[place] for place in places]
+
+    def keep_from(self, epoch: int, number: int) -> None:
+        kept = self._kept or {}
+        self._kept = {place: batch for place, batch in kept.items() if place >= (epoch, number)}
 
     def load_any(self, piece: Piece) -> Any:
         if self.is_behind and self._last_read is not _END:
@@ -98,9 +120,8 @@ class Stream(Source):
             )
 
     def close(self) -> None:
-        if close := getattr(self._iterator, "close", None):
-            close()
-        self._iterator = self._held = self._wanted = self.meanwhile = None
+        self._stop_reading()
+        self._aim = self._kept = None
 
     # A subclass may cut its batches.
 
@@ -115,12 +136,18 @@ class Stream(Source):
 
     # Finding a place.
 
+    def _stop_reading(self) -> None:
+        if close := getattr(self._iterator, "close", None):
+            close()
+        self._iterator = self._held = self._wanted = self.meanwhile = None
+
     def _aim_at(self, cursor: Cursor, count: int) -> None:
+        self._aim = cursor, count
         if self._held is not None and _place(self._held.at) == _place(cursor):
             return
         self._held, self._wanted, self.meanwhile = None, (cursor, count), self._read_on
         if self._iterator is None and cursor.saved:
-            self._state_at_first = self._state_of_owner()
+            self._state_at_first = self._state_at_first or self._state_of_owner()
             self._open(cursor.epoch, cursor.saved)
             self._batches_read = cursor.batch
             if (work := self._read_step(cursor, count)).at.digest == cursor.digest:
@@ -149,6 +176,8 @@ class Stream(Source):
 
     def _hold(self, work: Work) -> None:
         self._held, self._wanted, self.meanwhile, self._last_read = work, None, None, _END
+        if self._kept is not None:
+            self._kept |= {(batch.epoch, batch.number): batch for batch in work.batches}
 
     # Reading.
 

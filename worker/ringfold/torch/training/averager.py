@@ -15,12 +15,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ringfold.api.communicator import Communicator
+from ringfold.api.communicator import Team
 from ringfold.elastic.trainee import Gradients, Passes
 from ringfold.torch.training import buckets
 from ringfold.torch.training.buckets import Bucket, Census, Slot
 from ringfold.torch.training.hooks import ParameterHooks, after_backward
 from ringfold.torch.training.tensors import local
+from ringfold.values.dtypes import Array
 
 _Mark = tuple[Tensor | None, int]
 """A gradient, and its version."""
@@ -30,6 +31,8 @@ _LARGEST_IN_HEAP_BYTES = 32 << 20
 
 
 class Averager(Gradients):
+    are_in_model = True
+
     def __init__(self, slots: Sequence[Slot]) -> None:
         self._slots = slots[::-1]  # Roughly as their gradients come.
         self._trained: list[Slot] = []
@@ -50,8 +53,8 @@ class Averager(Gradients):
         trained = (slot.parameter for slot in self._slots if slot.parameter.requires_grad)
         return any(parameter.dtype == torch.float16 for parameter in trained)
 
-    def connect(self, communicator: Communicator) -> None:
-        self._communicator = communicator
+    def connect(self, team: Team) -> None:
+        self._team = team
 
     @contextlib.contextmanager
     def hooked(self) -> Iterator[None]:
@@ -123,6 +126,19 @@ class Averager(Gradients):
         self._count_arrivals_afresh()
         self.abandon()
 
+    @torch.no_grad()
+    def rescale(self, factors_for: Callable[[Sequence[int]], Array]) -> None:
+        for parameter in (slot.parameter for slot in self._slots):
+            if parameter.grad is None:
+                continue
+            own = local(parameter.grad)
+            factors = torch.from_numpy(factors_for(own.shape)).to(own.device, own.dtype)
+            if own.layout == torch.strided:
+                own.mul_(factors)
+            else:
+                parameter.grad = own * factors
+        self._marks = self._marks and self._current_marks()
+
     def abandon(self) -> None:
         self._sent, self._marks = [], []
         self.is_accumulating = self._is_guarded = False
@@ -132,7 +148,7 @@ class Averager(Gradients):
     @property
     def _is_alone(self) -> bool:
         """Its own sums are then the mean, and need no copy."""
-        return len(self._communicator.members) == 1
+        return len(self._team.members) == 1
 
     def _prepare_sums(self) -> None:
         """Before gradients are added to them, or sent."""
@@ -184,7 +200,7 @@ class Averager(Gradients):
     def _send_next(self) -> None:
         number = len(self._sent)
         gradients = self._buckets[number].gradients()
-        self._sent.append(self._communicator.start_mean(f"bucket {number}", gradients))
+        self._sent.append(self._team.start_mean(f"bucket {number}", gradients))
 
     def _current_marks(self) -> list[_Mark]:
         gradients = (slot.parameter.grad for slot in self._slots)

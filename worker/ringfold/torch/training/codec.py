@@ -131,7 +131,8 @@ class TensorCodec(Codec):
                     return _sparse(decode(indices), decode(values), shape, layout, blocks)
                 case ["dtensor", [_, number, _], sharding, shape, _]:
                     return read(wholes[number], sharding, shape)
-            return wholes[encoded[1]].read(None)
+            whole = wholes[encoded[1]]
+            return whole if whole.heading.is_pooled else whole.read(None)
 
         return decode
 

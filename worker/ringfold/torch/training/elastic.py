@@ -9,6 +9,7 @@ from torch.utils.data import DataLoader
 
 from ringfold.api.group import Group
 from ringfold.elastic.base import BaseElastic
+from ringfold.elastic.local.settings import Local
 from ringfold.elastic.sources.loaders import check_can_be_shared
 from ringfold.state.store import Location
 from ringfold.torch.training import sharding
@@ -21,7 +22,7 @@ class Elastic(BaseElastic):
     Args:
         model: On its device, and not wrapped in DDP. It may be compiled, or under `fully_shard`.
         stateful: All else that training changes: optimizers, schedulers, scalers, modules, dicts.
-        compress: "bf16" or "int8", for what is averaged.
+        local: With it, each worker trains on by itself, and they merge now and then.
     """
 
     def __init__(
@@ -32,11 +33,12 @@ class Elastic(BaseElastic):
         checkpoints: Location | None = None,
         checkpoint_every: float = 600,
         compress: str | None = None,
+        local: Local | None = None,
     ) -> None:
         if not isinstance(model, nn.Module):
             raise TypeError(f"the model must be a torch.nn.Module, not {type(model).__name__}")
         trainee = self._make_trainee(model, stateful)
-        options = group, checkpoints, checkpoint_every, compress
+        options = group, checkpoints, checkpoint_every, compress, local
         super().__init__(trainee, lambda: sharding.replica_of(model), *options)
         self._gradients, held = trainee.gradients, self._held
         held.enter_context(self._gradients.hooked())

@@ -10,6 +10,7 @@ import functools
 import itertools
 import logging
 import math
+import operator
 import weakref
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -22,10 +23,12 @@ from ringfold.api.group import Group
 from ringfold.elastic.attaching import is_launched, lasting_group
 from ringfold.elastic.base import check_options
 from ringfold.elastic.entry import Standing
+from ringfold.elastic.local.settings import Local
+from ringfold.elastic.local.wishes import Topic
 from ringfold.elastic.loop import Loop
 from ringfold.elastic.machine import Phase, Point
 from ringfold.elastic.mapping import SharedMap
-from ringfold.elastic.noting import NotedShare, NotedStep
+from ringfold.elastic.noting import NotedLocalStep, NotedShare, NotedStep
 from ringfold.elastic.sources.base import Batch, Piece, Work, checked_count
 from ringfold.elastic.sources.loaders import check_can_be_shared
 from ringfold.state import comparison, position
@@ -48,9 +51,12 @@ class Options:
     checkpoint_every: float = 600
     compress: str | None = None
     micro_batch: int | None = None
+    local: Local | None = None
 
     def __post_init__(self) -> None:
-        check_options(self.group, self.checkpoints, self.checkpoint_every, self.compress)
+        check_options(
+            self.group, self.checkpoints, self.checkpoint_every, self.compress, self.local
+        )
         if self.micro_batch is not None:
             checked_count("micro_batch", self.micro_batch, 1)
 
@@ -109,6 +115,7 @@ class Hosted(Elastic):
             checkpoints=options.checkpoints,
             checkpoint_every=options.checkpoint_every,
             compress=options.compress,
+            local=options.local,
         )
         self._communicator, self._machine = self._driver.communicator, self._driver.machine
         self._options, self._on_rank = options, on_rank
@@ -122,6 +129,15 @@ class Hosted(Elastic):
     def is_afresh(self) -> bool:
         """Whether this worker founds a run, and no checkpoint of Ringfold's was there."""
         return self._driver.entry.standing is Standing.FOUNDED
+
+    @property
+    def is_local(self) -> bool:
+        return self._driver.merges is not None
+
+    @property
+    def is_unmerged(self) -> bool:
+        """Whether the workers have taken local steps since they last had the same model."""
+        return self._driver.merges is not None and not self._driver.merges.is_merged
 
     @property
     def is_in_mid_epoch(self) -> bool:
@@ -163,7 +179,8 @@ class Hosted(Elastic):
         first_batch: int = 0,
     ) -> Generator[NotedStep, None, None]:
         def begin(loop: Loop, work: Work) -> NotedStep:
-            loop.step = step = NotedStep(loop, work, self._policy)
+            kind = NotedLocalStep if self.is_local else NotedStep
+            loop.step = step = kind(loop, work, self._policy)
             return step
 
         options = position.Options(accumulate=accumulate, micro_batch=self._options.micro_batch)
@@ -197,6 +214,10 @@ class Hosted(Elastic):
 
     def before_evaluation(self) -> None:
         """At the very start of a step."""
+        if self.is_unmerged:
+            with self._driver.rescuing():
+                self._driver.boundary.align()
+            self._driver.saver.note_better_state()
         self._driver.saver.hold_start_of_step()
 
     def evaluating(self, loader: Any) -> contextlib.AbstractContextManager[SharedMap]:
@@ -210,6 +231,9 @@ class Hosted(Elastic):
 
     def hiding_gradients(self) -> contextlib.AbstractContextManager[None]:
         return self._gradients.suspended()
+
+    def merge_after_break(self) -> None:
+        self._driver.merge_after_break()
 
     def save_after_break(self) -> None:
         if cause := self._driver.saver.save_alone():
@@ -238,8 +262,27 @@ class Hosted(Elastic):
         """For each flag, whether some worker has it."""
         return list(map(any, zip(*self.gather(name, list(map(bool, flags))), strict=True)))
 
+    def decide(
+        self, topic: Topic, flags: Sequence[bool], expected: Sequence[bool] = ()
+    ) -> list[bool]:
+        """As `any_of`, for what is asked in every step. An `expected` flag is the same on all.
+
+        Local steps cannot wait for a call. Any other flag then travels with a merge, and comes
+        back a few steps later.
+        """
+        flags, merges = list(map(bool, flags)), self._driver.merges
+        granted = merges.wishes.take(topic, len(flags)) if merges else flags
+        if merges is None or merges.is_merged:
+            return self.any_of("the callbacks' decisions", list(map(max, granted, flags)))
+        sure = list(map(min, flags, itertools.chain(expected, itertools.repeat(False))))
+        merges.wishes.make(topic, map(operator.gt, flags, sure))
+        return list(map(max, granted, sure))
+
     def by_first(self, duty: Callable[[], object]) -> None:
         """Rank 0 does it while the others wait. If it is lost meanwhile, the next starts over."""
+        if self.is_unmerged and not self.is_apart:
+            with self._driver.rescuing():
+                self._driver.boundary.align()
         while not self._driver.entry.is_alone:
             if is_first := self._communicator.rank == 0:
                 with self.apart():
@@ -312,7 +355,7 @@ def evaluating_apart_from_training(options: Options, model: nn.Module) -> Iterat
         if group is None or not GroupCommunicator(group).is_member:
             yield None
             return
-        options = replace(options, checkpoints=None)
+        options = replace(options, checkpoints=None, compress=None, local=None)
         elastic = held.enter_context(Hosted(nn.Module(), [], group, options, lambda _: None))
         digest = comparison.digest(registry_of([model], is_for_checkpoints=True), [Placement.SAME])
         yield elastic if len(set(elastic.gather("the model's digest", digest))) == 1 else None

@@ -33,6 +33,7 @@ class Optimizers:
         self._schedulers = [each for each in others if isinstance(each, LRScheduler)]
         # An object of the script's own may hold optimizers and schedulers, and save them.
         self._has_wrapper = len(others) > len(self._schedulers)
+        self._last_rates: dict[Optimizer, list[Any]] = {}
         self._searched: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 
     def settings_digest(self) -> int:
@@ -52,6 +53,21 @@ class Optimizers:
                 group.update(copy.deepcopy(its_settings))
 
         return go_back if self._schedulers else lambda: None
+
+    @contextlib.contextmanager
+    def stopping_schedules(self) -> Iterator[None]:
+        """The rates go back to those of the last update, since a schedule may have ended at 0."""
+        with contextlib.ExitStack() as held:
+            for group in (group for each in self._last_rates for group in each.param_groups):
+                held.callback(group.update, lr=group.get("lr"))
+            for scheduler in self._schedulers:
+                # An attribute of its own would turn up in its state dict.
+                held.callback(setattr, scheduler, "__class__", kind := type(scheduler))
+                scheduler.__class__ = type(kind.__name__, (kind,), {"step": lambda *_, **__: None})
+            for optimizer, rates in self._last_rates.items():
+                for group, rate in zip(optimizer.param_groups, rates, strict=False):
+                    group["lr"] = rate
+            yield
 
     @contextlib.contextmanager
     def ignoring_known_groups(self) -> Iterator[None]:
@@ -90,6 +106,9 @@ class Optimizers:
                 self._check(optimizer, slots)
                 for slot in slots:
                     slot.is_spent = True
+                if self._schedulers and optimizer in self.given:
+                    rates = [copy.deepcopy(group.get("lr")) for group in optimizer.param_groups]
+                    self._last_rates[optimizer] = rates
 
         with (
             register_optimizer_step_pre_hook(torch.compiler.disable(before)),

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -13,6 +14,8 @@ from ringfold.elastic.attaching import new_replica_number, replica_named
 from ringfold.process.settings import Replica
 from ringfold.torch.training.hooks import ParameterHooks, Scale
 from ringfold.torch.training.tensors import is_dtensor
+from ringfold.values.portable import Description, host_array, rebuilt
+from ringfold.values.tree import flatten, unflatten
 
 # One sample would not do for BatchNorm.
 _LEAST_FOR_BATCH_NORM = 2
@@ -44,12 +47,31 @@ def division_of(modules: Sequence[nn.Module]) -> Division:
     """FSDP's workers divide their replica's share. Tensor-parallel ones all take the same."""
     has_batch_norm = any(isinstance(each, nn.modules.batchnorm._BatchNorm) for each in modules)
     least = _LEAST_FOR_BATCH_NORM if has_batch_norm else 1
+    mesh = _fsdp_mesh(modules)
+    return Division(least=least) if mesh is None else Division(*_place_in(mesh), least)
+
+
+def mean_over_mesh(modules: Sequence[nn.Module], x: Any) -> Any:
+    """Of a small pytree, over FSDP's workers, in one call for each axis of their mesh."""
+    (leaves, structure), mesh = flatten(x), _fsdp_mesh(modules)
+    arrays = list(map(host_array, leaves))
+    flat = np.concatenate([each.reshape(-1).astype(np.float64) for each in arrays])
+    total = torch.from_numpy(flat / mesh.size()).to(mesh.device_type)
+    for axis in range(mesh.ndim):
+        dist.all_reduce(total, group=mesh.get_group(axis))
+    means = np.split(total.cpu().numpy(), np.cumsum([each.size for each in arrays])[:-1])
+    for index, (leaf, mean) in enumerate(zip(leaves, means, strict=True)):
+        spec = (description := Description.of(leaf)).spec
+        leaves[index] = rebuilt(mean.astype(spec.dtype).reshape(spec.shape), description, leaf)
+    return unflatten(structure, leaves)
+
+
+def _fsdp_mesh(modules: Sequence[nn.Module]) -> Any:
     groups = (
         group for unit in _units(modules) for group in unit._get_fsdp_state()._fsdp_param_groups
     )
     meshes = [group.mesh_info.mesh for group in groups]
-    mesh = max(meshes, key=lambda each: each.size(), default=None)
-    return Division(least=least) if mesh is None else Division(*_place_in(mesh), least)
+    return max(meshes, key=lambda each: each.size(), default=None)
 
 
 class UnshardedHooks:

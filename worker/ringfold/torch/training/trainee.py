@@ -19,6 +19,7 @@ from ringfold.torch.training.buckets import Slot
 from ringfold.torch.training.module_buffers import ModuleBuffers
 from ringfold.torch.training.optimizers import Optimizers
 from ringfold.torch.training.parameter_watch import Look, ParameterWatch
+from ringfold.torch.training.parameters import TorchParameters
 from ringfold.torch.training.sparsity import sparse_tables
 from ringfold.torch.training.tensors import local
 from ringfold.torch.training.trained import Trained
@@ -58,7 +59,7 @@ class TorchTrainee(Trainee):
         self.default_seed = torch.initial_seed()
         dense = [local(s.parameter) for s in slots if s.parameter.layout == torch.strided]
         self.specs = [kind_of(each).spec(each) for each in dense]
-        self._model, self._given = model, given
+        self._model, self._given, self._slots = model, given, slots
         self._trained = Trained(slots, self.optimizers.given)
         self._parameters = ParameterWatch(given)
         self._mark: _Mark | None = None
@@ -75,6 +76,29 @@ class TorchTrainee(Trainee):
         )
         self.registry.items = [self._resharding(model_item), trained, *rest, buffers.unsaved]
         self.registry.check_can_be_sent()
+
+    def train_apart(self, *, extrapolates: bool) -> TorchParameters:
+        """What follows the parameters, such as a moving average, takes rank 0's at a check."""
+        merged = {id(slot.parameter) for slot in self._slots}
+        frozen = {id(slot.parameter) for slot in self._slots if not slot.parameter.requires_grad}
+        placements = {"trained": Placement.SITE}
+        for index, each in enumerate(self._given):
+            name = f"stateful[{index}]" if index else self.registry.items[0].name
+            held = {id(tensor) for _, tensor in holders.tensors_in(each)}
+            if isinstance(each, torch.optim.Optimizer | torch.amp.GradScaler):
+                placements[name] = Placement.SITE
+            elif held & frozen or not held & merged:
+                placements[name] = Placement.RANK_0
+        self.registry.items = [
+            item
+            if item.placement is Placement.OWN
+            else replace(item, placement=placements.get(item.name, item.placement))
+            for item in self.registry.items
+        ]
+        return TorchParameters(self._slots, self.modules)
+
+    def mean_among_parts(self, x: Any) -> Any:
+        return sharding.mean_over_mesh(self.modules, x)
 
     def reserve_for_state(self) -> None:
         """An optimizer that has yet to step has no moments, so their number is a guess."""
@@ -106,6 +130,9 @@ class TorchTrainee(Trainee):
 
     def hold_schedules(self) -> Callable[[], None]:
         return self.optimizers.hold_schedules()
+
+    def stopping_schedules(self) -> contextlib.AbstractContextManager[None]:
+        return self.optimizers.stopping_schedules()
 
     def mark(self) -> None:
         settings = [_settings_of(group) for group in self._groups()]
