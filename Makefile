@@ -47,7 +47,7 @@ bench: $(VENV)/.has-bench build/mpich build/impi build/bare.so
 	$(BIN)/python -m benchmarks.compare $(ARGS)
 
 bench-collectives bench-messages: build/mpich build/impi
-bench-elastic: build/torchft
+bench-elastic bench-local: build/torchft
 bench-fine_tuning bench-evaluation: $(VENV)/.has-frameworks
 bench-%: $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks.$* $(ARGS)
