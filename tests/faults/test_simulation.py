@@ -48,9 +48,13 @@ def test_the_same_holds_while_an_operator_evicts_and_stops(schedules):
     assert FailureKind.STOPPED in simulate(range(schedules), has_operator=True)
 
 
-@pytest.mark.parametrize("seed", [6350, 20762, 25042, 43283, 48288, 52941, 81824])
+@pytest.mark.parametrize("seed", [6350, 20762, 25042, 43283, 48288, 52941, 75505, 81824])
 def test_schedules_that_only_the_long_run_reaches(seed):
     simulate([seed])
+
+
+def test_a_stop_may_meet_a_run_that_has_been_forgotten():
+    simulate([5223], has_operator=True)
 
 
 def is_found(finding, first_seed=0, **flaws):

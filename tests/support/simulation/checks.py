@@ -40,7 +40,7 @@ class Checks:
         kind = outcome.failure and outcome.failure.kind
         if kind in _UNBOUND or outcome.plan is None:  # A run that never started had no calls.
             return
-        if kind is FailureKind.STOPPED and (member.id in self.lost or self.world.has_lost_store):
+        if kind is FailureKind.STOPPED and (member.id in self.lost or self._is_run_forgotten()):
             return  # It was sent away without a verdict, as an evicted worker is.
         contributors = outcome.plan.names if kind is None else None
         key, found = (outcome.plan.run_id, outcome.call), (kind, contributors)
@@ -108,6 +108,9 @@ class Checks:
         unheard = (m for m in world.members.values() if m.id in self.lost - self.said_goodbye)
         has_taken_a_copy = any(m.has_left and m.kept(m.finished) for m in unheard)
         has_culprit = world.cuts or has_taken_a_copy or any(map(is_at_fault, world.processes))
+        # A fixed job ends at its timeout, even if no one worker was late for that long.
+        if sum(each.suffered["late"] for each in world.processes) >= TIMEOUT - _SLACK:
+            has_culprit = has_culprit or not world.settings.elastic
         for process in world.processes[: world.settings.workers]:
             is_cut = any(process in ends for ends in world.cuts)
             if process.ending is None or is_at_fault(process) or is_cut or world.has_lost_store:
@@ -115,6 +118,11 @@ class Checks:
             is_fixed, message = not world.settings.elastic, process.ending.message
             is_excused = has_culprit and (is_fixed or "below min_workers" in message)
             assert is_excused, f"the state is lost, though {process.name} is healthy: {message}"
+
+    def _is_run_forgotten(self):
+        """With the store, or because all its members were unheard for too long."""
+        told = (event[1] for event in self.world.history)
+        return self.world.has_lost_store or any("lost its record" in line for line in told)
 
     def _cannot_serve(self, holders):
         processes = [self.world.members[each].process for each in holders]
