@@ -47,7 +47,7 @@ def operand(codec, count, random):
     if codec.block[0] > 1:
         blocks = random.integers(-128, 128, (-(-count // codec.block[0]), codec.block[1]), np.int8)
         scales = random.uniform(0.5, 2, (len(blocks), 1)).astype(codec.scale_dtype)
-        blocks[:, codec.block[0] :] = scales.view(np.int8)
+        blocks[:, -codec.scale_dtype.itemsize :] = scales.view(np.int8)
         return blocks.ravel().view(np.uint8)
     if family(codec.storage) in ("bool", "integer"):
         limit = 2 if codec.storage == np.bool_ else 256
@@ -97,7 +97,8 @@ def assert_the_paths_agree(spec):
             expected = result(executed, spec, sources, count, offset=count % LINE)
             found = np.frombuffer(found, np.uint8)
             assert with_one_nan(spec.target, found) == with_one_nan(spec.target, expected)
-    if all(codec.block[0] == 1 for codec in (spec.target, *spec.sources)):
+    codecs = (getattr(each, "codec", each) for each in (spec.target, *spec.sources))
+    if all(codec.block[0] == 1 for codec in codecs):  # A block's scale depends on all of it.
         whole = result(direct, spec, *longest)
         for count in (1, tile - 1, tile):
             starts = [x[: nbytes(c, count)] for c, x in zip(spec.sources, longest[0], strict=True)]
@@ -116,7 +117,7 @@ def test_so_do_reducers(name):
         assert_the_paths_agree(spec)
 
 
-@pytest.mark.parametrize("compress", ["bf16", "int8"])
+@pytest.mark.parametrize("compress", ["bf16", "int8", "int4"])
 @pytest.mark.parametrize("dtype", ["float32", pytest.param("float64", marks=pytest.mark.slow)])
 def test_so_do_codecs(compress, dtype):
     for spec in specs_of("mean", dtype, compress):
