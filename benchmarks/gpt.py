@@ -21,9 +21,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-CONTEXT, WIDTH, HEADS, LAYERS = 64, 128, 4, 4
-MICRO_BATCH, MICRO_BATCHES_A_STEP, HELD_OUT_SAMPLES = 2, 8, 1024
-PEAK_RATE, WARM_UP_STEPS = 3e-3, 60
+CONTEXT, HEADS = 64, 4
+MICRO_BATCHES_A_STEP, HELD_OUT_SAMPLES = 8, 1024
+PEAK_RATE, WARM_UP_STEPS = 8e-3, 60
 CURVE_POINTS = 10
 
 
@@ -45,16 +45,16 @@ def samples(text: Tensor, count: int, seed: int) -> Tensor:
 
 
 class GPT(nn.Module):
-    def __init__(self) -> None:
+    def __init__(self, width: int, layers: int) -> None:
         super().__init__()
         self.ends = nn.ModuleList(
-            [nn.Embedding(256, WIDTH), nn.Embedding(CONTEXT, WIDTH), nn.LayerNorm(WIDTH)]
+            [nn.Embedding(256, width), nn.Embedding(CONTEXT, width), nn.LayerNorm(width)]
         )
-        self.ends.append(nn.Linear(WIDTH, 256))
-        shape = WIDTH, HEADS, 4 * WIDTH, 0.0, "gelu"
+        self.ends.append(nn.Linear(width, 256))
+        shape = width, HEADS, 4 * width, 0.0, "gelu"
         self.blocks = nn.ModuleList(
             nn.TransformerEncoderLayer(*shape, batch_first=True, norm_first=True)
-            for _ in range(LAYERS)
+            for _ in range(layers)
         )
         for weight in (each for each in self.parameters() if each.ndim == 2):
             nn.init.normal_(weight, std=0.02)  # As in GPT-2.
@@ -73,7 +73,8 @@ class Training:
 
     def __init__(self, options: argparse.Namespace) -> None:
         torch.manual_seed(options.seed)
-        self.options, self.model, (self.text, self.held_out) = options, GPT(), corpus()
+        self.options, self.model = options, GPT(options.width, options.layers)
+        self.text, self.held_out = corpus()
         self.optimizer = torch.optim.AdamW(self.model.parameters(), betas=(0.9, 0.99), fused=True)
         self.copies: list[tuple[float, dict[str, Tensor]]] = []
         self.marks: list[tuple[float, float]] = []
@@ -101,7 +102,7 @@ class Training:
         self.optimizer.zero_grad()
 
     def micro_batch(self, number: int) -> Tensor:
-        return samples(self.text, MICRO_BATCH, self.options.seed << 32 | number)
+        return samples(self.text, self.options.micro_batch, self.options.seed << 32 | number)
 
     def own_micro_batches(self, step: int) -> list[Tensor]:
         numbers = range(step * MICRO_BATCHES_A_STEP, (step + 1) * MICRO_BATCHES_A_STEP)
@@ -197,6 +198,7 @@ def main() -> None:
     parser.add_argument("settings", type=json.loads)
     given = parser.parse_args()
     defaults = {"local": None, "compress": None, "slowness": 1, "dies_in": None, "seed": 0}
+    defaults |= {"width": 64, "layers": 2, "micro_batch": 4}
     torch.set_num_threads(1)
     training = Training(argparse.Namespace(**defaults | given.settings))
     globals()[f"under_{given.contender}"](training)

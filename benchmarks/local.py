@@ -22,11 +22,15 @@ from tests.support.hosts import SWITCH_ADDRESS, Hosts
 from tests.support.wan import Line, Wan
 
 PLOT = harness.ROOT / "docs" / "local.svg"
-STEPS = int(os.environ.get("STEPS", 1500))
-LOCAL = json.loads(os.environ.get("LOCAL", '{"steps": 30, "delay": 3}'))
-TORCHFT = {"steps": 30, "delay": 5, "lr": 0.7, "momentum": 0.9}
-# Averaging every step across the link would take ten times as long, so those runs end early.
+STEPS = 3000
+OUTER = {"lr": 0.7, "momentum": 0.7}
+LOCAL = {"steps": 12, "delay": 6, **OUTER}
+# Each of its three fragments must have merged before the next begins.
+TORCHFT = [{"steps": 12, "delay": 3, "blend": 0.5}, {"steps": 24, "delay": 7, "blend": 0.5}]
+# Averaging every step across the link would take several times as long, so those runs end early.
 AVERAGED_STEPS = STEPS // 8
+# Averaging this model every step would wait for nine tenths of the time.
+LARGER = {"width": 128, "layers": 4, "micro_batch": 2}
 
 Report = dict[str, Any]
 
@@ -42,7 +46,7 @@ def starting(contender: str, *, is_far: bool) -> Iterator[Callable[..., Any]]:
             lighthouse = [elastic.TORCHFT / "torchft_lighthouse", f"--bind={SWITCH_ADDRESS}:29510"]
             tuning = "--min_replicas=2", "--quorum_tick_ms=10"
             elastic.start(held, [*in_namespace(hosts.switch), *lighthouse, *tuning])
-            shared["TORCHFT_LIGHTHOUSE"] = f"http://{SWITCH_ADDRESS}:29510"
+            shared |= {"TORCHFT_LIGHTHOUSE": f"http://{SWITCH_ADDRESS}:29510", "RUST_LOG": "error"}
 
         def start(rank: int, **settings: Any) -> Any:
             prefix, variables = placement.of(rank)
@@ -79,13 +83,14 @@ def run_with_kills(**settings: Any) -> list[Report]:
 
 
 def computing() -> None:
+    local = {"local": {"steps": 32, "delay": 4}, "last_step": 320}
     harness.heading("the share of the time spent computing", "one site", "the other")
     for title, settings in {
         "averaging every step": {"last_step": 24},
-        "local steps": {"local": LOCAL, "last_step": 240},
-        "with one site 3 times as slow": {"local": LOCAL, "last_step": 240, "slowness": 3},
+        "local steps": local,
+        "with one site 3 times as slow": local | {"slowness": 3},
     }.items():
-        harness.row(title, *(f"{report['computing']:.1%}" for report in run(**settings)))
+        harness.row(title, *(f"{report['computing']:.1%}" for report in run(**settings, **LARGER)))
 
 
 def quality() -> None:
@@ -94,10 +99,10 @@ def quality() -> None:
         "Ringfold, averaging every step": lambda: run(last_step=AVERAGED_STEPS),
         "DDP on Gloo": lambda: run("ddp", last_step=AVERAGED_STEPS),
         **{
-            f"torchft's streaming DiLoCo, blend {blend}": (
-                lambda blend=blend: run("torchft", local=TORCHFT | {"blend": blend})
+            f"torchft's streaming DiLoCo, {each['steps']} steps": (
+                lambda each=each: run("torchft", local=each | OUTER)
             )
-            for blend in (0, 0.5)
+            for each in TORCHFT
         },
         "Ringfold, local steps": lambda: run(**local),
         "the same with int4": lambda: run(**local, compress="int4"),
