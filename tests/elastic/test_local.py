@@ -363,8 +363,8 @@ def test_status_and_the_log_say_how_long_the_workers_wait(job):
 
 def test_the_advice_gives_a_merge_the_time_that_it_takes():
     assert waiting.advice(Local(), 15, 0.05) is None
-    assert "50%" in (text := waiting.advice(Local(), 15, 0.5)) and "steps=75, delay=5" in text
-    assert "steps=30, delay=9" in waiting.advice(Local(fragments=1, delay=0), 1, 0.2)
+    assert "50%" in (text := waiting.advice(Local(), 15, 0.5)) and "steps=75 and delay=5" in text
+    assert "steps=30 and delay=9" in waiting.advice(Local(fragments=1, delay=0), 1, 0.2)
 
 
 @pytest.mark.parametrize("shape", [(), (0, 3), (2,), (3, 11, 4)])

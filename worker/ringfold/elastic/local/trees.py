@@ -92,7 +92,8 @@ class TreeParameters:
         return kind_of(leaf).part(leaf)
 
     def note_start(self) -> None:
-        self._first_ids = list(map(id, self._state.leaves()))
+        arrays = (leaf for leaf in self._state.leaves() if isinstance(leaf, np.ndarray))
+        self._first_arrays = weakref.WeakValueDictionary({id(each): each for each in arrays})
 
     def read(self, indices: Mapping[str, Index]) -> Iterator[tuple[str, Array]]:
         leaves = self._state.leaves()
@@ -106,10 +107,9 @@ class TreeParameters:
         for name, index in indices.items():
             leaf = leaves[number := self._numbers[name]]
             description = Description.of(leaf)
-            is_same = description.kind == "numpy" and id(leaf) == self._first_ids[number]
             if description.kind == "torch":
                 kind_of(leaf).write(leaf.detach()[index], np.asarray(values[name], order="C"))
-            elif is_same and leaf.flags.writeable:
+            elif id(leaf) in self._first_arrays and leaf.flags.writeable:
                 leaf[index] = values[name]
             elif _is_on_one_device(leaf):
                 replaced[number] = leaf.at[index].set(np.array(values[name]))
