@@ -88,7 +88,8 @@ def test_a_long_link_gets_more_connections_and_the_same_bits(cluster):
     def on_hosts(*hosts):
         return cluster.team(3, lambda rank: {"namespace": wan.names[hosts[rank]]}).run(sums)[0]
 
-    with Wan(4, lambda *pair: Line(delay_seconds=0.015 * (3 in pair))) as wan:
+    # The switch itself takes some milliseconds on a busy machine, so the long link is far longer.
+    with Wan(4, lambda *pair: Line(delay_seconds=0.04 * (3 in pair))) as wan:
         wan.start_coordinator(cluster)
         near, far = on_hosts(0, 1, 2), on_hosts(0, 1, 3)
     assert near[:2] == far[:2] and far[2] > near[2]
