@@ -118,7 +118,7 @@ def test_two_real_mpich_launches_are_two_jobs(cluster):
     code = """
 import os, sys, time, ringfold
 time.sleep(1.0 * (os.environ["PMI_RANK"] != sys.argv[1]))
-print(ringfold.attach().all_gather(int(sys.argv[1])))
+print(ringfold.attach().all_gather(int(sys.argv[1])), end="")  # One write, so that none interleave.
 """
 
     def launch(number):
@@ -126,7 +126,7 @@ print(ringfold.attach().all_gather(int(sys.argv[1])))
         return run(MPICH, "-n", 2, sys.executable, "-c", code, number, env=env).stdout
 
     with ThreadPoolExecutor() as pool:
-        assert list(pool.map(launch, (0, 1))) == ["[0 0]\n" * 2, "[1 1]\n" * 2]
+        assert list(pool.map(launch, (0, 1))) == ["[0 0]" * 2, "[1 1]" * 2]
 
 
 @pytest.mark.parametrize("ranks", [(1, 0, 1), (None, None, None)])
