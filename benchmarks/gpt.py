@@ -99,10 +99,10 @@ class Training:
         cosine = 0.55 + 0.45 * math.cos(math.pi * step / self.options.steps)
         rate = PEAK_RATE * min((step + 1) / WARM_UP_STEPS, cosine)
         self.optimizer.param_groups[0]["lr"] = rate
-        self.optimizer.zero_grad()
 
     def micro_batch(self, number: int) -> Tensor:
-        return samples(self.text, self.options.micro_batch, self.options.seed << 32 | number)
+        with self.computing():
+            return samples(self.text, self.options.micro_batch, self.options.seed << 32 | number)
 
     def own_micro_batches(self, step: int) -> list[Tensor]:
         numbers = range(step * MICRO_BATCHES_A_STEP, (step + 1) * MICRO_BATCHES_A_STEP)
@@ -111,6 +111,7 @@ class Training:
     def update(self) -> None:
         nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
         self.optimizer.step()
+        self.optimizer.zero_grad()
 
     def keep_copy(self) -> None:
         self.copies.append((time.monotonic(), copy.deepcopy(self.model.state_dict())))

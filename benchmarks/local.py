@@ -24,7 +24,7 @@ from tests.support.wan import Line, Wan
 PLOT = harness.ROOT / "docs" / "local.svg"
 STEPS = 3000
 OUTER = {"lr": 0.7, "momentum": 0.7}
-LOCAL = {"steps": 12, "delay": 6, **OUTER}
+LOCAL = {"steps": 12, "delay": 3, **OUTER}
 # Each of its three fragments must have merged before the next begins.
 TORCHFT = [{"steps": 12, "delay": 3, "blend": 0.5}, {"steps": 24, "delay": 7, "blend": 0.5}]
 # Averaging every step across the link would take several times as long, so those runs end early.
@@ -73,9 +73,9 @@ def run(
         return list(map(report_of, [start(0, **settings), start(1, slowness=slowness, **settings)]))
 
 
-def run_with_kills(**settings: Any) -> list[Report]:
+def run_with_kills(*, is_far: bool = True, **settings: Any) -> list[Report]:
     """The second site's worker is killed twice, and each time another is started."""
-    with starting("ringfold", is_far=True) as start:
+    with starting("ringfold", is_far=is_far) as start:
         first = start(0, **settings)
         for step in (STEPS // 4 + 7, STEPS // 2 + 19):
             assert start(1, dies_in=step, **settings).wait() == -9
@@ -126,14 +126,24 @@ def quality() -> None:
     figure.savefig(PLOT, metadata={"Date": None})
 
 
-def peak_in_copies(group: Any, options: dict[str, Any] | None) -> float:
+def seeds() -> None:
+    """The loss does not depend on the link, so these use a fast one."""
+    harness.heading("seed", "averaging's loss", "local steps over it", "through 2 kills")
+    for seed in (1, 2):
+        same = {"is_far": False, "seed": seed}
+        runs = run(**same), run(**same, local=LOCAL), run_with_kills(**same, local=LOCAL)
+        right, *losses = (reports[0]["curve"][-1][1] for reports in runs)
+        harness.row(str(seed), f"{right:.4f}", *(f"{loss / right - 1:+.1%}" for loss in losses))
+
+
+def peak_in_copies(group: Any, options: dict[str, Any] | None, width: int) -> float:
     """With no options, a plain loop's."""
     import torch
 
     import ringfold.torch
 
-    model = torch.nn.Sequential(*(torch.nn.Linear(3072, 3072) for _ in range(8)))
-    optimizer, x = torch.optim.SGD(model.parameters(), 0.01), torch.ones(2, 3072)
+    model = torch.nn.Sequential(*(torch.nn.Linear(width, width) for _ in range(8)))
+    optimizer, x = torch.optim.SGD(model.parameters(), 0.01), torch.ones(2, width)
     nbytes = sum(each.nbytes for each in model.parameters())
     before = memory_mib("VmRSS")
     with contextlib.ExitStack() as held:
@@ -153,7 +163,9 @@ def memory() -> None:
     def peak(options: dict[str, Any] | None) -> float:
         with Cluster(imports=TORCH) as cluster:
             cluster.own_coordinator()
-            return max(cluster.team(2, min_workers=1).start(peak_in_copies, options).results(600))
+            team = cluster.team(2, min_workers=1)
+            team.run(peak_in_copies, options, 512)  # XLA's compiler is no copy of the model.
+            return max(team.start(peak_in_copies, options, 3072).results(600))
 
     plain = peak(None)
     harness.heading("288 MiB of parameters", "copies beyond a plain loop's")
@@ -168,5 +180,5 @@ def memory() -> None:
 
 
 if __name__ == "__main__":
-    for part in sys.argv[1:] or ("computing", "quality", "memory"):
+    for part in sys.argv[1:] or ("computing", "quality", "seeds", "memory"):
         globals()[part]()

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import itertools
 import time
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -98,10 +99,15 @@ def test_merging_every_step_without_an_outer_optimizer_is_averaging(team, micro_
     assert abs(merged["w"] - 0.1).min() > 1e-3
 
 
-def test_one_fragment_with_no_delay_is_diloco(team):
+@pytest.mark.parametrize("bytes_at_once", [1 << 20, 8])
+def test_one_fragment_with_no_delay_is_diloco(team, bytes_at_once):
+    def work(group):
+        with mock.patch("ringfold.elastic.local.merges._BYTES_AT_ONCE", bytes_at_once):
+            return train(group, local)
+
     local = Local(4, fragments=1, delay=0)
     right = diloco([range(6), range(6, 9), [9]], local, 12)
-    assert_close(the_same(team.run(train, local)), right)
+    assert_close(the_same(team.run(work)), right)
 
 
 def test_the_workers_of_a_site_average_every_step_and_merge_as_one(team):

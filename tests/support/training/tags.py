@@ -8,13 +8,16 @@ _SMALLEST_MARK = 1e-9
 
 
 class ToyParameters:
-    nbytes = 0
+    nbytes = 5
 
     def __init__(self, model):
         self._model = model
 
     def trained(self):
-        return {name: self._model[name] for name in ("tags", "weight")}
+        return "tags", "weight"
+
+    def specs(self):
+        return {name: self._model[name] for name in self.trained()}
 
     def part(self, name):
         return None

@@ -1,7 +1,7 @@
 """What the loop needs of a framework. The defaults suit one with no gradients of its own."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 from ringfold.api.communicator import Team
@@ -89,8 +89,11 @@ class Parameters(Protocol):
     nbytes: int
     """It is the same on every worker of a replica."""
 
-    def trained(self) -> Mapping[str, Spec]:
+    def trained(self) -> Iterable[str]:
         """Those that a step may change now."""
+
+    def specs(self) -> Mapping[str, Spec]:
+        """Of those that are `trained`."""
 
     def part(self, name: str) -> Part | None: ...
 

@@ -31,8 +31,8 @@ class Backlog:
     @property
     def oldest(self) -> tuple[int, int] | None:
         """The epoch and the number of the first batch that may yet be trained on again."""
-        lots = [*self.owed, *self._lots_of(None)]
-        return min(((lot.at.epoch, lot.at.batch) for lot in lots), default=None)
+        dealt = (lot for _, step in self._dealt for lots in step.values() for lot in lots)
+        return min(((lot.at.epoch, lot.at.batch) for lot in (*self.owed, *dealt)), default=None)
 
     def unmerged(self) -> tuple[Lot, ...]:
         """What would be owed if all the sites were lost now."""

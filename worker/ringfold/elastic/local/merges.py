@@ -36,8 +36,10 @@ logger = logging.getLogger("ringfold")
 # Where merges are further apart than this, votes go in calls of their own.
 _SECONDS_BETWEEN_VOTES = 1.0
 _LEAST_STEPS_BETWEEN_VOTES = 2
-# When all fragments are merged at once, so many bytes go in one call, to save round trips.
+# Merges that training waits for go in calls of this size. Smaller ones would cost more round trips,
+# and larger ones more memory.
 _BYTES_AT_ONCE = 16 << 20
+_FEWEST_CALLS_OF_A_LARGE_MODEL = 8
 # A machine that has had notice may be gone in 30 s, and has yet to save.
 _SECONDS_ON_NOTICE = 10.0
 # Each hop of a ring rounds the sum again. With more, the remainders would grow from merge to merge.
@@ -85,7 +87,10 @@ class Merges:
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         parameters = trainee.train_apart(extrapolates=settings.extrapolates(local))
-        self.fragments = settings.count_of_fragments(local, parameters.nbytes)
+        self.fragments = self._turns = settings.count_of_fragments(local, parameters.nbytes)
+        if not local.delay:  # Each turn's fragment is then merged in parts, one after another.
+            calls = min(parameters.nbytes / _BYTES_AT_ONCE, _FEWEST_CALLS_OF_A_LARGE_MODEL)
+            self.fragments *= max(math.ceil(calls / self._turns), 1)
         self.terms = settings.terms_of(local, compress)
         self.outer, self.backlog = Outer(local, parameters, self.fragments), Backlog(self.fragments)
         self.sites, self.waiting = Sites(local.site, communicator, trainee), Waiting(local, clock)
@@ -96,7 +101,8 @@ class Merges:
         """Whether the script has broken out of its loop, which the others may not have."""
         self.wishes = Wishes()
         self._local, self._compress, self._communicator = local, compress, communicator
-        self._clock, self._fragment_bytes = clock, max(parameters.nbytes // self.fragments, 1)
+        self._clock = clock
+        self._at_once = max(_BYTES_AT_ONCE * self.fragments // max(parameters.nbytes, 1), 1)
         self._flights: collections.deque[_Flight] = collections.deque()
         self._weights = np.zeros(self.fragments)
         self._changed: set[int] = set()
@@ -136,10 +142,19 @@ class Merges:
         votes = self._land_until(clock)
         # A skipped step moves no clock, so a fragment's last merge may yet be under way.
         busy = {cut.fragment for flight in self._flights for cut in flight.cuts}
-        due = [f for f in due_after(step, self._local.steps, self.fragments) if f not in busy]
+        turns, parts = (
+            due_after(step, self._local.steps, self._turns),
+            self.fragments // self._turns,
+        )
+        due = [f for f in range(self.fragments) if f // parts in turns and f not in busy]
+        name = f"a merge after step {step}"
+        while not self._local.delay and len(due) > self._at_once:
+            self._start(name, due[: self._at_once], vote(), 0)
+            self._land_until(clock)
+            del due[: self._at_once]
         if due or clock - self._voted_at >= self._steps_between_votes:
             delay = self._local.delay if due else self._steps_between_votes
-            self._start(f"a merge after step {step}", due, vote(), delay)
+            self._start(name, due, vote(), delay)
         return self._land_until(clock) or votes
 
     def merge_all(
@@ -149,7 +164,7 @@ class Merges:
         self.count_step()
         deadline = self._clock() + _SECONDS_ON_NOTICE if is_on_notice else math.inf
         self._land_until(math.inf)
-        at_once = 1 if is_on_notice else max(_BYTES_AT_ONCE // self._fragment_bytes, 1)
+        at_once = 1 if is_on_notice else self._at_once
         while due := sorted(self._changed, key=self._staleness)[:at_once]:
             own = vote()._replace(is_out_of_time=self._clock() >= deadline)
             self._start(f"the merge of all after step {step}", due, own, 0)
@@ -266,7 +281,7 @@ class Merges:
             steps = math.ceil(_SECONDS_BETWEEN_VOTES / seconds)
             self._steps_between_votes = max(steps, _LEAST_STEPS_BETWEEN_VOTES)
         share = min(vote.waiting_share for vote in votes)
-        if not self._has_advised and (text := advice(self._local, self.fragments, share)):
+        if not self._has_advised and (text := advice(self._local, self._turns, share)):
             self._has_advised = True
             if self._communicator.rank == 0:
                 logger.warning("%s", text)

@@ -187,7 +187,7 @@ class Outer:
 
     def _follow_dtypes(self) -> None:
         """A first update may turn Python's float into an array's, or float32 into float64."""
-        for name, spec in self._parameters.trained().items():
+        for name, spec in self._parameters.specs().items():
             if (merged := self._merged.get(name)) is None:
                 continue  # It has been thawed since the update, and the next step follows it.
             if merged.shape != spec.shape:
@@ -212,6 +212,8 @@ def _wide(dtype: Any) -> Any:
 def _in_parts(*arrays: Array) -> Iterator[tuple[Array, ...]]:
     """Views of arrays of one shape, so small that their temporaries stay in the cache."""
     count = arrays[0].size // _ELEMENTS_AT_ONCE + 1
+    if count == 1:
+        return iter([tuple(map(np.atleast_1d, arrays))])
     axis = int(np.argmax(arrays[0].shape or 0))
     return zip(*(np.array_split(np.atleast_1d(x), count, axis) for x in arrays), strict=True)
 

@@ -3,7 +3,7 @@
 import math
 import re
 import weakref
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -70,7 +70,10 @@ class TreeParameters:
         counts = (index for index in self._optimizers if _COUNT.search(paths[index]))
         self._state.replace({index: leaves[index] - 1 for index in counts})
 
-    def trained(self) -> dict[str, Spec]:
+    def trained(self) -> Iterable[str]:
+        return self._trained
+
+    def specs(self) -> dict[str, Spec]:
         if odd := (floats := self._floats()).keys() ^ self._trained.keys():
             raise ValueError(
                 f"{min(odd)} has changed its kind of number in a step, so it cannot be merged. "

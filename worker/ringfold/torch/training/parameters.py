@@ -28,8 +28,11 @@ class TorchParameters:
                 raise TypeError(f"{name} is sparse, so Local cannot merge it")
         self.nbytes = sum(each.numel() * each.element_size() for each in self._parameters.values())
 
-    def trained(self) -> dict[str, Spec]:
-        own = {name: local(each) for name, each in self._parameters.items() if each.requires_grad}
+    def trained(self) -> list[str]:
+        return [name for name, each in self._parameters.items() if each.requires_grad]
+
+    def specs(self) -> dict[str, Spec]:
+        own = {name: local(self._parameters[name]) for name in self.trained()}
         return {name: kind_of(each).spec(each) for name, each in own.items()}
 
     def part(self, name: str) -> Part | None:
