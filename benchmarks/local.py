@@ -30,7 +30,7 @@ TORCHFT = [{"steps": 12, "delay": 3, "blend": 0.5}, {"steps": 24, "delay": 7, "b
 # Averaging every step across the link would take several times as long, so those runs end early.
 AVERAGED_STEPS = STEPS // 8
 # Averaging this model every step would wait for nine tenths of the time.
-LARGER = {"width": 128, "layers": 4, "micro_batch": 2}
+LARGER = {"width": 160, "layers": 4, "micro_batch": 3}
 
 Report = dict[str, Any]
 
@@ -83,7 +83,7 @@ def run_with_kills(*, is_far: bool = True, **settings: Any) -> list[Report]:
 
 
 def computing() -> None:
-    local = {"local": {"steps": 32, "delay": 4}, "last_step": 320}
+    local = {"local": {"steps": 32, "delay": 8}, "last_step": 320}
     harness.heading("the share of the time spent computing", "one site", "the other")
     for title, settings in {
         "averaging every step": {"last_step": 24},

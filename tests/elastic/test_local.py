@@ -19,6 +19,7 @@ from ringfold.api.communicator import GroupCommunicator
 from ringfold.elastic.leaving import ScriptsLoop
 from ringfold.elastic.local import fragments, waiting
 from ringfold.elastic.local.backlog import Backlog
+from ringfold.elastic.pace import counts_in_step
 from ringfold.elastic.votes import Vote
 from ringfold.state.position import Cursor, Lot
 from tests.support.cluster import Team, wait_until
@@ -365,6 +366,14 @@ def test_status_and_the_log_say_how_long_the_workers_wait(job):
     (job.folder / "seen").touch()
     team.results()
     assert [sum("would hide that" in line for line in each.log()) for each in team] == [1, 0]
+
+
+def test_fractional_shares_come_out_right_over_a_few_steps():
+    counts = np.array([counts_in_step((1.0, 3.5, 2.0), 8, step) for step in range(34)])
+    assert (counts.sum(axis=1) == 8).all() and (np.ptp(counts, axis=0) == 1).all()
+    np.testing.assert_allclose(counts.mean(axis=0), [4.48, 1.28, 2.24], atol=0.05)
+    assert {counts_in_step((1.0, 1.0), 3, step) for step in range(9)} == {(2, 1)}
+    assert {counts_in_step((1.0, 9.0), 4, step) for step in range(9)} == {(4, 0)}
 
 
 def test_the_advice_gives_a_merge_the_time_that_it_takes():

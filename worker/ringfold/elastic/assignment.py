@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from ringfold.elastic.pace import counts_by_cost
+from ringfold.elastic.pace import counts_by_cost, counts_in_step
 from ringfold.elastic.sources.base import Piece
 
 T = TypeVar("T")
@@ -47,7 +47,13 @@ def bounds(sizes: Sequence[int]) -> Iterator[tuple[int, int]]:
     return itertools.pairwise(itertools.accumulate(sizes, initial=0))
 
 
-def deal(turns: Sequence[T], costs: Mapping[int, float]) -> dict[int, Sequence[T]]:
-    """Each member that has a cost gets a run of the turns, which may be empty."""
-    runs = bounds(counts_by_cost(tuple(costs.values()), len(turns)))
+def deal(
+    turns: Sequence[T], costs: Mapping[int, float], step: int | None = None
+) -> dict[int, Sequence[T]]:
+    """Each member that has a cost gets a run of the turns, which may be empty.
+
+    With a `step`, shares are fractions, and it decides how they are rounded.
+    """
+    given = tuple(costs.values()), len(turns)
+    runs = bounds(counts_by_cost(*given) if step is None else counts_in_step(*given, step))
     return {member: turns[start:stop] for member, (start, stop) in zip(costs, runs, strict=True)}

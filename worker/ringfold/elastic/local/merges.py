@@ -100,7 +100,7 @@ class Merges:
         self.is_leaving = False
         """Whether the script has broken out of its loop, which the others may not have."""
         self.wishes = Wishes()
-        self._local, self._compress, self._communicator = local, compress, communicator
+        self.local, self._compress, self._communicator = local, compress, communicator
         self._clock = clock
         self._at_once = max(_BYTES_AT_ONCE * self.fragments // max(parameters.nbytes, 1), 1)
         self._flights: collections.deque[_Flight] = collections.deque()
@@ -143,17 +143,17 @@ class Merges:
         # A skipped step moves no clock, so a fragment's last merge may yet be under way.
         busy = {cut.fragment for flight in self._flights for cut in flight.cuts}
         turns, parts = (
-            due_after(step, self._local.steps, self._turns),
+            due_after(step, self.local.steps, self._turns),
             self.fragments // self._turns,
         )
         due = [f for f in range(self.fragments) if f // parts in turns and f not in busy]
         name = f"a merge after step {step}"
-        while not self._local.delay and len(due) > self._at_once:
+        while not self.local.delay and len(due) > self._at_once:
             self._start(name, due[: self._at_once], vote(), 0)
             self._land_until(clock)
             del due[: self._at_once]
         if due or clock - self._voted_at >= self._steps_between_votes:
-            delay = self._local.delay if due else self._steps_between_votes
+            delay = self.local.delay if due else self._steps_between_votes
             self._start(name, due, vote(), delay)
         return self._land_until(clock) or votes
 
@@ -281,7 +281,7 @@ class Merges:
             steps = math.ceil(_SECONDS_BETWEEN_VOTES / seconds)
             self._steps_between_votes = max(steps, _LEAST_STEPS_BETWEEN_VOTES)
         share = min(vote.waiting_share for vote in votes)
-        if not self._has_advised and (text := advice(self._local, self._turns, share)):
+        if not self._has_advised and (text := advice(self.local, self._turns, share)):
             self._has_advised = True
             if self._communicator.rank == 0:
                 logger.warning("%s", text)

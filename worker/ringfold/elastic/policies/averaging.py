@@ -70,6 +70,7 @@ class AveragedStep:
 
     gain = 1.0
     """It multiplies the mean of the gradients, for a framework that has divided the loss itself."""
+    _shares_in_fractions = False
 
     def __init__(self, loop: Loop, work: Work, policy: AverageEveryStep) -> None:
         self.loop, self._work, self._sums, self._heap = loop, work, policy.sums, policy.heap
@@ -177,7 +178,7 @@ class AveragedStep:
         """Those that the team computes."""
         return turns
 
-    def _part_of_later(self, turns: list[Turn]) -> Sequence[Turn]:
+    def _part_of_later(self, turns: list[Turn], step: int) -> Sequence[Turn]:
         """The same for a later step, unless something changes."""
         return turns
 
@@ -201,7 +202,9 @@ class AveragedStep:
     def _agreed_costs(self, count: int) -> dict[int, float]:
         boundary, votes = self.loop.boundary, self.loop.boundary.votes
         slowest = (max(replica, key=lambda vote: vote.usual_seconds) for replica in votes.values())
-        costs = dict(zip(votes, agreed_costs([vote.pace for vote in slowest], count), strict=True))
+        paces = [vote.pace for vote in slowest]
+        agreed = agreed_costs(paces, count, in_fractions=self._shares_in_fractions)
+        costs = dict(zip(votes, agreed, strict=True))
         boundary.meter.cost = costs[self.loop.communicator.id]
         return costs
 
@@ -222,7 +225,7 @@ class AveragedStep:
         division, own = self._trainee.division, self.team.id
         costs = self._costs_of(self.team.members)
         steps = (
-            self._part_of_later(division.turns(self._pieces(work, step)))
+            self._part_of_later(division.turns(self._pieces(work, step)), step)
             for step, work in self.loop.later_works(self._work.after)
         )
         later = (turn for turns in steps for turn in deal(turns, costs)[own])

@@ -46,6 +46,7 @@ class LocalStep(AveragedStep):
         """For each micro-batch that is trained on again, the fragments in which it counts."""
         self._tally = np.zeros((2, merges.fragments + 1))
         """The weights of the gradients and of what was added, in each fragment and in all."""
+        self._shares_in_fractions = merges.local.delay > 0
         super().__init__(loop, work, policy)
 
     def cursor_if_left(self) -> Cursor | None:
@@ -56,6 +57,7 @@ class LocalStep(AveragedStep):
             logger.warning("the script has skipped a step, and with it lost micro-batches")
             self._merges.backlog.note_step({}, self._paid)
         if self._passes:
+            self.loop.boundary.meter.add_to_last()  # A slow worker is slow in its update too.
             self._trainee.check_is_merged_state(is_updated=True)
         super().finish()
 
@@ -78,19 +80,22 @@ class LocalStep(AveragedStep):
         if not work.is_extra:
             whole = Lot(work.at, len(work.batches), (), (True,) * self._merges.fragments)
             lots += [(whole, turn) for turn in turns]
-        dealt = self._by_site(lots, self._ready(self.loop.communicator.members))
+        dealt = self._by_site(lots, self._ready(self.loop.communicator.members), self._step)
         self._dealt = {site: [_lot_of(*each) for each in own] for site, own in dealt.items()}
         own = [turn for _, turn in dealt.get(self._own_site, ())]
         self._is_idle = not own
         """Whether it is a hot spare, whose update then needs a stand-in's gradient of zeros."""
         return own or turns[:1]
 
-    def _part_of_later(self, turns: list[Turn]) -> Sequence[Turn]:
-        return self._by_site(turns, self.loop.communicator.members).get(self._own_site, ())
+    def _part_of_later(self, turns: list[Turn], step: int) -> Sequence[Turn]:
+        return self._by_site(turns, self.loop.communicator.members, step).get(self._own_site, ())
 
-    def _by_site(self, turns: Sequence[Any], members: Sequence[int]) -> dict[int, list[Any]]:
+    def _by_site(
+        self, turns: Sequence[Any], members: Sequence[int], step: int
+    ) -> dict[int, list[Any]]:
         by_site: dict[int, list[Any]] = {}
-        for member, own in deal(turns, self._costs_of(members)).items():
+        dealt = deal(turns, self._costs_of(members), step if self._shares_in_fractions else None)
+        for member, own in dealt.items():
             by_site.setdefault(self._merges.sites.of[member], []).extend(own)
         return by_site
 
@@ -161,6 +166,7 @@ class LocalStep(AveragedStep):
         if not self._passes:
             weights = by_fragment[int(is_by_added)] * len(self.team.members)
             self._merges.step_in_hand = Trained(self._dealt, self._paid, weights)
+        self.loop.boundary.meter.start()
 
     def _rescale(self, by_fragment: Array) -> None:
         self._trainee.gradients.rescale(lambda shape: per_element(shape, by_fragment))
