@@ -1,8 +1,6 @@
-"""Large arrays, many real workers, very many simulated ones and runs, and a large topology."""
+"""Large arrays, many real workers, very many runs, and a large topology."""
 
-import asyncio
 import re
-import resource
 import time
 import timeit
 from collections.abc import Callable
@@ -10,20 +8,18 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import grpc
 import numpy as np
 
 from benchmarks import harness
 from benchmarks.worker import aligned, case
 from ringfold import Topology
 from ringfold.values.pool import pool
-from ringfold_protos.protocol import messages, rpc, wire
+from ringfold_protos.protocol import messages, wire
 from ringfold_protos.v1 import coordinator_pb2
 from ringfold_server.planning.planner import first_plan
 from tests.support.cluster import Cluster, wait_until
 from tests.support.short_runs import run_briefly, store_bytes
 
-SIMULATED = 1024
 DISTINCT_CALLS = 100_000
 
 
@@ -113,49 +109,6 @@ def hello(number: int, settings: messages.JobSettings) -> messages.Hello:
     return messages.Hello("large", number + 1, f"w{number}", "host", "127.0.0.1:1", settings, 600.0)
 
 
-async def simulated_workers(address: str, metadata: rpc.Metadata) -> None:
-    """Each has its own connection, and answers probes and notices as a real one does."""
-
-    async def next_plan(stream: Any) -> int:
-        while True:
-            # Only the envelope is read: here one core would decode every worker's copy of the plan.
-            message = coordinator_pb2.CoordinatorMessage.FromString(await stream.read())
-            if message.HasField("verdict"):
-                return len(message.verdict.plan.members)
-            for target in message.probe.targets:
-                answer = messages.Answer.REFUSED if target.id in dead else messages.Answer.RUNNING
-                probed = messages.Probed(message.probe.asked_at, target.id, answer)
-                await stream.write(wire.encode_from_worker(probed))
-            if message.HasField("notice"):
-                await stream.write(wire.encode_from_worker(report))
-
-    async def attach(number: int) -> Any:
-        channel = grpc.aio.insecure_channel(address, rpc.client_options())
-        stream = channel.stream_stream(rpc.method("Attach"))(metadata=metadata)
-        await stream.write(wire.encode_from_worker(hello(number, settings)))
-        assert await next_plan(stream) == SIMULATED
-        return channel, stream
-
-    settings = messages.JobSettings(SIMULATED, min_workers=1)
-    dead: set[int] = set()
-    report = messages.Report(1, messages.Cause.NOTICE, held=0, entered=0)
-    start = time.perf_counter()
-    (victim, _), *others = await asyncio.gather(*map(attach, range(SIMULATED)))
-    harness.row(
-        "1,024 simulated workers get their first plan", f"{time.perf_counter() - start:.2f}"
-    )
-
-    start = time.perf_counter()
-    dead.add(1)
-    await victim.close()
-    broken = replace(report, cause=messages.Cause.LINK, unreachable=(1,))
-    await others[0][1].write(wire.encode_from_worker(broken))
-    sizes = await asyncio.gather(*(next_plan(stream) for _, stream in others))
-    assert set(sizes) == {SIMULATED - 1}
-    harness.row("and a new one after a loss", f"{time.perf_counter() - start:.2f}")
-    await asyncio.gather(*(channel.close() for channel, _ in others))
-
-
 def many_runs() -> None:
     def milliseconds(ask: Callable[[], object]) -> str:
         return f"{min(timeit.repeat(ask, number=1, repeat=9)) * 1e3:.0f}"
@@ -185,12 +138,10 @@ def planning() -> None:
 def main() -> None:
     large_arrays()
     long_lives()
-    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     harness.heading("", "seconds")
     with Cluster() as cluster:
-        coordinator = cluster.own_coordinator()
+        cluster.own_coordinator()
         real_workers(cluster)
-        asyncio.run(simulated_workers(coordinator.address, coordinator.metadata))
     planning()
     many_runs()
 

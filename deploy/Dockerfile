@@ -11,7 +11,7 @@ RUN python3 -m venv /opt/ringfold && PATH=/opt/ringfold/bin:$PATH && export PIP_
     && if ls dist/ringfold-*.whl 2>/dev/null; \
        then pip download --no-deps --no-index --find-links dist --dest /wheel ringfold; \
        else pip wheel --no-deps --wheel-dir /wheel .; fi \
-    && pip install "$(echo /wheel/*.whl)[examples]"
+    && pip install "$(echo /wheel/*.whl)[etcd,examples]"
 
 FROM ${RUN_IMAGE}
 # As process 1, Python would ignore SIGTERM and reap no orphans.

@@ -1,7 +1,9 @@
 #!/usr/bin/env bash
 # sbatch deploy/slurm.sbatch examples/elastic_digits.py
 #
-# The coordinator runs on the first node. Workers take the job, their count and ranks from Slurm.
+# The coordinator runs on the first node. With COORDINATOR_STORE=etcd://HOST:PORT/PREFIX, the next
+# two run standbys, and the job outlives that node. Workers take the job, count and ranks from Slurm.
+#
 # They find your token in your home. Slurm would carry one in a variable in clear text, so if the
 # nodes do not share your home, set RINGFOLD_TOKEN_FILE to a file that they do share.
 #SBATCH --job-name=ringfold
@@ -11,17 +13,73 @@
 #SBATCH --open-mode=append
 set -euo pipefail
 
-# The other nodes must be able to reach this address. A host's own name may resolve to loopback.
-address=${COORDINATOR_ADDRESS:-$(hostname -I | cut -d ' ' -f 1)}
-[[ $address != *:* || $address == \[* ]] || address=[$address]
+# One element of an array has the array's own id, which would name them all.
+job=${SLURM_ARRAY_JOB_ID:+${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID}
+job=${job:-$SLURM_JOB_ID}
+store=${COORDINATOR_STORE:+${COORDINATOR_STORE%/}/$SLURM_JOB_ID-${SLURM_RESTART_COUNT:-0}}
+
+# The other nodes must be able to reach the address. A host's own name may resolve to loopback.
+serve() {
+  local address=${1:-$(hostname -I | cut -d ' ' -f 1)}
+  [[ $address != *:* || $address == \[* ]] || address=[$address]
+  exec ringfold coordinator --listen "$address:0" "${@:2}"
+}
+
+clean_up() {
+  local processes
+  mapfile -t processes < <(jobs -p)
+  kill "${processes[@]}" 2>/dev/null || true
+  wait
+  rm -r "$folder"
+  if [[ $store =~ ^etcd://([^/]*)(.*) ]] && command -v etcdctl >/dev/null; then
+    ETCDCTL_ENDPOINTS=${BASH_REMATCH[1]} etcdctl del --prefix "${BASH_REMATCH[2]}/" >/dev/null || true
+  fi
+}
 
 folder=$(mktemp -d)
-mkfifo "$folder/output"
-ringfold coordinator --listen "$address:0" --state-dir "$folder/state" >"$folder/output" &
-coordinator=$!
-trap 'kill "$coordinator" 2>/dev/null && wait "$coordinator" || true; rm -r "$folder"' EXIT
-read -r _ _ RINGFOLD_COORDINATOR <"$folder/output"
+trap clean_up EXIT
+mkfifo "$folder/first" "$folder/standbys"
+serve "${COORDINATOR_ADDRESS-}" --state-dir "$folder/state" ${store:+--store "$store"} >"$folder/first" &
+read -r _ _ RINGFOLD_COORDINATOR <"$folder/first"
 export RINGFOLD_COORDINATOR
+
+# This script goes with its node, and Slurm would then keep the others until the time limit. So two
+# of them watch it, and end the job: at once, or with a standby when the tasks have ended.
+deputy() {
+  local job=$1 log=$2 store=$3 first=${RINGFOLD_COORDINATOR//[][]/} misses=0 answer
+  [[ -z $store ]] || serve "" --store "$store" 2>>"$log" &
+  while ((misses < 3)); do
+    sleep 2
+    # A node that refuses the connection is alive.
+    answer=$(LC_ALL=C timeout 3 bash -c ': </dev/tcp/$0/$1' "${first%:*}" "${first##*:}" 2>&1) ||
+      [[ $answer == *refused* ]] && misses=0 || misses=$((misses + 1))
+  done
+  echo "ringfold: the job's first node does not answer $SLURMD_NODENAME" >>"$log"
+  while [[ -n $store ]]; do
+    answer=$(squeue --noheader --steps --jobs "$job" --format %j) && [[ $answer != *ringfold-tasks* ]] &&
+      store=
+    sleep 10 # If this script is alive after all, it ends the job first.
+  done
+  scancel "$job"
+}
+
+log=$(readlink "/proc/$$/fd/1")
+output=()
+if ((SLURM_JOB_NUM_NODES > 1)); then
+  mapfile -t nodes < <(scontrol show hostnames | grep -vxF "$SLURMD_NODENAME" | head -n 2)
+  srun --no-kill --kill-on-bad-exit=0 --wait=0 --overlap --quiet --job-name=ringfold-deputies \
+    --nodelist="$(IFS=, && echo "${nodes[*]}")" --nodes=${#nodes[@]} --ntasks=${#nodes[@]} \
+    --ntasks-per-node=1 --input=none \
+    bash -c "$(declare -f serve deputy); deputy \"\$@\"" deputy "$job" "$log" "$store" \
+    >"$folder/standbys" 2>"$folder/errors" &
+  exec 3<"$folder/standbys"
+  for _ in ${store:+"${nodes[@]}"}; do
+    read -r -t 120 -u 3 _ _ standby || { cat "$folder/errors" >&2 && exit 1; }
+    RINGFOLD_COORDINATOR+=,$standby
+  done
+  # Output that passes through srun would block the tasks once srun is gone.
+  [[ -z $store || ! -f $log ]] || output=(--open-mode=append "--output=${log//%/%%}.%N")
+fi
 
 # Frameworks take GPU 0, or all that they see. So unless Slurm has bound them already, a node's
 # tasks each see an equal part of its GPUs, or take them in turn if there are too few.
@@ -39,13 +97,11 @@ task() {
 # From Slurm 22.05 to 23.11, srun does not inherit --cpus-per-task.
 [[ -z ${SLURM_CPUS_PER_TASK-} ]] || export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK
 # These flags leave an elastic job's survivors alone when a task or a node is lost.
-srun --no-kill --kill-on-bad-exit=0 --wait=0 bash -c "$(declare -f task); task \"\$@\"" task "$@" &
+srun --no-kill --kill-on-bad-exit=0 --wait=0 --overlap --job-name=ringfold-tasks "${output[@]}" \
+  bash -c "$(declare -f task); task \"\$@\"" task "$@" &
 step=$!
 
 # The job ends with this script, so the script passes SIGTERM on and waits for the tasks to save.
-# One element of an array has the array's own id, which would name them all.
-job=${SLURM_ARRAY_JOB_ID:+${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID}
-job=${job:-$SLURM_JOB_ID}
 was_signalled=false
 trap 'was_signalled=true; scancel --signal=TERM "$job" 2>/dev/null || true' TERM
 while kill -0 "$step" 2>/dev/null; do wait "$step" || true; done # A signal interrupts a wait.

@@ -6,6 +6,7 @@ import hypothesis
 import pytest
 
 from tests.support.cluster import Cluster, Coordinator
+from tests.support.etcd import Etcd
 
 # Shrinking would take minutes on real processes, so a failure shows its example as it was found.
 hypothesis.settings.register_profile(
@@ -13,7 +14,7 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.load_profile("seeded")
 
-for variable in [name for name in os.environ if name.startswith("RINGFOLD_")]:
+for variable in [name for name in os.environ if name.startswith(("RINGFOLD_", "ETCD"))]:
     del os.environ[variable]
 
 # The tests' own token and private coordinators stay apart from the user's, and from each other's.
@@ -31,6 +32,12 @@ def pytest_itemcollected(item):
 def shared_coordinator():
     with contextlib.closing(Coordinator()) as coordinator:
         yield coordinator
+
+
+@pytest.fixture(scope="module")
+def etcd():
+    with contextlib.closing(Etcd()) as etcd:
+        yield etcd
 
 
 @pytest.fixture

@@ -13,11 +13,12 @@ pyproject = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_te
 running, extras = (pyproject["project"][key] for key in ("dependencies", "optional-dependencies"))
 floors = [each.replace(">=", "==") for each in running if each.partition(">=")[0] in FLOORED]
 testing = [each for each in extras["test"] if not each.startswith(LEFT_OUT)]
+shipped = extras["etcd"] + extras["examples"]
 
 SETS = {
-    "newest": running + extras["examples"] + testing,
-    "oldest": running + extras["examples"] + testing + floors,
-    "image": running + extras["examples"],
+    "newest": running + shipped + testing,
+    "oldest": running + shipped + testing + floors,
+    "image": running + shipped,
     "build": [*pyproject["build-system"]["requires"], "cmake", "ninja"],
 }
 

@@ -11,7 +11,7 @@ import pytest
 
 from ringfold_protos.protocol import wire
 from ringfold_protos.v1 import store_pb2
-from ringfold_server.storage.store import FILE_NAME, Store
+from ringfold_server.storage.sqlite import FILE_NAME, SqliteStore
 from tests.support import ROOT
 from tests.support.commands import assert_one_line_refusal, run
 
@@ -76,7 +76,7 @@ def test_a_store_of_version_1_opens_with_its_runs_whole(tmp_path):
     with contextlib.closing(sqlite3.connect(tmp_path / "copy" / FILE_NAME)) as database:
         assert database.execute("PRAGMA user_version").fetchone() == (1,)
         ((written,),) = database.execute("SELECT record FROM runs")
-    with contextlib.closing(Store(state)) as store:
+    with contextlib.closing(SqliteStore(state)) as store:
         (record,) = store.load()
         (past,) = store.read_history(lambda job: True).runs
     parse = store_pb2.RunRecord.FromString

@@ -2,6 +2,13 @@
 #
 #     openssl rand -hex 32 | kubectl create secret generic ringfold --from-file=token=/dev/stdin
 apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: ringfold
+data:
+  coordinator: ringfold
+---
+apiVersion: v1
 kind: Service
 metadata:
   name: ringfold
@@ -17,7 +24,7 @@ metadata:
   name: ringfold
 spec:
   serviceName: ringfold
-  replicas: 1 # A store has one coordinator. Calls carry on while it restarts.
+  replicas: 1 # A SQLite store has one coordinator. Calls carry on while it restarts.
   selector:
     matchLabels: {app.kubernetes.io/name: ringfold-coordinator}
   template:

@@ -55,7 +55,9 @@ spec:
           volumeMounts:
             - {name: checkpoints, mountPath: /checkpoints}
           env:
-            - {name: RINGFOLD_COORDINATOR, value: ringfold}
+            - name: RINGFOLD_COORDINATOR
+              valueFrom:
+                configMapKeyRef: {name: ringfold, key: coordinator}
             - {name: RINGFOLD_JOB, value: digits}
             - {name: RINGFOLD_WORKERS, value: "4"}
             - {name: RINGFOLD_MIN_WORKERS, value: "2"}

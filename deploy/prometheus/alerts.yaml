@@ -57,3 +57,12 @@ groups:
           summary: >-
             The coordinator cannot use its {{ $labels.file }}, and keeps the last good one.
             Its log says why.
+
+      # With standbys, scrape each coordinator. A failover takes a few seconds.
+      - alert: RingfoldNoLeader
+        expr: max by (job) (ringfold_leader * (1 - ringfold_store_unavailable)) == 0
+        for: 1m
+        labels:
+          severity: critical
+        annotations:
+          summary: No coordinator can write the store, so no fault is settled. Their logs say why.

@@ -1,8 +1,11 @@
 """Network addresses as users write them."""
 
+import functools
 import ipaddress
 import re
 from dataclasses import dataclass
+
+from ringfold_protos.limits import MAX_ADDRESSES
 
 DEFAULT_PORT = 7470
 
@@ -47,6 +50,21 @@ class Address:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
 
+class Addresses(tuple[Address, ...]):
+    """Those of coordinators that share a store, or of etcd's members."""
+
+    @classmethod
+    def parse(cls, text: str, default_port: int = DEFAULT_PORT) -> "Addresses":
+        """Reads one or more, with commas between them."""
+        if len(parts := text.split(",")) > MAX_ADDRESSES:
+            raise ValueError(f"{len(parts)} addresses are over the limit of {MAX_ADDRESSES}")
+        return cls(dict.fromkeys(Address.parse(part, default_port) for part in parts))
+
+    def __str__(self) -> str:
+        return ",".join(map(str, self))
+
+
+@functools.lru_cache(maxsize=1024)
 def _ip(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
     try:
         return ipaddress.ip_address(host)

@@ -2,6 +2,8 @@
 
 MAX_JOBS = 1024
 MAX_WORKERS = 8192
+# In one list of coordinators, each of which costs a worker a thread and a connection.
+MAX_ADDRESSES = 9
 MAX_NAME_LENGTH = 256
 # A subgroup's job name extends its parent's.
 MAX_SUBGROUP_NAME_LENGTH = 8 * MAX_NAME_LENGTH

@@ -2,11 +2,13 @@
 
 import asyncio
 import contextlib
+import gc
 import logging
 import resource
 import signal
+import socket
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +21,8 @@ from grpc_reflection.v1alpha import reflection
 from ringfold_protos.address import Address
 from ringfold_protos.errors import RingfoldError
 from ringfold_protos.protocol import rpc
-from ringfold_server.runs.coordinator import Policy
+from ringfold_server.jobs.coordinator import Policy
+from ringfold_server.leadership.office import Office, Sole
 from ringfold_server.serving import ports, relay
 from ringfold_server.serving.certificates import Certificate, Tls
 from ringfold_server.serving.gate import Gate
@@ -27,10 +30,14 @@ from ringfold_server.serving.guard import Guard
 from ringfold_server.serving.service import CoordinatorService
 from ringfold_server.serving.shell import Shell
 from ringfold_server.serving.watched import POLL_SECONDS, Watched
-from ringfold_server.storage.store import Store
+from ringfold_server.storage import sqlite
+from ringfold_server.storage.etcd.settings import EtcdSettings
 
 logger = logging.getLogger("ringfold.coordinator")
 
+# At the default of 700, the collector would look at each worker many times while they attach.
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000
+_START_SECONDS = 0.002
 _SHUTDOWN_SECONDS = 0.5
 _LOOPBACK, _WILDCARDS = ("127.0.0.1", "::1"), ("0.0.0.0", "::")
 
@@ -51,6 +58,8 @@ class ServerSettings:
     """Whether clear text is taken from other hosts too."""
     one_run_within: float | None = None
     """Stop once the workers have come and gone, or if none comes within these seconds."""
+    etcd: EtcdSettings | None = None
+    """It takes the place of the SQLite file, and `state_dir` then has only the certificate."""
 
     @property
     def watched_files(self) -> list[Watched[Any]]:
@@ -59,23 +68,42 @@ class ServerSettings:
 
 def serve(settings: ServerSettings, on_listening: OnListening) -> None:
     """Serves until SIGTERM or SIGINT."""
-    ports.free_port(settings.listen)  # Before the store, which a second coordinator fails on too.
+    # Before the store, which a second coordinator fails on too.
+    listen = Address(settings.listen.host, ports.free_port(settings.listen))
+    settings = replace(settings, listen=listen)
     _allow_many_connections()
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     logging.getLogger("grpc._cython.cygrpc").addFilter(_is_our_fault)
-    with contextlib.closing(Store(settings.state_dir)) as store:
-        uvloop.run(_serve(settings, Shell(settings.policy, store), on_listening))
+    with contextlib.ExitStack() as held:
+        office: Office
+        if settings.etcd is None:
+            store = held.enter_context(contextlib.closing(sqlite.SqliteStore(settings.state_dir)))
+            tls = Tls(settings.state_dir, settings.certificate)
+            office = Sole(store, tls.fingerprint.hex())
+        else:
+            from ringfold_server.leadership.elected import Elected  # It needs an extra.
+
+            held.enter_context(sqlite.locked(settings.state_dir))
+            tls = Tls(settings.state_dir, settings.certificate)
+            name = Address(socket.gethostname(), listen.port) if listen.is_wildcard else listen
+            office = held.enter_context(Elected(settings.etcd, str(name)))
+        uvloop.run(_serve(settings, office, tls, on_listening))
 
 
-async def _serve(settings: ServerSettings, shell: Shell, on_listening: OnListening) -> None:
-    tls = Tls(settings.state_dir, settings.certificate)
-    guard = Guard(settings.gate, shell.coordinator, tls.fingerprint)
+async def _serve(
+    settings: ServerSettings, office: Office, tls: Tls, on_listening: OnListening
+) -> None:
+    shell = Shell(settings.policy, office)
+    guard = Guard(settings.gate, shell, tls.fingerprint)
     service = CoordinatorService(shell, guard)
+    clock = asyncio.create_task(shell.run())
+    while settings.etcd is None and not shell.term:  # A damaged store is refused before all else.
+        if (await asyncio.wait([clock], timeout=_START_SECONDS))[0]:
+            clock.result()
     async with contextlib.AsyncExitStack() as running:
-        address = await _start_grpc(settings, service, guard, tls, running)
-        running.callback(shell.stop)
+        await _start_grpc(settings, shell, service, guard, tls, running)
         url = await _start_http(settings, shell, tls, running)
         running.callback(asyncio.create_task(_follow_files(settings, service)).cancel)
-        clock = asyncio.create_task(shell.keep_time())
         for stop_signal in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(stop_signal, clock.cancel)
         if settings.one_run_within is not None:
@@ -83,9 +111,10 @@ async def _serve(settings: ServerSettings, shell: Shell, on_listening: OnListeni
             visit.add_done_callback(lambda _: clock.cancel())
         if (file := settings.gate.users_file) and not settings.gate.is_open:
             logger.info("its token is in %s. Other hosts need it as RINGFOLD_TOKEN", file)
-        on_listening(address, url)
+        on_listening(settings.listen, url)
         with contextlib.suppress(asyncio.CancelledError):
             await clock
+        office.resign()  # Before the ports close, which takes a while.
 
 
 async def _follow_files(settings: ServerSettings, service: CoordinatorService) -> None:
@@ -99,13 +128,14 @@ async def _follow_files(settings: ServerSettings, service: CoordinatorService) -
 
 async def _start_grpc(
     settings: ServerSettings,
+    shell: Shell,
     service: CoordinatorService,
     guard: Guard,
     tls: Tls,
     running: contextlib.AsyncExitStack,
-) -> Address:
+) -> None:
     """The relay takes the connections that may be in clear text, and gRPC itself all others."""
-    listen = Address(settings.listen.host, ports.free_port(settings.listen))
+    listen = settings.listen
     is_direct = not (listen.is_loopback or settings.is_insecure)
     # Beside a wildcard, Linux gives a connection to the socket that is bound to its very address.
     shares_port = is_direct and listen.is_wildcard
@@ -115,7 +145,7 @@ async def _start_grpc(
         options=rpc.server_options(settings.policy.timing, shares_port=shares_port),
     )
     health_service = health.aio.HealthServicer()
-    await health_service.set(rpc.SERVICE, health_pb2.HealthCheckResponse.SERVING)
+    running.callback(asyncio.create_task(_report_health(shell, health_service)).cancel)
     health_pb2_grpc.add_HealthServicer_to_server(health_service, server)
     services = [rpc.SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME]
     reflection.enable_server_reflection(services, server)
@@ -136,7 +166,15 @@ async def _start_grpc(
         held.enter_context(accepting)
     running.push_async_callback(server.stop, _SHUTDOWN_SECONDS)
     running.push_async_callback(health_service.enter_graceful_shutdown)
-    return listen
+
+
+async def _report_health(shell: Shell, health_service: health.aio.HealthServicer) -> None:
+    """A standby's server is healthy, but its service is not, which a load balancer can ask."""
+    states = health_pb2.HealthCheckResponse
+    while True:
+        changed = shell.changed
+        await health_service.set(rpc.SERVICE, states.SERVING if shell.term else states.NOT_SERVING)
+        await changed.wait()
 
 
 async def _start_http(

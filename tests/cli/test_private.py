@@ -10,7 +10,7 @@ import pytest
 from ringfold.cli import target
 from ringfold.control import private_list
 from ringfold.control.private_coordinator import PrivateCoordinator
-from ringfold_protos.address import Address
+from ringfold_protos.address import Addresses
 from ringfold_protos.errors import RingfoldError
 from tests.support.cluster import RINGFOLD
 from tests.support.commands import ringfold
@@ -57,9 +57,9 @@ def test_a_command_never_guesses_among_several_and_forgets_the_killed(cluster, m
 
     with contextlib.ExitStack() as held:
         first, second = start(), start()
-        monkeypatch.setattr(target, "_USUAL", usual := Address.parse(cluster.coordinator.address))
+        monkeypatch.setattr(target, "_USUAL", usual := Addresses.parse(cluster.coordinator.address))
         assert target.coordinator(None) == usual and str(first.address) in capsys.readouterr().err
-        monkeypatch.setattr(target, "_USUAL", Address("127.0.0.1", 1))
+        monkeypatch.setattr(target, "_USUAL", Addresses.parse("127.0.0.1:1"))
         with pytest.raises(
             RingfoldError, match=f"several.*{second.address} .of process {os.getpid()}"
         ):

@@ -21,6 +21,10 @@ tests:
       - {series: 'ringfold_checkpoints_failing{job_name="well"}', values: 0 1 0 1 0x30}
       - {series: 'ringfold_file_broken{file="access file"}', values: 0 1x30}
       - {series: 'ringfold_file_broken{file="token file"}', values: 0 1 0x30}
+      - {series: 'ringfold_leader{instance="a"}', values: 1 0 0 0x30}
+      - {series: 'ringfold_leader{instance="b"}', values: 0 0 1 1x30}
+      - {series: 'ringfold_store_unavailable{instance="a"}', values: 0x33}
+      - {series: 'ringfold_store_unavailable{instance="b"}', values: 0x10 1x22}
     promql_expr_test:
       - expr: count by (alertname, job_name, file) (ALERTS{alertstate="firing"})
         eval_time: 2m
@@ -37,6 +41,7 @@ tests:
         eval_time: 20m
         exp_samples:
           - {labels: '{alertname="RingfoldStraggler", job_name="sick"}', value: 1}
+          - {labels: '{alertname="RingfoldNoLeader"}', value: 1}
           - {labels: '{alertname="RingfoldFileBroken", file="access file"}', value: 1}
     alert_rule_test:
       - alertname: RingfoldStraggler

@@ -48,6 +48,7 @@ fetch() {
     apt-get install -y -qq iptables iproute2
   unpack programs download docker.io containerd runc tini
   unpack_system run-image python3 libstdc++6 tini
+  unpack_system etcd-image etcd-server etcd-client openssl
   unpack_system build-image python3-venv python3-dev g++
   if [ ! -d "$cache/build-image/wheels" ]; then
     local version set
@@ -104,6 +105,8 @@ export DOCKER_HOST=unix://$runtime/docker.sock DOCKER_CONFIG=$runtime/client DOC
 start_engine
 import_image build-image
 import_image run-image
+import_image etcd-image
 
-export BUILD_IMAGE=stand-in/build-image RUN_IMAGE=stand-in/run-image PRIVATE_ENGINE=1
+export BUILD_IMAGE=stand-in/build-image RUN_IMAGE=stand-in/run-image
+export ETCD_BASE_IMAGE=stand-in/etcd-image PRIVATE_ENGINE=1
 "${inside[@]}" "$@"

@@ -107,22 +107,21 @@ class Slurm:
         return int(self.call("sbatch", "--parsable", *arguments, env=env))
 
     def output(self, job):
-        path = self.folder / f"slurm-{job}.out"
-        return path.read_text() if path.exists() else ""
+        return "".join(path.read_text() for path in self.folder.glob(f"slurm-{job}.out*"))
 
     def outcome(self, job):
         """Waits for the job's end, and returns its state and its exit status."""
 
         def ended():
             record = self.call("scontrol", "show", "job", job)
-            pattern = r"JobState=(COMPLETED|FAILED|PREEMPTED|NODE_FAIL).* ExitCode=(\d+)"
+            pattern = r"JobState=(COMPLETED|FAILED|PREEMPTED|NODE_FAIL|CANCELLED).* ExitCode=(\d+)"
             return re.search(pattern, record, re.DOTALL)
 
         state, status = wait_until(ended, 150).groups()
         return state, int(status)
 
     def print_logs(self):
-        for path in sorted([*self.folder.glob("*.log"), *self.folder.glob("*.out")]):
+        for path in sorted([*self.folder.glob("*.log"), *self.folder.glob("*.out*")]):
             print(f"--- {path.name}\n{path.read_text()}")
 
     def _on(self, name):

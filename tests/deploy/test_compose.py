@@ -26,22 +26,25 @@ def compose(*arguments):
     return output("docker-compose", "--progress=quiet", *arguments)
 
 
-def job():
-    status = compose("exec", "-T", "coordinator", "ringfold", "status", "--json")
-    return next(iter(json.loads(status)["jobs"]), {"workers": []})
+def status(service="coordinator"):
+    return json.loads(compose("exec", "-T", service, "ringfold", "status", "--json"))
 
 
-def trains_on(size):
+def job(service="coordinator"):
+    return next(iter(status(service)["jobs"]), {"workers": []})
+
+
+def trains_on(size, asked="coordinator"):
     """Waits for that many members, and then for further steps. Returns the run's id."""
 
     def last_step():
-        return max(map(int, re.findall(r"step +(\d+)", compose("logs", "worker"))), default=0)
+        return max(map(int, re.findall(r"step +(\d+)", compose("logs"))), default=0)
 
-    wait_until(lambda: sum(w["state"] == "running" for w in job()["workers"]) == size, 180)
+    wait_until(lambda: sum(w["state"] == "running" for w in job(asked)["workers"]) == size, 180)
     step = last_step()
     wait_until(lambda: last_step() >= step + 20)
-    print(f"{size} workers in epoch {job()['epoch']} have passed step {step + 20}")
-    return job()["run_id"]
+    print(f"{size} workers in epoch {job(asked)['epoch']} have passed step {step + 20}")
+    return job(asked)["run_id"]
 
 
 def assert_image_has_a_wheel_and_no_compiler(tag):
@@ -84,5 +87,24 @@ def test_training_outlives_a_kill_a_scale_up_and_restarts():
         assert output("docker", "wait", "ringfold-worker-2") == "143\n"
         wait_until(lambda: "(healthy)" in compose("ps", "coordinator"))
         assert trains_on(4) == run
+    finally:
+        compose("down", "--volumes")
+
+
+def test_training_outlives_its_leader(monkeypatch):
+    monkeypatch.setenv("COMPOSE_PROFILES", "etcd")
+    try:
+        compose("up", "--build", "--detach", "--scale", "etcd-worker=3")
+        assert "coordinator" not in compose("ps", "--services").split()
+        run = trains_on(3, "coordinator-b")
+        assert status("coordinator-b")["leader"] == "coordinator-a:7470"
+        output("docker", "kill", "ringfold-coordinator-a-1", "ringfold-etcd-worker-1")
+        assert trains_on(2, "coordinator-b") == run
+        assert status("coordinator-b")["leader"] == "coordinator-b:7470"
+        compose("start", "coordinator-a")
+        output("docker", "network", "disconnect", "ringfold_default", "ringfold-coordinator-b-1")
+        output("docker", "start", "ringfold-etcd-worker-1")
+        wait_until(lambda: "leads, in term" in compose("logs", "--since=5s", "coordinator-a"))
+        assert trains_on(3, "coordinator-a") == run
     finally:
         compose("down", "--volumes")

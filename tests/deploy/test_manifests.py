@@ -40,11 +40,11 @@ def has_succeeded(exit_codes):
     return any(exit_codes.count(0) >= rule["succeededCount"] for rule in rules)
 
 
-@pytest.mark.parametrize("name", ["coordinator", "workers"])
+@pytest.mark.parametrize("name", ["coordinator", "workers", "etcd/coordinators", "etcd/etcd"])
 def test_kubernetes_manifests_fit_the_schema(name):
     for manifest in yaml.safe_load_all((DEPLOY / "kubernetes" / f"{name}.yaml").read_text()):
         kubernetes_validate.validate(manifest, "1.33", strict=True)
-        manifest["spec"]["misspelled"] = 1
+        manifest["metadata"]["misspelled"] = 1
         with pytest.raises(kubernetes_validate.ValidationError):
             kubernetes_validate.validate(manifest, "1.33", strict=True)
 
@@ -152,12 +152,13 @@ def test_compose_publishes_ports_on_loopback_alone():
 @pytest.mark.slow
 def test_the_slurm_script_runs_a_job_through_a_stand_in_for_srun(tmp_path):
     (tmp_path / "srun").write_text(
-        "#!/bin/sh\nshift 3\nfor rank in 0 1; do\n"
+        "#!/bin/sh\nshift 5\nfor rank in 0 1; do\n"
         'SLURM_NTASKS=2 SLURM_PROCID=$rank "$@" & done; wait'
     )
     (tmp_path / "srun").chmod(0o755)
     path = f"{tmp_path}:{beside_python('python').parent}:{os.environ['PATH']}"
     code = "import ringfold; print(ringfold.attach().all_reduce(21), end='')"
     env = {"PATH": path, "COORDINATOR_ADDRESS": "127.0.0.1", "SLURM_JOB_ID": "1"}
+    env |= {"SLURM_JOB_NUM_NODES": "1"}
     finished = run("bash", DEPLOY / "slurm.sbatch", "-c", code, env=env)
     assert (finished.returncode, finished.stdout) == (0, "4242"), finished.stderr

@@ -1,5 +1,6 @@
 """deploy/slurm.sbatch under real Slurm, on two nodes. `make test-slurm` fetches Slurm."""
 
+import contextlib
 import re
 
 import pytest
@@ -8,6 +9,7 @@ from tests.deploy.slurm import PACKAGES, slurm_cluster
 from tests.support import ROOT
 from tests.support.cluster import wait_until
 from tests.support.commands import needs_hosts
+from tests.support.etcd import Etcd, needs_etcd
 
 pytestmark = [
     pytest.mark.slow,
@@ -137,6 +139,34 @@ def test_a_job_that_loses_a_node_completes(slurm):
     wait_until(lambda: "Node failure on node1" in slurm.output(job), 120)
     wait_for_step(slurm, job, workers=2)
     assert_finishes(slurm, job, workers=2)
+
+
+def test_a_job_that_loses_its_first_node_ends(slurm):
+    job = start_training(slurm)
+    slurm.power_off("node0")
+    assert slurm.outcome(job)[0] == "CANCELLED"
+    assert "the job's first node does not answer node1" in slurm.output(job)
+
+
+@needs_etcd
+@pytest.mark.parametrize("loses_first_node", [False, True])
+def test_with_etcd_it_trains_on(slurm, loses_first_node):
+    etcd = Etcd(host="10.78.0.1", namespace=slurm.namespaces["controller"])
+    with contextlib.closing(etcd):
+        env = {"COORDINATOR_STORE": etcd.new_store(), "ETCDCTL_INSECURE_TRANSPORT": "true"}
+        job = start_training(slurm, env=env)
+        if not loses_first_node:
+            assert_finishes(slurm, job, workers=4)
+            assert etcd.ctl("get", "--prefix", "/").stdout == ""
+            return
+        slurm.power_off("node0")
+        wait_for_step(slurm, job, workers=2)
+        wait_until(lambda: "node0" not in slurm.call("squeue", "-h", "-o", "%N").replace("[", ""))
+        steps = slurm.output(job).count("on 2 workers")
+        wait_until(lambda: slurm.output(job).count("on 2 workers") > steps + 150)
+        tell(slurm, "finish")
+        assert slurm.outcome(job)[0] == "CANCELLED"
+        assert slurm.output(job).splitlines().count("finished") == 2
 
 
 @pytest.mark.parametrize("partition", ["usual", "graceful"])

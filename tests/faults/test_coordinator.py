@@ -9,7 +9,8 @@ import signal
 import pytest
 
 from ringfold import AttachError, CoordinatorLostError, EvictedError, WorkerLostError
-from ringfold_server.storage.store import LOCK_NAME, Store, StoreError
+from ringfold_server.storage.sqlite import LOCK_NAME, SqliteStore
+from ringfold_server.storage.store import StoreError
 from tests.faults.calls import assert_all, await_state, hold_gil, roll_call
 from tests.support.cluster import wait_until
 from tests.support.commands import assert_one_line_refusal, serve_from
@@ -64,7 +65,7 @@ def test_ended_runs_are_pruned(cluster, coordinator):
     cluster.team(2).run(lambda group: group.close())
     wait_until(lambda: not coordinator.jobs())
     coordinator.kill()
-    with contextlib.closing(Store(coordinator.state_dir)) as store:
+    with contextlib.closing(SqliteStore(coordinator.state_dir)) as store:
         assert store.load() == []
 
 
@@ -76,7 +77,7 @@ def test_the_stores_lock_is_of_the_kind_that_nfs_shows_to_other_hosts(tmp_path):
     with (tmp_path / LOCK_NAME).open("w") as another_hosts:
         fcntl.flock(another_hosts, fcntl.LOCK_EX)
         with pytest.raises(StoreError, match="another coordinator"):
-            Store(tmp_path)
+            SqliteStore(tmp_path)
 
 
 def test_a_restart_evicts_no_worker_that_holds_the_gil(cluster):

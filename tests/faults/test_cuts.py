@@ -6,7 +6,7 @@ import pytest
 
 from ringfold import AttachError, EvictedError, Network, WorkerLostError
 from ringfold.control.client import fetch_status
-from ringfold_protos.address import Address
+from ringfold_protos.address import Addresses
 from tests.faults.calls import assert_all, roll_call
 from tests.support.cluster import Team, wait_until
 from tests.support.commands import needs_hosts
@@ -57,7 +57,7 @@ def test_a_host_cut_only_from_the_coordinator_carries_on(cluster, hosts, team):
     def is_silent(_):
         return fetch_status(address, Network()).jobs[0].workers[0].state == "silent"
 
-    address = Address.parse(cluster.coordinator.address)
+    address = Addresses.parse(cluster.coordinator.address)
     hosts.deafen(0, SWITCH_ADDRESS)
     wait_until(lambda: team[1].run(is_silent))
     assert team.run(lambda g: ({roll_call(g) for _ in range(50)}, g.epoch)) == [({7}, 1)] * 3

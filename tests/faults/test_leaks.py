@@ -16,10 +16,10 @@ from ringfold.control.client import fetch_status
 from ringfold.messages import point_to_point
 from ringfold.process import memory
 from ringfold.values import pool
-from ringfold_protos.address import Address
+from ringfold_protos.address import Addresses
 from ringfold_protos.limits import MAX_JOBS, MAX_PAST_RUNS
 from ringfold_protos.protocol.messages import Dismissal, Hello, JobSettings, Leave, Progress
-from ringfold_server.runs import coordinator
+from ringfold_server.jobs import coordinator, events, names
 from tests.faults.calls import assert_all
 from tests.support.cluster import Team, wait_until
 from tests.support.internals import native_queue, resources
@@ -120,16 +120,16 @@ def hello(number):
 
 def test_runs_whose_workers_are_all_gone_take_no_jobs_place(monkeypatch):
     def is_refused(number):
-        actions = server.connect(hello(number), now=number)
+        actions = server.step(events.Opened(hello(number)), now=number).messages
         return any(isinstance(getattr(each, "message", None), Dismissal) for each in actions)
 
-    monkeypatch.setattr(coordinator, "MAX_JOBS", 2)
+    monkeypatch.setattr(names, "MAX_JOBS", 2)
     server = coordinator.Coordinator(coordinator.Policy(), [], np.random.default_rng(0).bytes, 0)
     assert [is_refused(number) for number in (1, 2, 3)] == [False, False, True]
     for number in range(4, 20):
-        server.disconnect(number - 1 if number > 4 else 2, now=number)
+        server.step(events.Closed(number - 1 if number > 4 else 2), now=number)
         assert not is_refused(number)
-    assert len(server.runs) <= 4
+    assert len(server.jobs.runs) <= 4
 
 
 @pytest.mark.slow
@@ -138,7 +138,7 @@ def test_ten_thousand_runs_leave_the_store_the_history_and_the_status_bounded(cl
     def sizes(runs):
         run_briefly(server, runs)
         wait_until(lambda: not server.jobs())
-        status = fetch_status(Address.parse(server.address), ringfold.Network())
+        status = fetch_status(Addresses.parse(server.address), ringfold.Network())
         return store_bytes(server), len(status.ended), len(server.history())
 
     server = cluster.own_coordinator("--quiet")

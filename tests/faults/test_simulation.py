@@ -8,15 +8,18 @@ from ringfold.agreement import deadlines, machine, splitting
 from ringfold.agreement.states import TRANSITIONS, Event
 from ringfold_protos.protocol.messages import FailureKind, Leave
 from ringfold_protos.protocol.timing import Timing
-from ringfold_server.runs import decision, eviction, judgement, presence, run
-from tests.support.simulation import World
+from ringfold_server.leadership.journal import Journal
+from ringfold_server.runs import run
+from ringfold_server.storage.etcd import log, store
+from ringfold_server.verdicts import decision, eviction, judgement, presence
+from tests.support.simulation import World, WorldWithStandby
 
 
-def simulate(seeds, **options):
+def simulate(seeds, world=World, **options):
     kinds = set()
     for seed in seeds:
         try:
-            kinds |= World(seed, **options).run()
+            kinds |= world(seed, **options).run()
         except Exception as error:
             raise AssertionError(f"seed {seed}: {error!r}") from error
     return kinds
@@ -57,11 +60,11 @@ def test_a_stop_may_meet_a_run_that_has_been_forgotten():
     simulate([5223], has_operator=True)
 
 
-def is_found(finding, first_seed=0, **flaws):
+def is_found(finding, first_seed=0, world=World, **flaws):
     for seed in range(first_seed, first_seed + 1500):
         try:
-            World(seed, **flaws).run()
-        except (AssertionError, AttributeError, KeyError) as error:  # A flaw may also crash it.
+            world(seed, **flaws).run()
+        except Exception as error:  # A flaw may also crash it.
             if re.search(finding, str(error)):
                 return True
     return False
@@ -69,6 +72,46 @@ def is_found(finding, first_seed=0, **flaws):
 
 def test_returning_before_the_closing_barrier_is_caught():
     assert is_found("the workers differ", skips_barrier=True)
+
+
+@pytest.fixture
+def short_log(monkeypatch):
+    """Entries then have several parts, and snapshots are frequent."""
+    monkeypatch.setattr(log, "_PART_BYTES", 200)
+    monkeypatch.setattr(store, "_MOST_BATCHES", 3)
+
+
+@pytest.mark.parametrize("schedules", [400, pytest.param(30_000, marks=pytest.mark.slow)])
+@pytest.mark.timeout(3600)
+def test_the_same_holds_with_a_standby_and_no_epoch_is_issued_twice(schedules, short_log):
+    def world(seed):
+        worlds.append(WorldWithStandby(seed))
+        del worlds[400:-1]
+        return worlds[-1]
+
+    worlds = []
+    simulate(range(schedules), world)
+    assert sum(each.fenced_writes for each in worlds) >= 10
+
+
+@pytest.mark.parametrize(
+    ("kept", "finding"),
+    [(1, "issued twice|goes back|is lost"), (0, "is lost|is damaged")],
+    ids=["lease", "head"],
+)
+def test_a_write_without_either_condition_is_caught(kept, finding, short_log, monkeypatch):
+    real = log.Log._conditions
+    monkeypatch.setattr(log.Log, "_conditions", lambda self: [real(self)[kept]])
+    assert is_found(finding, world=WorldWithStandby)
+
+
+def test_a_verdict_that_overtakes_its_write_is_caught(monkeypatch):
+    def add(self, writes, words, real=Journal.add):
+        real(self, writes, ())
+        self._free += words
+
+    monkeypatch.setattr(Journal, "add", add)
+    assert is_found("not stored", world=WorldWithStandby)
 
 
 def test_a_stop_that_ignores_the_reports_is_caught(monkeypatch):

@@ -16,8 +16,9 @@ from ringfold.process.settings import resolve_network
 from ringfold_protos import limits
 from ringfold_protos.address import Address
 from ringfold_protos.protocol import messages, rpc, wire
-from ringfold_server.runs.actions import Send
-from ringfold_server.runs.coordinator import Coordinator, Policy
+from ringfold_server.jobs.coordinator import Coordinator, Policy
+from ringfold_server.jobs.events import Opened
+from ringfold_server.runs.steps import Send
 from tests.faults.calls import assert_all, roll_call
 from tests.support.cluster import wait_until
 
@@ -156,7 +157,8 @@ def test_an_oversized_message_is_refused(channel):
 def test_jobs_are_limited():
     coordinator = Coordinator(Policy(), [], bytes, 0)
     for number in range(limits.MAX_JOBS + 1):
-        (action,) = coordinator.connect(dataclasses.replace(HELLO, job=str(number), id=number), 0)
+        hello = dataclasses.replace(HELLO, job=str(number), id=number)
+        (action,) = coordinator.step(Opened(hello), 0).messages
     assert isinstance(action, Send) and "limit of 1024 jobs" in action.message.failure.message
 
 

@@ -7,10 +7,9 @@ import time
 
 import pytest
 
-from ringfold_protos.protocol.plan import Plan
-from ringfold_server.runs.actions import NoteChange, NoteOutcome
+from ringfold_server.runs.steps import NoteChange, NoteOutcome
 from ringfold_server.storage import history
-from ringfold_server.storage.store import Store
+from ringfold_server.storage.sqlite import SqliteStore
 from tests.elastic.regression import train
 from tests.faults.calls import roll_call
 from tests.support.cluster import wait_until
@@ -84,10 +83,10 @@ def test_an_exception_after_the_last_call_is_quoted(cluster, min_workers, outcom
 
 
 def test_a_run_that_has_crossed_a_network_stays_on_record_as_such(tmp_path):
-    plan, seen = Plan("job", "run", 1, 0, b"", (), ()), []
-    with contextlib.closing(Store(tmp_path)) as store:
+    seen = []
+    with contextlib.closing(SqliteStore(tmp_path)) as store:
         for links in ("on one host", "in the clear", "on one host"):
-            store.write([NoteChange(plan, 2, "", links)], 0)
+            store.commit([NoteChange("job", "run", 1, 2, "", links)], 0)
             seen += [run.encryption for run in store.read_history(lambda job: True).runs]
     assert seen == ["on one host", "in the clear", "in the clear"]
 
@@ -149,22 +148,25 @@ def test_a_silent_run_is_lost_until_it_wakes(cluster):
 
 
 def test_the_oldest_are_dropped_at_the_bounds_and_never_a_running_run(tmp_path, monkeypatch):
-    def plan(job, epoch=1):
-        return Plan(job, f"id of {job}", epoch, epoch, b"", (), ())
+    def change(job, epoch=1, reason=""):
+        return NoteChange(job, f"id of {job}", epoch, 1, reason)
+
+    def end(job, outcome):
+        return NoteOutcome(job, f"id of {job}", outcome)
 
     def read():
         return {run.job: run for run in store.read_history(lambda job: True).runs}
 
     monkeypatch.setattr(history, "MAX_PAST_RUNS", 3)
     monkeypatch.setattr(history, "MAX_PAST_CHANGES", 10)
-    with contextlib.closing(Store(tmp_path)) as store:
-        store.write([NoteChange(plan("long"), 1, "x" * 5000)], 0)
+    with contextlib.closing(SqliteStore(tmp_path)) as store:
+        store.commit([change("long", 1, "x" * 5000)], 0)
         for job in "abcde":
-            store.write([NoteChange(plan(job), 1, ""), NoteOutcome(plan(job), "finished")], 1)
+            store.commit([change(job), end(job, "finished")], 1)
         assert list(read()) == ["long", "c", "d", "e"]
         assert len(read()["long"].changes[0].reason) == 1000
-        store.write([NoteChange(plan("long", epoch), 1, "") for epoch in range(2, 30)], 2)
-        store.write([NoteOutcome(plan("long"), "failed"), NoteOutcome(plan("e"), "lost")], 3)
+        store.commit([change("long", epoch) for epoch in range(2, 30)], 2)
+        store.commit([end("long", "failed"), end("e", "lost")], 3)
         runs = read()
     outcomes = {job: run.outcome for job, run in runs.items()}
     assert outcomes == {"long": "failed", "d": "finished", "e": "finished"}

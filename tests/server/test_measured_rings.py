@@ -16,11 +16,11 @@ from ringfold_protos.protocol.messages import (
     Measured,
     Probe,
     Probed,
-    Verdict,
 )
+from ringfold_server.jobs import events
+from ringfold_server.jobs.coordinator import Coordinator, Policy
 from ringfold_server.planning.planner import Observations, first_plan, ring_hosts
-from ringfold_server.runs.actions import Send
-from ringfold_server.runs.coordinator import Coordinator, Policy
+from ringfold_server.runs.steps import Save, Send
 from tests.support.networks import founders, links_of, random_rates, ring_rates, site_rates
 
 
@@ -79,20 +79,20 @@ class Measurement:
     def __init__(self, rates, founding, mute=()):
         self.rates, self.mute = rates, mute
         self.hellos = founders(len(rates), workers=founding, min_workers=1)
-        self.coordinator = Coordinator(Policy(has_predecessor=False), (), random.randbytes, 0)
+        self.coordinator = Coordinator(Policy(may_lack_runs=False), (), random.randbytes, 0)
         self.now, self.pairs, self.plan = 0.0, [], None
         self._due, self._busy_until = [], {}
         for hello in self.hellos[:founding]:
             self.attach(hello)
 
     def attach(self, hello):
-        self._hear(self.coordinator.connect(hello, self.now))
+        self._step(events.Opened(hello))
 
     def disconnect(self, worker):
-        self._hear(self.coordinator.disconnect(worker, self.now))
+        self._step(events.Closed(worker))
 
     def tell(self, worker, message):
-        self._hear(self.coordinator.receive(worker, message, self.now))
+        self._step(events.Received(worker, message))
 
     def run_until(self, condition):
         while not condition():
@@ -100,15 +100,15 @@ class Measurement:
             self.now += 0.5
             while self._due and self._due[0][0] <= self.now:
                 self.tell(*heapq.heappop(self._due)[2:])
-            self._hear(self.coordinator.tick(self.now))
+            self._step(events.Tick())
         return self
 
-    def _hear(self, actions):
-        sends = [(w, a.message) for a in actions if isinstance(a, Send) for w in a.workers]
+    def _step(self, event):
+        step = self.coordinator.step(event, self.now)
+        self.plan = next((x.record.plan for x in step.writes if isinstance(x, Save)), self.plan)
+        sends = [(w, a.message) for a in step.messages if isinstance(a, Send) for w in a.workers]
         for worker, message in sends:
-            if isinstance(message, Verdict):
-                self.plan = message.plan
-            elif isinstance(message, Probe):
+            if isinstance(message, Probe):
                 self._answer(
                     worker, Probed(message.asked_at, message.targets[0].id, Answer.RUNNING)
                 )
@@ -146,18 +146,18 @@ def test_more_hosts_measure_only_candidate_rings_and_still_find_their_sites(arra
 
 def test_a_joiner_measures_only_its_own_links_and_applies_after_that():
     measurement = started(site_rates([0, 1, 0, 1, 0], seed=0), founding=4)
-    (run,) = measurement.coordinator.runs.values()
+    (run,) = measurement.coordinator.jobs.runs.values()
     measurement.pairs.clear()
     measurement.attach(measurement.hellos[4])
     measurement.tell(4, Join(b"", ""))
-    assert not run._waiting_room.applicants()
-    measurement.run_until(run._waiting_room.applicants)
+    assert not run.waiting_room.applicants()
+    measurement.run_until(run.waiting_room.applicants)
     assert set(measurement.pairs) == {frozenset((4, other)) for other in range(4)}
 
 
 def test_a_second_joiner_on_a_host_measures_afresh_when_the_first_goes():
     measurement = started(site_rates([0] * 4, seed=0), founding=3)
-    (run,) = measurement.coordinator.runs.values()
+    (run,) = measurement.coordinator.jobs.runs.values()
     first = replace(measurement.hellos[3], id=9)
     run.measuring.links["0", "3"] = MeasuredLink("0", "3", 0.0)
     measurement.mute = {9}
@@ -171,10 +171,10 @@ def test_a_second_joiner_on_a_host_measures_afresh_when_the_first_goes():
 
 def test_a_joiner_can_come_back_to_a_restarted_coordinator_before_any_member():
     measurement = started(site_rates([0] * 3, seed=0), founding=2)
-    (run,) = measurement.coordinator.runs.values()
+    (run,) = measurement.coordinator.jobs.runs.values()
     measurement.coordinator = Coordinator(Policy(), [run.record], random.randbytes, 0)
     measurement.attach(replace(measurement.hellos[2], run_id=run.plan.run_id))
-    (restored,) = measurement.coordinator.runs.values()
+    (restored,) = measurement.coordinator.jobs.runs.values()
     assert list(restored.joiners) == [2] and restored.measuring.links == run.measuring.links
 
 

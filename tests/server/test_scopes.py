@@ -96,6 +96,7 @@ TABLE = {
     ("EvictWorker", "b-job"): "401 401 403 403 403 Y",
     ("StopJob", "a-idle"):    "401 401 403 403 Y   Y",
     ("StopJob", "b-idle"):    "401 401 403 403 403 Y",
+    ("WatchLeadership", ""):  "401 401 Y   Y   Y   Y",
     (REFLECTION, ""):         "401 401 Y   Y   Y   Y",
     (HEALTH, ""):             "Y   Y   Y   Y   Y   Y",
     ("/", ""):                "401 401 Y   Y   Y   Y",

@@ -10,7 +10,7 @@ from unittest import mock
 import pytest
 
 from ringfold_protos.protocol.history import MemberChange
-from ringfold_server.storage.store import FILE_NAME, Store
+from ringfold_server.storage.sqlite import FILE_NAME, SqliteStore
 from tests.support import ROOT
 from tests.support.commands import assert_one_line_refusal, serve_from
 
@@ -24,7 +24,7 @@ def stored(tmp_path):
 
 
 def assert_opens_whole(stored):
-    with contextlib.closing(Store(stored.parent)) as store:
+    with contextlib.closing(SqliteStore(stored.parent)) as store:
         (record,) = store.load()
         (run,) = store.read_history(lambda job: True).runs
     assert (record.plan.job, record.plan.epoch, record.plan.names) == ("kept", 2, ("w0", "w1"))
@@ -50,7 +50,7 @@ def test_a_store_of_the_first_version_opens_whole(stored):
 def test_a_store_of_the_second_version_opens_whole(tmp_path):
     with contextlib.closing(sqlite3.connect(tmp_path / FILE_NAME)) as database:
         database.executescript((ROOT / "tests/data/store_v2.sql").read_text())
-    with contextlib.closing(Store(tmp_path)) as store:
+    with contextlib.closing(SqliteStore(tmp_path)) as store:
         records = {record.plan.job: record for record in store.load()}
         done, kept = store.read_history(lambda job: True).runs
     assert (records["kept"].plan.names, records["done"].is_over) == (("w0", "w1"), True)
@@ -75,7 +75,7 @@ def test_a_kill_at_any_statement_of_the_migration_leaves_the_old_store(cluster, 
 
         real, numbers = sqlite3.connect, itertools.count()
         with mock.patch("sqlite3.connect", connect):
-            Store(stored.parent)
+            SqliteStore(stored.parent)
         os._exit(0)
 
     before = contents(stored)

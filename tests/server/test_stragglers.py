@@ -6,7 +6,7 @@ import random
 import pytest
 
 from ringfold_protos.protocol.messages import Progress
-from ringfold_server.runs.pace import Pace, find_straggler
+from ringfold_server.verdicts.pace import Pace, find_straggler
 
 
 def heard(computing, seconds, *, in_steps=True):

@@ -13,7 +13,7 @@ import trustme
 from ringfold import AttachError, Network, RingfoldError, attach
 from ringfold.control.client import fetch_status
 from ringfold.process import user_files
-from ringfold_protos.address import Address
+from ringfold_protos.address import Addresses
 from ringfold_protos.protocol import rpc, trust
 from tests.faults.calls import assert_all, roll_call
 from tests.support import impostors
@@ -68,7 +68,7 @@ def test_an_impostor_is_sent_nothing(cluster, real, kind, cause, encrypt):
         worker = cluster.worker().start_attach(address, workers=1, network=network)
         assert_all([worker.outcome()], AttachError, cause)
         with pytest.raises(RingfoldError, match=cause):
-            fetch_status(Address.parse(address), network)
+            fetch_status(Addresses.parse(address), network)
     assert_heard_nothing(heard)
     assert heard or "name" in options
 
@@ -84,7 +84,7 @@ def test_nobody_can_prove_a_token_that_is_missing(monkeypatch, tmp_path):
         impostor(prove_the_empty_token) as (address, _),
         pytest.raises(RingfoldError, match="vouch"),
     ):
-        fetch_status(Address.parse(address), Network())
+        fetch_status(Addresses.parse(address), Network())
 
 
 def test_an_authority_gets_a_given_token_to_a_server_but_never_the_users_own(real, tmp_path):
@@ -93,12 +93,12 @@ def test_an_authority_gets_a_given_token_to_a_server_but_never_the_users_own(rea
     user_files.own_token_file()
     with impostor(lambda _: b"", "127.0.0.1", authority=authority) as (address, heard):
         for token in (None, TOKEN):
-            fetch_status(Address.parse(address), Network(token=token, tls_ca=file))
+            fetch_status(Addresses.parse(address), Network(token=token, tls_ca=file))
     assert [metadata.get("authorization") for _, metadata, _ in heard] == [None, f"Bearer {TOKEN}"]
 
 
 def test_strangers_cannot_fill_the_log_with_failed_handshakes(real):
-    address, before = Address.parse(real.address), real.log
+    address, before = Addresses.parse(real.address)[0], real.log
     for _ in range(5):
         with socket.create_connection((address.host, address.port), 30) as stranger:
             stranger.sendall(b"\x16\x03\x01\x00\x04\x01\xff\xff\xff")
@@ -134,12 +134,12 @@ def test_the_printed_address_shows_the_page_and_allows_nothing_else(real):
     statuses = [real.get(each, "")[0] for each in (path, f"/metrics?key={key}", f"{path}0", "/")]
     assert statuses == [200, 200, 401, 401]
     with pytest.raises(RingfoldError, match="the token is wrong"):
-        fetch_status(Address.parse(real.address), Network(token=key))
+        fetch_status(Addresses.parse(real.address), Network(token=key))
 
 
 def test_the_pages_port_is_named_as_no_coordinator(real):
     with pytest.raises(RingfoldError, match="is no Ringfold coordinator"):
-        fetch_status(Address.parse(real.site), Network(token=TOKEN))
+        fetch_status(Addresses.parse(real.site), Network(token=TOKEN))
 
 
 def test_insecure_asks_for_no_token_and_only_a_worker_that_opts_out_accepts_that(cluster, tmp_path):

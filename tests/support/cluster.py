@@ -25,7 +25,7 @@ import grpc
 import ringfold
 from ringfold.control.client import fetch_history, fetch_status, give_command
 from ringfold.process import user_files
-from ringfold_protos.address import Address
+from ringfold_protos.address import Addresses
 from ringfold_protos.protocol import rpc
 from ringfold_protos.v1 import coordinator_pb2
 
@@ -62,11 +62,11 @@ def in_namespace(namespace):
 
 
 class Coordinator:
-    def __init__(self, *options, listen="127.0.0.1:0", env=None, namespace=None):
+    def __init__(self, *options, listen="127.0.0.1:0", env=None, namespace=None, program=RINGFOLD):
         self._folder = tempfile.TemporaryDirectory(prefix="ringfold-test-")
         self.state_dir = Path(self._folder.name) / "state"
         self._log = Path(self._folder.name) / "log"
-        self._command = [*in_namespace(namespace), *RINGFOLD, "coordinator", *map(str, options)]
+        self._command = [*in_namespace(namespace), *program, "coordinator", *map(str, options)]
         self._env = os.environ | (env or {})
         self.token = self._env.get("RINGFOLD_TOKEN")
         self.address = listen
@@ -131,7 +131,7 @@ class Coordinator:
         return self._ask(give_command, method, *names)
 
     def _ask(self, client, *arguments):
-        return client(Address.parse(self.address), ringfold.Network(token=self.token), *arguments)
+        return client(Addresses.parse(self.address), ringfold.Network(token=self.token), *arguments)
 
 
 class Worker:

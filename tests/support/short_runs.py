@@ -5,7 +5,7 @@ import itertools
 import grpc
 
 from ringfold_protos.protocol import messages, rpc, wire
-from ringfold_server.storage.store import FILE_NAME
+from ringfold_server.storage.sqlite import FILE_NAME
 
 _numbers = itertools.count(1)
 

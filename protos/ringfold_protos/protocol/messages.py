@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 
 from ringfold_protos import errors
+from ringfold_protos.protocol.amendments import Amendment
 from ringfold_protos.protocol.plan import Plan
 
 PROTOCOL = 7
@@ -179,7 +180,7 @@ class Training:
 
 @dataclass(frozen=True)
 class Progress:
-    """The heartbeat. It is sent about once a second, however many calls there were."""
+    """The heartbeat. It is sent every second, or less often in a large run, whatever the calls."""
 
     entered: int = -1
     label: str = ""
@@ -325,6 +326,8 @@ class Verdict:
     """The members that it goes without."""
     kept: Kept | None = None
     """Call `committed`, for the survivors that lack it."""
+    amendment: Amendment | None = None
+    """On the wire, it stands in for `plan` to a worker that has the plan of epoch `closes`."""
 
 
 @dataclass(frozen=True)

@@ -54,6 +54,10 @@ class Plan:
         return {member.id: rank for rank, member in enumerate(self.members)}
 
     @cached_property
+    def hosts(self) -> frozenset[str]:
+        return frozenset(member.host for member in self.members)
+
+    @cached_property
     def names(self) -> tuple[str, ...]:
         """Those of the replicas, or else of the workers."""
         return tuple(member.replica or member.name for member in self.members if not member.index)
@@ -65,6 +69,9 @@ class Plan:
     @cached_property
     def replica_size(self) -> int:
         return self.members[-1].index + 1
+
+    def member(self, id: int) -> Member:
+        return self.members[self.ranks[id]]
 
     def rank_and_index(self, member: int) -> tuple[int, int]:
         """The rank that its user sees, which counts replicas, and its index."""

@@ -163,3 +163,7 @@ class Status:
     """The version that the coordinator asks of workers."""
     ended: tuple[EndedRun, ...] = ()
     """Recent runs, subgroups aside. It lets a launcher tell a finished job from one never begun."""
+    leader: str = ""
+    """The address of the coordinator that leads, if its store is etcd."""
+    problem: str = ""
+    """Why the coordinator cannot write its store for now, and so settles no fault."""

@@ -11,6 +11,8 @@ LONGEST_MEASUREMENT_SECONDS = 2.0
 """For which two hosts fill the link between them."""
 
 _LONGEST_STEP_SECONDS = 1.0
+# Of a large run. Each costs the coordinator about 0.1 ms.
+_HEARTBEATS_A_SECOND = 256
 
 
 @dataclass(frozen=True)
@@ -18,10 +20,12 @@ class Timing:
     """Every property is in seconds."""
 
     dead_after: float = 10.0
+    workers: int = 1
 
     @property
     def heartbeat(self) -> float:
-        return min(max(self.dead_after / 4, TICK_SECONDS), 1.0)
+        """It stays below `ping_timeout`, by which a closed stream is told from a silent one."""
+        return max(self.probe, min(self.workers / _HEARTBEATS_A_SECOND, self.dead_after / 2))
 
     @property
     def quiet(self) -> float:
@@ -31,7 +35,7 @@ class Timing:
     @property
     def probe(self) -> float:
         """How long a probe waits for its answer."""
-        return self.heartbeat
+        return min(max(self.dead_after / 4, TICK_SECONDS), 1.0)
 
     @property
     def ping_interval(self) -> float:

@@ -6,6 +6,7 @@ import functools
 import re
 import types
 import typing
+import zlib
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -15,6 +16,9 @@ from ringfold_protos.protocol.messages import CoordinatorMessage, WorkerMessage
 from ringfold_protos.v1 import coordinator_pb2
 
 T = TypeVar("T")
+M = TypeVar("M", bound=Message)
+
+_LONGEST_UNDEFLATED = 2048
 
 # A message's field in its envelope is its class's name in snake case.
 _FIELDS: dict[type, str] = {
@@ -25,7 +29,11 @@ _BODIES = {field: kind for kind, field in _FIELDS.items()}
 
 
 def encode(value: object, message_type: type[Message]) -> bytes:
-    return message_type(**_to_fields(value)).SerializeToString()
+    return to_message(value, message_type).SerializeToString()
+
+
+def to_message(value: object, message_type: type[M]) -> M:
+    return message_type(**_to_fields(value))
 
 
 def decode(data: bytes, message_type: type[Message], kind: type[T]) -> T:
@@ -49,11 +57,16 @@ def decode_from_worker(data: bytes) -> WorkerMessage:
 
 
 def encode_from_coordinator(body: CoordinatorMessage) -> bytes:
-    return _wrap(body, coordinator_pb2.CoordinatorMessage)
+    data = _wrap(body, coordinator_pb2.CoordinatorMessage)
+    if len(data) <= _LONGEST_UNDEFLATED:
+        return data
+    return coordinator_pb2.CoordinatorMessage(deflated=zlib.compress(data)).SerializeToString()
 
 
 def decode_from_coordinator(data: bytes) -> CoordinatorMessage:
     envelope = coordinator_pb2.CoordinatorMessage.FromString(data)
+    if envelope.deflated:
+        envelope.ParseFromString(zlib.decompress(envelope.deflated))
     return typing.cast(CoordinatorMessage, _unwrap(envelope))
 
 
@@ -68,12 +81,24 @@ def _unwrap(envelope: Message) -> object:
     return from_message(getattr(envelope, name), _BODIES[name])
 
 
-def _to_fields(value: Any) -> Any:
-    if dataclasses.is_dataclass(value):
-        return {f.name: _to_fields(getattr(value, f.name)) for f in dataclasses.fields(value)}
-    if isinstance(value, tuple) and value and dataclasses.is_dataclass(value[0]):
-        return [_to_fields(item) for item in value]
-    return value
+def _to_fields(value: Any) -> dict[str, Any]:
+    plain, nested = _field_names(typing.cast(type, type(value)))
+    fields = {name: getattr(value, name) for name in plain}
+    for name in nested:
+        if isinstance(inner := getattr(value, name), tuple):
+            fields[name] = list(map(_to_fields, inner))
+        elif inner is not None:
+            fields[name] = _to_fields(inner)
+    return fields
+
+
+@functools.cache
+def _field_names(kind: type) -> tuple[list[str], list[str]]:
+    """Those that hold plain values, and those that hold dataclasses."""
+    hints = typing.get_type_hints(kind)
+    inner = {name: (*typing.get_args(hint), hint)[0] for name, hint in hints.items()}
+    nested = [name for name in hints if dataclasses.is_dataclass(inner[name])]
+    return [name for name in hints if name not in nested], nested
 
 
 @functools.cache

@@ -28,7 +28,7 @@ from ringfold_protos.v1 import session_pb2 as ringfold__protos_dot_v1_dot_sessio
 from ringfold_protos.v1.plan_pb2 import *
 from ringfold_protos.v1.session_pb2 import *
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n$ringfold_protos/v1/coordinator.proto\x12\x0bringfold.v1\x1a\x1dringfold_protos/v1/plan.proto\x1a ringfold_protos/v1/session.proto\"j\n\x0cIntroduction\x12\x13\n\x0b\x66ingerprint\x18\x01 \x01(\x0c\x12\r\n\x05nonce\x18\x02 \x01(\x0c\x12\x0c\n\x04hint\x18\x03 \x01(\x0c\x12\r\n\x05proof\x18\x04 \x01(\x0c\x12\x19\n\x11\x61sks_for_no_token\x18\x05 \x01(\x08\"\x1a\n\x0bPlanRequest\x12\x0b\n\x03job\x18\x01 \x01(\t\",\n\rWorkerRequest\x12\x0b\n\x03job\x18\x01 \x01(\t\x12\x0e\n\x06worker\x18\x02 \x01(\t\"\x1a\n\x07Receipt\x12\x0f\n\x07message\x18\x01 \x01(\t\"f\n\x06Status\x12$\n\x04jobs\x18\x01 \x03(\x0b\x32\x16.ringfold.v1.JobStatus\x12\x10\n\x08protocol\x18\x02 \x01(\r\x12$\n\x05\x65nded\x18\x03 \x03(\x0b\x32\x15.ringfold.v1.EndedRun\"\x89\x01\n\x08\x45ndedRun\x12\x0b\n\x03job\x18\x01 \x01(\t\x12\x0e\n\x06run_id\x18\x02 \x01(\t\x12\x12\n\nlost_ranks\x18\x03 \x03(\x05\x12\x11\n\tfinishers\x18\x04 \x03(\t\x12\x0f\n\x07\x65victed\x18\x05 \x03(\t\x12\x18\n\x0bmin_workers\x18\x06 \x01(\rH\x00\x88\x01\x01\x42\x0e\n\x0c_min_workers\"\x9d\x03\n\tJobStatus\x12\x0b\n\x03job\x18\x01 \x01(\t\x12\r\n\x05state\x18\x02 \x01(\t\x12\x0f\n\x07summary\x18\x03 \x01(\t\x12*\n\x07workers\x18\x04 \x03(\x0b\x32\x19.ringfold.v1.WorkerStatus\x12\x0e\n\x06run_id\x18\x05 \x01(\t\x12\r\n\x05\x65poch\x18\x06 \x01(\r\x12$\n\x07\x63hanges\x18\x07 \x03(\x0b\x32\x13.ringfold.v1.Change\x12\x11\n\tevictions\x18\x08 \x01(\x04\x12\x18\n\x0bmin_workers\x18\t \x01(\rH\x00\x88\x01\x01\x12(\n\x05links\x18\n \x03(\x0b\x32\x19.ringfold.v1.MeasuredLink\x12\x12\n\nring_hosts\x18\x0b \x03(\t\x12)\n\tstraggler\x18\x0c \x01(\x0b\x32\x16.ringfold.v1.Straggler\x12\'\n\x08training\x18\r \x01(\x0b\x32\x15.ringfold.v1.Training\x12\x12\n\nencryption\x18\x0e \x01(\t\x12\x0f\n\x07\x65victed\x18\x0f \x03(\tB\x0e\n\x0c_min_workers\"W\n\tStraggler\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\x12\x0f\n\x07seconds\x18\x03 \x01(\x01\x12\x0b\n\x03per\x18\x04 \x01(\t\x12\r\n\x05share\x18\x05 \x01(\x01\"\xd8\x01\n\x0cWorkerStatus\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05state\x18\x02 \x01(\t\x12\x11\n\x04rank\x18\x03 \x01(\x05H\x00\x88\x01\x01\x12\x0c\n\x04host\x18\x04 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x05 \x01(\t\x12\x11\n\x04task\x18\x06 \x01(\x05H\x01\x88\x01\x01\x12\x0f\n\x07\x64\x65vices\x18\x07 \x03(\x05\x12\'\n\x08progress\x18\x08 \x01(\x0b\x32\x15.ringfold.v1.Progress\x12\x11\n\x04site\x18\t \x01(\rH\x02\x88\x01\x01\x42\x07\n\x05_rankB\x07\n\x05_taskB\x07\n\x05_site\"\'\n\x06\x43hange\x12\r\n\x05\x65poch\x18\x01 \x01(\r\x12\x0e\n\x06reason\x18\x02 \x01(\t\"0\n\x07History\x12%\n\x04runs\x18\x01 \x03(\x0b\x32\x17.ringfold.v1.RunHistory\"\xef\x01\n\nRunHistory\x12\x0b\n\x03job\x18\x01 \x01(\t\x12\x0e\n\x06run_id\x18\x02 \x01(\t\x12\x0f\n\x07outcome\x18\x03 \x01(\t\x12\x0e\n\x06reason\x18\x04 \x01(\t\x12\x17\n\nstarted_at\x18\x05 \x01(\x01H\x00\x88\x01\x01\x12\x15\n\x08\x65nded_at\x18\x06 \x01(\x01H\x01\x88\x01\x01\x12*\n\x07\x63hanges\x18\x07 \x03(\x0b\x32\x19.ringfold.v1.MemberChange\x12\x17\n\x0f\x65\x61rlier_changes\x18\x08 \x01(\x04\x12\x12\n\nencryption\x18\t \x01(\tB\r\n\x0b_started_atB\x0b\n\t_ended_at\"k\n\x0cMemberChange\x12\r\n\x05\x65poch\x18\x01 \x01(\r\x12\x0e\n\x06reason\x18\x02 \x01(\t\x12\x14\n\x07workers\x18\x03 \x01(\rH\x00\x88\x01\x01\x12\x11\n\x04time\x18\x04 \x01(\x01H\x01\x88\x01\x01\x42\n\n\x08_workersB\x07\n\x05_time2\xc6\x04\n\x0b\x43oordinator\x12\x41\n\tIntroduce\x12\x19.ringfold.v1.Introduction\x1a\x19.ringfold.v1.Introduction\x12\x36\n\x07GetPlan\x12\x18.ringfold.v1.PlanRequest\x1a\x11.ringfold.v1.Plan\x12:\n\tWatchPlan\x12\x18.ringfold.v1.PlanRequest\x1a\x11.ringfold.v1.Plan0\x01\x12:\n\tGetStatus\x12\x18.ringfold.v1.PlanRequest\x1a\x13.ringfold.v1.Status\x12<\n\nGetHistory\x12\x18.ringfold.v1.PlanRequest\x1a\x14.ringfold.v1.History\x12?\n\x0b\x44rainWorker\x12\x1a.ringfold.v1.WorkerRequest\x1a\x14.ringfold.v1.Receipt\x12?\n\x0b\x45victWorker\x12\x1a.ringfold.v1.WorkerRequest\x1a\x14.ringfold.v1.Receipt\x12\x39\n\x07StopJob\x12\x18.ringfold.v1.PlanRequest\x1a\x14.ringfold.v1.Receipt\x12I\n\x06\x41ttach\x12\x1a.ringfold.v1.WorkerMessage\x1a\x1f.ringfold.v1.CoordinatorMessage(\x01\x30\x01P\x00P\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n$ringfold_protos/v1/coordinator.proto\x12\x0bringfold.v1\x1a\x1dringfold_protos/v1/plan.proto\x1a ringfold_protos/v1/session.proto\"j\n\x0cIntroduction\x12\x13\n\x0b\x66ingerprint\x18\x01 \x01(\x0c\x12\r\n\x05nonce\x18\x02 \x01(\x0c\x12\x0c\n\x04hint\x18\x03 \x01(\x0c\x12\r\n\x05proof\x18\x04 \x01(\x0c\x12\x19\n\x11\x61sks_for_no_token\x18\x05 \x01(\x08\")\n\nLeadership\x12\r\n\x05store\x18\x01 \x01(\t\x12\x0c\n\x04term\x18\x02 \x01(\x04\"\x1a\n\x0bPlanRequest\x12\x0b\n\x03job\x18\x01 \x01(\t\",\n\rWorkerRequest\x12\x0b\n\x03job\x18\x01 \x01(\t\x12\x0e\n\x06worker\x18\x02 \x01(\t\"\x1a\n\x07Receipt\x12\x0f\n\x07message\x18\x01 \x01(\t\"\x87\x01\n\x06Status\x12$\n\x04jobs\x18\x01 \x03(\x0b\x32\x16.ringfold.v1.JobStatus\x12\x10\n\x08protocol\x18\x02 \x01(\r\x12$\n\x05\x65nded\x18\x03 \x03(\x0b\x32\x15.ringfold.v1.EndedRun\x12\x0e\n\x06leader\x18\x04 \x01(\t\x12\x0f\n\x07problem\x18\x05 \x01(\t\"\x89\x01\n\x08\x45ndedRun\x12\x0b\n\x03job\x18\x01 \x01(\t\x12\x0e\n\x06run_id\x18\x02 \x01(\t\x12\x12\n\nlost_ranks\x18\x03 \x03(\x05\x12\x11\n\tfinishers\x18\x04 \x03(\t\x12\x0f\n\x07\x65victed\x18\x05 \x03(\t\x12\x18\n\x0bmin_workers\x18\x06 \x01(\rH\x00\x88\x01\x01\x42\x0e\n\x0c_min_workers\"\x9d\x03\n\tJobStatus\x12\x0b\n\x03job\x18\x01 \x01(\t\x12\r\n\x05state\x18\x02 \x01(\t\x12\x0f\n\x07summary\x18\x03 \x01(\t\x12*\n\x07workers\x18\x04 \x03(\x0b\x32\x19.ringfold.v1.WorkerStatus\x12\x0e\n\x06run_id\x18\x05 \x01(\t\x12\r\n\x05\x65poch\x18\x06 \x01(\r\x12$\n\x07\x63hanges\x18\x07 \x03(\x0b\x32\x13.ringfold.v1.Change\x12\x11\n\tevictions\x18\x08 \x01(\x04\x12\x18\n\x0bmin_workers\x18\t \x01(\rH\x00\x88\x01\x01\x12(\n\x05links\x18\n \x03(\x0b\x32\x19.ringfold.v1.MeasuredLink\x12\x12\n\nring_hosts\x18\x0b \x03(\t\x12)\n\tstraggler\x18\x0c \x01(\x0b\x32\x16.ringfold.v1.Straggler\x12\'\n\x08training\x18\r \x01(\x0b\x32\x15.ringfold.v1.Training\x12\x12\n\nencryption\x18\x0e \x01(\t\x12\x0f\n\x07\x65victed\x18\x0f \x03(\tB\x0e\n\x0c_min_workers\"W\n\tStraggler\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\x12\x0f\n\x07seconds\x18\x03 \x01(\x01\x12\x0b\n\x03per\x18\x04 \x01(\t\x12\r\n\x05share\x18\x05 \x01(\x01\"\xd8\x01\n\x0cWorkerStatus\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05state\x18\x02 \x01(\t\x12\x11\n\x04rank\x18\x03 \x01(\x05H\x00\x88\x01\x01\x12\x0c\n\x04host\x18\x04 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x05 \x01(\t\x12\x11\n\x04task\x18\x06 \x01(\x05H\x01\x88\x01\x01\x12\x0f\n\x07\x64\x65vices\x18\x07 \x03(\x05\x12\'\n\x08progress\x18\x08 \x01(\x0b\x32\x15.ringfold.v1.Progress\x12\x11\n\x04site\x18\t \x01(\rH\x02\x88\x01\x01\x42\x07\n\x05_rankB\x07\n\x05_taskB\x07\n\x05_site\"\'\n\x06\x43hange\x12\r\n\x05\x65poch\x18\x01 \x01(\r\x12\x0e\n\x06reason\x18\x02 \x01(\t\"0\n\x07History\x12%\n\x04runs\x18\x01 \x03(\x0b\x32\x17.ringfold.v1.RunHistory\"\xef\x01\n\nRunHistory\x12\x0b\n\x03job\x18\x01 \x01(\t\x12\x0e\n\x06run_id\x18\x02 \x01(\t\x12\x0f\n\x07outcome\x18\x03 \x01(\t\x12\x0e\n\x06reason\x18\x04 \x01(\t\x12\x17\n\nstarted_at\x18\x05 \x01(\x01H\x00\x88\x01\x01\x12\x15\n\x08\x65nded_at\x18\x06 \x01(\x01H\x01\x88\x01\x01\x12*\n\x07\x63hanges\x18\x07 \x03(\x0b\x32\x19.ringfold.v1.MemberChange\x12\x17\n\x0f\x65\x61rlier_changes\x18\x08 \x01(\x04\x12\x12\n\nencryption\x18\t \x01(\tB\r\n\x0b_started_atB\x0b\n\t_ended_at\"k\n\x0cMemberChange\x12\r\n\x05\x65poch\x18\x01 \x01(\r\x12\x0e\n\x06reason\x18\x02 \x01(\t\x12\x14\n\x07workers\x18\x03 \x01(\rH\x00\x88\x01\x01\x12\x11\n\x04time\x18\x04 \x01(\x01H\x01\x88\x01\x01\x42\n\n\x08_workersB\x07\n\x05_time2\x8e\x05\n\x0b\x43oordinator\x12\x41\n\tIntroduce\x12\x19.ringfold.v1.Introduction\x1a\x19.ringfold.v1.Introduction\x12\x36\n\x07GetPlan\x12\x18.ringfold.v1.PlanRequest\x1a\x11.ringfold.v1.Plan\x12:\n\tWatchPlan\x12\x18.ringfold.v1.PlanRequest\x1a\x11.ringfold.v1.Plan0\x01\x12:\n\tGetStatus\x12\x18.ringfold.v1.PlanRequest\x1a\x13.ringfold.v1.Status\x12<\n\nGetHistory\x12\x18.ringfold.v1.PlanRequest\x1a\x14.ringfold.v1.History\x12?\n\x0b\x44rainWorker\x12\x1a.ringfold.v1.WorkerRequest\x1a\x14.ringfold.v1.Receipt\x12?\n\x0b\x45victWorker\x12\x1a.ringfold.v1.WorkerRequest\x1a\x14.ringfold.v1.Receipt\x12\x39\n\x07StopJob\x12\x18.ringfold.v1.PlanRequest\x1a\x14.ringfold.v1.Receipt\x12\x46\n\x0fWatchLeadership\x12\x18.ringfold.v1.PlanRequest\x1a\x17.ringfold.v1.Leadership0\x01\x12I\n\x06\x41ttach\x12\x1a.ringfold.v1.WorkerMessage\x1a\x1f.ringfold.v1.CoordinatorMessage(\x01\x30\x01P\x00P\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -37,30 +37,32 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_INTRODUCTION']._serialized_start=118
   _globals['_INTRODUCTION']._serialized_end=224
-  _globals['_PLANREQUEST']._serialized_start=226
-  _globals['_PLANREQUEST']._serialized_end=252
-  _globals['_WORKERREQUEST']._serialized_start=254
-  _globals['_WORKERREQUEST']._serialized_end=298
-  _globals['_RECEIPT']._serialized_start=300
-  _globals['_RECEIPT']._serialized_end=326
-  _globals['_STATUS']._serialized_start=328
-  _globals['_STATUS']._serialized_end=430
-  _globals['_ENDEDRUN']._serialized_start=433
-  _globals['_ENDEDRUN']._serialized_end=570
-  _globals['_JOBSTATUS']._serialized_start=573
-  _globals['_JOBSTATUS']._serialized_end=986
-  _globals['_STRAGGLER']._serialized_start=988
-  _globals['_STRAGGLER']._serialized_end=1075
-  _globals['_WORKERSTATUS']._serialized_start=1078
-  _globals['_WORKERSTATUS']._serialized_end=1294
-  _globals['_CHANGE']._serialized_start=1296
-  _globals['_CHANGE']._serialized_end=1335
-  _globals['_HISTORY']._serialized_start=1337
-  _globals['_HISTORY']._serialized_end=1385
-  _globals['_RUNHISTORY']._serialized_start=1388
-  _globals['_RUNHISTORY']._serialized_end=1627
-  _globals['_MEMBERCHANGE']._serialized_start=1629
-  _globals['_MEMBERCHANGE']._serialized_end=1736
-  _globals['_COORDINATOR']._serialized_start=1739
-  _globals['_COORDINATOR']._serialized_end=2321
+  _globals['_LEADERSHIP']._serialized_start=226
+  _globals['_LEADERSHIP']._serialized_end=267
+  _globals['_PLANREQUEST']._serialized_start=269
+  _globals['_PLANREQUEST']._serialized_end=295
+  _globals['_WORKERREQUEST']._serialized_start=297
+  _globals['_WORKERREQUEST']._serialized_end=341
+  _globals['_RECEIPT']._serialized_start=343
+  _globals['_RECEIPT']._serialized_end=369
+  _globals['_STATUS']._serialized_start=372
+  _globals['_STATUS']._serialized_end=507
+  _globals['_ENDEDRUN']._serialized_start=510
+  _globals['_ENDEDRUN']._serialized_end=647
+  _globals['_JOBSTATUS']._serialized_start=650
+  _globals['_JOBSTATUS']._serialized_end=1063
+  _globals['_STRAGGLER']._serialized_start=1065
+  _globals['_STRAGGLER']._serialized_end=1152
+  _globals['_WORKERSTATUS']._serialized_start=1155
+  _globals['_WORKERSTATUS']._serialized_end=1371
+  _globals['_CHANGE']._serialized_start=1373
+  _globals['_CHANGE']._serialized_end=1412
+  _globals['_HISTORY']._serialized_start=1414
+  _globals['_HISTORY']._serialized_end=1462
+  _globals['_RUNHISTORY']._serialized_start=1465
+  _globals['_RUNHISTORY']._serialized_end=1704
+  _globals['_MEMBERCHANGE']._serialized_start=1706
+  _globals['_MEMBERCHANGE']._serialized_end=1813
+  _globals['_COORDINATOR']._serialized_start=1816
+  _globals['_COORDINATOR']._serialized_end=2470
 # @@protoc_insertion_point(module_scope)

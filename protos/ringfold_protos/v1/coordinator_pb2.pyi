@@ -26,6 +26,8 @@ from ringfold_protos.v1.session_pb2 import Leave as Leave
 from ringfold_protos.v1.session_pb2 import Welcome as Welcome
 from ringfold_protos.v1.session_pb2 import Failure as Failure
 from ringfold_protos.v1.session_pb2 import Verdict as Verdict
+from ringfold_protos.v1.session_pb2 import Amendment as Amendment
+from ringfold_protos.v1.session_pb2 import RingAmendment as RingAmendment
 from ringfold_protos.v1.session_pb2 import Notice as Notice
 from ringfold_protos.v1.session_pb2 import Target as Target
 from ringfold_protos.v1.session_pb2 import Probe as Probe
@@ -84,6 +86,14 @@ class Introduction(_message.Message):
     asks_for_no_token: bool
     def __init__(self, fingerprint: _Optional[bytes] = ..., nonce: _Optional[bytes] = ..., hint: _Optional[bytes] = ..., proof: _Optional[bytes] = ..., asks_for_no_token: bool = ...) -> None: ...
 
+class Leadership(_message.Message):
+    __slots__ = ("store", "term")
+    STORE_FIELD_NUMBER: _ClassVar[int]
+    TERM_FIELD_NUMBER: _ClassVar[int]
+    store: str
+    term: int
+    def __init__(self, store: _Optional[str] = ..., term: _Optional[int] = ...) -> None: ...
+
 class PlanRequest(_message.Message):
     __slots__ = ("job",)
     JOB_FIELD_NUMBER: _ClassVar[int]
@@ -105,14 +115,18 @@ class Receipt(_message.Message):
     def __init__(self, message: _Optional[str] = ...) -> None: ...
 
 class Status(_message.Message):
-    __slots__ = ("jobs", "protocol", "ended")
+    __slots__ = ("jobs", "protocol", "ended", "leader", "problem")
     JOBS_FIELD_NUMBER: _ClassVar[int]
     PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     ENDED_FIELD_NUMBER: _ClassVar[int]
+    LEADER_FIELD_NUMBER: _ClassVar[int]
+    PROBLEM_FIELD_NUMBER: _ClassVar[int]
     jobs: _containers.RepeatedCompositeFieldContainer[JobStatus]
     protocol: int
     ended: _containers.RepeatedCompositeFieldContainer[EndedRun]
-    def __init__(self, jobs: _Optional[_Iterable[_Union[JobStatus, _Mapping]]] = ..., protocol: _Optional[int] = ..., ended: _Optional[_Iterable[_Union[EndedRun, _Mapping]]] = ...) -> None: ...
+    leader: str
+    problem: str
+    def __init__(self, jobs: _Optional[_Iterable[_Union[JobStatus, _Mapping]]] = ..., protocol: _Optional[int] = ..., ended: _Optional[_Iterable[_Union[EndedRun, _Mapping]]] = ..., leader: _Optional[str] = ..., problem: _Optional[str] = ...) -> None: ...
 
 class EndedRun(_message.Message):
     __slots__ = ("job", "run_id", "lost_ranks", "finishers", "evicted", "min_workers")

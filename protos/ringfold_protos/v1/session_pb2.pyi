@@ -100,7 +100,7 @@ class WorkerMessage(_message.Message):
     def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., join: _Optional[_Union[Join, _Mapping]] = ..., leave: _Optional[_Union[Leave, _Mapping]] = ..., awaiting: _Optional[_Union[Awaiting, _Mapping]] = ..., probed: _Optional[_Union[Probed, _Mapping]] = ..., measured: _Optional[_Union[Measured, _Mapping]] = ..., dial_back: _Optional[_Union[DialBack, _Mapping]] = ..., dial_back_failed: _Optional[_Union[DialBackFailed, _Mapping]] = ...) -> None: ...
 
 class CoordinatorMessage(_message.Message):
-    __slots__ = ("welcome", "verdict", "notice", "probe", "hint", "stall", "dismissal", "measure", "dial_back", "dial_back_failed", "drain")
+    __slots__ = ("welcome", "verdict", "notice", "probe", "hint", "stall", "dismissal", "measure", "dial_back", "dial_back_failed", "drain", "deflated")
     WELCOME_FIELD_NUMBER: _ClassVar[int]
     VERDICT_FIELD_NUMBER: _ClassVar[int]
     NOTICE_FIELD_NUMBER: _ClassVar[int]
@@ -112,6 +112,7 @@ class CoordinatorMessage(_message.Message):
     DIAL_BACK_FIELD_NUMBER: _ClassVar[int]
     DIAL_BACK_FAILED_FIELD_NUMBER: _ClassVar[int]
     DRAIN_FIELD_NUMBER: _ClassVar[int]
+    DEFLATED_FIELD_NUMBER: _ClassVar[int]
     welcome: Welcome
     verdict: Verdict
     notice: Notice
@@ -123,7 +124,8 @@ class CoordinatorMessage(_message.Message):
     dial_back: DialBack
     dial_back_failed: DialBackFailed
     drain: Drain
-    def __init__(self, welcome: _Optional[_Union[Welcome, _Mapping]] = ..., verdict: _Optional[_Union[Verdict, _Mapping]] = ..., notice: _Optional[_Union[Notice, _Mapping]] = ..., probe: _Optional[_Union[Probe, _Mapping]] = ..., hint: _Optional[_Union[Hint, _Mapping]] = ..., stall: _Optional[_Union[Stall, _Mapping]] = ..., dismissal: _Optional[_Union[Dismissal, _Mapping]] = ..., measure: _Optional[_Union[Measure, _Mapping]] = ..., dial_back: _Optional[_Union[DialBack, _Mapping]] = ..., dial_back_failed: _Optional[_Union[DialBackFailed, _Mapping]] = ..., drain: _Optional[_Union[Drain, _Mapping]] = ...) -> None: ...
+    deflated: bytes
+    def __init__(self, welcome: _Optional[_Union[Welcome, _Mapping]] = ..., verdict: _Optional[_Union[Verdict, _Mapping]] = ..., notice: _Optional[_Union[Notice, _Mapping]] = ..., probe: _Optional[_Union[Probe, _Mapping]] = ..., hint: _Optional[_Union[Hint, _Mapping]] = ..., stall: _Optional[_Union[Stall, _Mapping]] = ..., dismissal: _Optional[_Union[Dismissal, _Mapping]] = ..., measure: _Optional[_Union[Measure, _Mapping]] = ..., dial_back: _Optional[_Union[DialBack, _Mapping]] = ..., dial_back_failed: _Optional[_Union[DialBackFailed, _Mapping]] = ..., drain: _Optional[_Union[Drain, _Mapping]] = ..., deflated: _Optional[bytes] = ...) -> None: ...
 
 class JobSettings(_message.Message):
     __slots__ = ("workers", "min_workers", "raise_on_loss", "topology", "subchunks", "device_order", "replica_size", "measure", "encryption")
@@ -338,7 +340,7 @@ class Failure(_message.Message):
     def __init__(self, kind: _Optional[_Union[FailureKind, str]] = ..., message: _Optional[str] = ...) -> None: ...
 
 class Verdict(_message.Message):
-    __slots__ = ("closes", "committed", "failure", "plan", "reason", "secret", "dead_after_seconds", "timeout_seconds", "lost", "kept")
+    __slots__ = ("closes", "committed", "failure", "plan", "reason", "secret", "dead_after_seconds", "timeout_seconds", "lost", "kept", "amendment")
     CLOSES_FIELD_NUMBER: _ClassVar[int]
     COMMITTED_FIELD_NUMBER: _ClassVar[int]
     FAILURE_FIELD_NUMBER: _ClassVar[int]
@@ -349,6 +351,7 @@ class Verdict(_message.Message):
     TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
     LOST_FIELD_NUMBER: _ClassVar[int]
     KEPT_FIELD_NUMBER: _ClassVar[int]
+    AMENDMENT_FIELD_NUMBER: _ClassVar[int]
     closes: int
     committed: int
     failure: Failure
@@ -359,7 +362,30 @@ class Verdict(_message.Message):
     timeout_seconds: float
     lost: _containers.RepeatedScalarFieldContainer[int]
     kept: Kept
-    def __init__(self, closes: _Optional[int] = ..., committed: _Optional[int] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., plan: _Optional[_Union[_plan_pb2.Plan, _Mapping]] = ..., reason: _Optional[str] = ..., secret: _Optional[bytes] = ..., dead_after_seconds: _Optional[float] = ..., timeout_seconds: _Optional[float] = ..., lost: _Optional[_Iterable[int]] = ..., kept: _Optional[_Union[Kept, _Mapping]] = ...) -> None: ...
+    amendment: Amendment
+    def __init__(self, closes: _Optional[int] = ..., committed: _Optional[int] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., plan: _Optional[_Union[_plan_pb2.Plan, _Mapping]] = ..., reason: _Optional[str] = ..., secret: _Optional[bytes] = ..., dead_after_seconds: _Optional[float] = ..., timeout_seconds: _Optional[float] = ..., lost: _Optional[_Iterable[int]] = ..., kept: _Optional[_Union[Kept, _Mapping]] = ..., amendment: _Optional[_Union[Amendment, _Mapping]] = ...) -> None: ...
+
+class Amendment(_message.Message):
+    __slots__ = ("rest", "dropped", "rings")
+    REST_FIELD_NUMBER: _ClassVar[int]
+    DROPPED_FIELD_NUMBER: _ClassVar[int]
+    RINGS_FIELD_NUMBER: _ClassVar[int]
+    rest: _plan_pb2.Plan
+    dropped: _containers.RepeatedScalarFieldContainer[int]
+    rings: _containers.RepeatedCompositeFieldContainer[RingAmendment]
+    def __init__(self, rest: _Optional[_Union[_plan_pb2.Plan, _Mapping]] = ..., dropped: _Optional[_Iterable[int]] = ..., rings: _Optional[_Iterable[_Union[RingAmendment, _Mapping]]] = ...) -> None: ...
+
+class RingAmendment(_message.Message):
+    __slots__ = ("size", "last", "devices", "preds")
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    LAST_FIELD_NUMBER: _ClassVar[int]
+    DEVICES_FIELD_NUMBER: _ClassVar[int]
+    PREDS_FIELD_NUMBER: _ClassVar[int]
+    size: int
+    last: int
+    devices: _containers.RepeatedScalarFieldContainer[int]
+    preds: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, size: _Optional[int] = ..., last: _Optional[int] = ..., devices: _Optional[_Iterable[int]] = ..., preds: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Notice(_message.Message):
     __slots__ = ("epoch", "after_call", "describe")

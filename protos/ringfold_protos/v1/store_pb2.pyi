@@ -66,3 +66,65 @@ class Departure(_message.Message):
     last_call: int
     is_orderly: bool
     def __init__(self, id: _Optional[int] = ..., name: _Optional[str] = ..., reason: _Optional[str] = ..., last_call: _Optional[int] = ..., is_orderly: bool = ...) -> None: ...
+
+class Entry(_message.Message):
+    __slots__ = ("snapshot", "batch")
+    SNAPSHOT_FIELD_NUMBER: _ClassVar[int]
+    BATCH_FIELD_NUMBER: _ClassVar[int]
+    snapshot: bytes
+    batch: Batch
+    def __init__(self, snapshot: _Optional[bytes] = ..., batch: _Optional[_Union[Batch, _Mapping]] = ...) -> None: ...
+
+class Batch(_message.Message):
+    __slots__ = ("time", "rows", "notes")
+    TIME_FIELD_NUMBER: _ClassVar[int]
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    NOTES_FIELD_NUMBER: _ClassVar[int]
+    time: float
+    rows: _containers.RepeatedCompositeFieldContainer[Row]
+    notes: _containers.RepeatedCompositeFieldContainer[Note]
+    def __init__(self, time: _Optional[float] = ..., rows: _Optional[_Iterable[_Union[Row, _Mapping]]] = ..., notes: _Optional[_Iterable[_Union[Note, _Mapping]]] = ...) -> None: ...
+
+class Row(_message.Message):
+    __slots__ = ("run_id", "record")
+    RUN_ID_FIELD_NUMBER: _ClassVar[int]
+    RECORD_FIELD_NUMBER: _ClassVar[int]
+    run_id: str
+    record: bytes
+    def __init__(self, run_id: _Optional[str] = ..., record: _Optional[bytes] = ...) -> None: ...
+
+class Note(_message.Message):
+    __slots__ = ("change", "outcome")
+    CHANGE_FIELD_NUMBER: _ClassVar[int]
+    OUTCOME_FIELD_NUMBER: _ClassVar[int]
+    change: NoteChange
+    outcome: NoteOutcome
+    def __init__(self, change: _Optional[_Union[NoteChange, _Mapping]] = ..., outcome: _Optional[_Union[NoteOutcome, _Mapping]] = ...) -> None: ...
+
+class NoteChange(_message.Message):
+    __slots__ = ("job", "run_id", "epoch", "workers", "reason", "encryption")
+    JOB_FIELD_NUMBER: _ClassVar[int]
+    RUN_ID_FIELD_NUMBER: _ClassVar[int]
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    WORKERS_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    ENCRYPTION_FIELD_NUMBER: _ClassVar[int]
+    job: str
+    run_id: str
+    epoch: int
+    workers: int
+    reason: str
+    encryption: str
+    def __init__(self, job: _Optional[str] = ..., run_id: _Optional[str] = ..., epoch: _Optional[int] = ..., workers: _Optional[int] = ..., reason: _Optional[str] = ..., encryption: _Optional[str] = ...) -> None: ...
+
+class NoteOutcome(_message.Message):
+    __slots__ = ("job", "run_id", "outcome", "reason")
+    JOB_FIELD_NUMBER: _ClassVar[int]
+    RUN_ID_FIELD_NUMBER: _ClassVar[int]
+    OUTCOME_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    job: str
+    run_id: str
+    outcome: str
+    reason: str
+    def __init__(self, job: _Optional[str] = ..., run_id: _Optional[str] = ..., outcome: _Optional[str] = ..., reason: _Optional[str] = ...) -> None: ...

@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Sequence
 
 from ringfold_protos.limits import MAX_RING_ENTRIES, MAX_WORKERS
 from ringfold_protos.protocol.messages import Hello, JobSettings
@@ -31,7 +31,10 @@ class Placement:
         self._tasks = task_order(topology) if topology else range(MAX_WORKERS)
         self._width = topology.devices_per_task if topology else MAX_WORKERS
         self._holders: dict[int, dict[int, str]] = {}
-        self._tasks_of_host: dict[str, list[int]] = defaultdict(list)
+        self._tasks_of_host: dict[str, dict[int, None]] = defaultdict(dict)
+        # Nothing is ever given back, so a search for what is free starts where the last one ended.
+        self._first_free_task = 0
+        self._first_free_device: dict[int, int] = defaultdict(int)
         self._extent = (1, max(settings.subchunks, len(settings.device_order)))
         for member in members:
             self._take(member)
@@ -41,7 +44,7 @@ class Placement:
         self._check_range(hello)
         task = self._choose_task(hello) if hello.task is None else hello.task
         holders = self._holders.get(task, {})
-        devices = hello.devices or tuple(itertools.islice(self._free_devices(task), 1))
+        devices = hello.devices or self._free_device(task)
         if not devices:
             raise Refusal(f"all {self._width} devices of task {task} are taken")
         for device in devices:
@@ -79,11 +82,10 @@ class Placement:
 
         own = self._tasks_of_host[hello.host]
         if own and hello.devices and not self._topology:
-            return own[0]  # A derived task is a host, so a clash there is the user's to hear of.
+            # A derived task is a host, so a clash there is the user's to hear of.
+            return next(iter(own))
         candidates = itertools.chain(
-            filter(has_room, own),
-            itertools.filterfalse(self._holders.__contains__, self._tasks),
-            filter(has_room, self._tasks),
+            filter(has_room, own), self._free_task(), filter(has_room, self._tasks)
         )
         task = next(candidates, None)
         if task is None:
@@ -91,8 +93,19 @@ class Placement:
             raise Refusal(f"no task of the topology has {wanted} free")
         return task
 
-    def _free_devices(self, task: int) -> Iterator[int]:
-        return itertools.filterfalse(self._holders.get(task, {}).__contains__, range(self._width))
+    def _free_task(self) -> Sequence[int]:
+        """The first, if there is one."""
+        tasks, first = self._tasks, self._first_free_task
+        while first < len(tasks) and tasks[first] in self._holders:
+            first = self._first_free_task = first + 1
+        return tasks[first : first + 1]
+
+    def _free_device(self, task: int) -> tuple[int, ...]:
+        """The first, if there is one."""
+        first, holders = self._first_free_device[task], self._holders.get(task, {})
+        while first in holders:
+            first = self._first_free_device[task] = first + 1
+        return (first,) if first < self._width else ()
 
     def _take(self, member: Member) -> None:
         tasks = max(self._extent[0], member.task + 1)
@@ -101,5 +114,4 @@ class Placement:
             raise Refusal(f"the ring tables would pass their limit of {MAX_RING_ENTRIES} entries")
         self._extent = (tasks, width)
         self._holders.setdefault(member.task, {}).update(dict.fromkeys(member.devices, member.name))
-        if member.task not in self._tasks_of_host[member.host]:
-            self._tasks_of_host[member.host].append(member.task)
+        self._tasks_of_host[member.host][member.task] = None

@@ -14,7 +14,7 @@ from ringfold_protos.protocol.plan import Member
 from ringfold_protos.protocol.timing import LONGEST_MEASUREMENT_SECONDS, Timing
 from ringfold_server.planning import candidates
 from ringfold_server.planning.candidates import Pair
-from ringfold_server.runs.actions import Action, Send
+from ringfold_server.runs.steps import Step
 
 Worker = Hello | Member
 
@@ -38,13 +38,11 @@ class Measuring:
         secret: bytes,
         links: Iterable[MeasuredLink],
         timing: Timing,
-        actions: list[Action],
     ) -> None:
         self.run_id = run_id
         self.secret = secret
         self.links = {(link.source, link.target): link for link in links}
         self._timing = timing
-        self._actions = actions
         self._agents: dict[str, Worker] = {}
         self._accepting: Collection[int] = ()
         self._batches: Iterator[list[Pair]] = iter(())
@@ -63,7 +61,7 @@ class Measuring:
         return host in self._running or host in self._queued
 
     def measure_founders(
-        self, founders: Iterable[Worker], accepting: Collection[int], now: float
+        self, founders: Iterable[Worker], accepting: Collection[int], step: Step
     ) -> None:
         """`accepting` has the workers whose data ports are known to take connections."""
         ordered = sorted(founders, key=lambda worker: candidates.address_order(worker.address))
@@ -71,9 +69,9 @@ class Measuring:
         self._agents |= agents
         self._accepting = accepting
         self._batches = candidates.among_founders(list(agents), self.links.values)
-        self._advance((), now)
+        self._advance((), step)
 
-    def measure_joiner(self, joiner: Worker, others: Iterable[Worker], now: float) -> None:
+    def measure_joiner(self, joiner: Worker, others: Iterable[Worker], step: Step) -> None:
         """`others` are the members in ring order, and then those who wait to join."""
         agents = {worker.host: worker for worker in others}
         if joiner.host not in agents:
@@ -83,9 +81,9 @@ class Measuring:
                 self.links.pop(pair, None)
                 self.links.pop(pair[::-1], None)
             self._queue(pairs)
-            self._advance([joiner.host], now)
+            self._advance([joiner.host], step)
 
-    def note(self, worker: Worker, measured: Measured, now: float) -> None:
+    def note(self, worker: Worker, measured: Measured, step: Step) -> None:
         running = self._running.get(worker.host)
         if running is None or running.number != measured.number:
             return
@@ -100,24 +98,26 @@ class Measuring:
                 peer, worker.host, measured.bytes_per_second, measured.round_trip_seconds
             )
         if measured.is_unreachable or len(running.answered) == 2:
-            self._end(running, now)
+            self._end(running, step)
 
-    def drop(self, worker: Worker, now: float) -> None:
+    def drop(self, worker: Worker, step: Step) -> None:
         """A worker has gone. What it had yet to measure stays unknown."""
         if (agent := self._agents.get(worker.host)) and agent.id == worker.id:
             self._give_up_on(worker.host)
         running = self._running.get(worker.host)
         if running and any(end.id == worker.id for end in running.ends):
-            self._end(running, now)
+            self._end(running, step)
 
-    def tick(self, now: float) -> None:
-        overdue = {each.number: each for each in self._running.values() if each.deadline <= now}
+    def tick(self, step: Step) -> None:
+        overdue = {
+            each.number: each for each in self._running.values() if each.deadline <= step.now
+        }
         for running in overdue.values():
             for end in running.ends:
                 self._timeouts[end.host] += end.id not in running.answered
                 if self._timeouts[end.host] >= _MOST_TIMEOUTS:
                     self._give_up_on(end.host)
-            self._end(running, now)
+            self._end(running, step)
 
     def keep_only(self, hosts: Collection[str]) -> tuple[MeasuredLink, ...]:
         """Forgets the links of every other host, and returns the rest."""
@@ -145,20 +145,20 @@ class Measuring:
         for other in list(self._queued.get(host, ())):
             self._unqueue(host, other)
 
-    def _end(self, measurement: _Measurement, now: float) -> None:
+    def _end(self, measurement: _Measurement, step: Step) -> None:
         for end in measurement.ends:
             del self._running[end.host]
-        self._advance([end.host for end in measurement.ends], now)
+        self._advance([end.host for end in measurement.ends], step)
 
-    def _advance(self, freed: Iterable[str], now: float) -> None:
+    def _advance(self, freed: Iterable[str], step: Step) -> None:
         for host in freed:
-            self._start_one_for(host, now)
+            self._start_one_for(host, step)
         while self.is_idle and (batch := next(self._batches, None)) is not None:
             self._queue(batch)
             for host in list(self._queued):
-                self._start_one_for(host, now)
+                self._start_one_for(host, step)
 
-    def _start_one_for(self, host: str, now: float) -> None:
+    def _start_one_for(self, host: str, step: Step) -> None:
         idle = [other for other in self._queued.get(host, ()) if other not in self._running]
         if host in self._running or not idle:
             return
@@ -168,7 +168,7 @@ class Measuring:
         dialer, acceptor = self._agents[host], self._agents[other]
         if dialer.id in self._accepting and acceptor.id not in self._accepting:
             dialer, acceptor = acceptor, dialer  # This saves a dial that would probably fail.
-        deadline = now + self._timing.link_opening + LONGEST_MEASUREMENT_SECONDS + 1
+        deadline = step.now + self._timing.link_opening + LONGEST_MEASUREMENT_SECONDS + 1
         measurement = _Measurement(next(self._numbers), (dialer, acceptor), deadline)
         self._running[host] = self._running[other] = measurement
         for worker, peer in ((dialer, acceptor), (acceptor, dialer)):
@@ -180,4 +180,4 @@ class Measuring:
                 dials=worker is dialer,
                 dead_after_seconds=self._timing.dead_after,
             )
-            self._actions.append(Send((worker.id,), order))
+            step.send([worker.id], order)

@@ -6,7 +6,7 @@ from ringfold_protos.protocol import history
 from ringfold_protos.protocol.messages import PREEMPTION
 from ringfold_protos.protocol.status import EndedRun
 from ringfold_protos.text import listed
-from ringfold_server.runs.actions import Departure, RunRecord
+from ringfold_server.verdicts.records import Departure, RunRecord
 
 
 def ended_run(record: RunRecord, leavers: Collection[Departure]) -> EndedRun:

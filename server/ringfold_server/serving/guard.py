@@ -11,14 +11,15 @@ from grpc_health.v1 import health
 from ringfold_protos.protocol import rpc, trust
 from ringfold_protos.protocol.messages import Hello
 from ringfold_protos.v1.coordinator_pb2 import Introduction
-from ringfold_server.runs import claims
-from ringfold_server.runs.coordinator import Coordinator
+from ringfold_server.jobs import claims
 from ringfold_server.serving.gate import Forbidden, Gate, Unknown, bearer_token
+from ringfold_server.serving.shell import Shell
 from ringfold_server.serving.tokens import Grant, Role
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
 _INTRODUCE = rpc.method("Introduce")
+_SESSIONS = rpc.method("Attach"), rpc.method("WatchLeadership")
 
 
 class Guard(grpc.aio.ServerInterceptor):
@@ -28,9 +29,9 @@ class Guard(grpc.aio.ServerInterceptor):
     so that a rotation ends no job. It admits nobody new, and serves no other call.
     """
 
-    def __init__(self, gate: Gate, coordinator: Coordinator, fingerprint: bytes) -> None:
+    def __init__(self, gate: Gate, shell: Shell, fingerprint: bytes) -> None:
         self._gate = gate
-        self._coordinator = coordinator
+        self._shell = shell
         self._fingerprint = fingerprint
 
     async def intercept_service(
@@ -49,8 +50,8 @@ class Guard(grpc.aio.ServerInterceptor):
             if not method.startswith(f"/{health.SERVICE_NAME}/") and method != _INTRODUCE:
                 self._gate.grant_of(shown)
         except Unknown as error:
-            refusal, is_session = error, method == rpc.method("Attach")
-            if not (is_session and shown in claims.admitted_tokens(self._coordinator)):
+            refusal, is_session = error, method in _SESSIONS
+            if not (is_session and shown in claims.admitted_tokens(self._shell.jobs)):
                 # A streaming handler suits every kind of method, and reads no request.
                 return grpc.stream_stream_rpc_method_handler(refuse)
         return await continuation(handler_call_details)
@@ -62,7 +63,7 @@ class Guard(grpc.aio.ServerInterceptor):
                 grpc.StatusCode.FAILED_PRECONDITION, "that certificate is not the coordinator's"
             )
         subject = self._fingerprint, request.nonce
-        known = [*self._gate.token_digests, *claims.admitted_tokens(self._coordinator)]
+        known = [*self._gate.token_digests, *claims.admitted_tokens(self._shell.jobs)]
         for key in {each for each in known if trust.hint(each) == request.hint}:
             if hmac.compare_digest(request.proof, trust.proof(key, "client", *subject)):
                 return Introduction(proof=trust.proof(key, "coordinator", *subject))
@@ -76,11 +77,11 @@ class Guard(grpc.aio.ServerInterceptor):
 
     def check_session(self, hello: Hello) -> None:
         """Raises `Unknown` or `Forbidden`."""
-        touched = claims.roots_touched_by(self._coordinator, hello)
+        touched = claims.roots_touched_by(self._shell.jobs, hello)
         try:
             self._gate.check(hello.token_digest, Role.JOIN, hello.root_job)
         except (Unknown, Forbidden):
-            if touched != {hello.root_job} or not claims.is_admitted(self._coordinator, hello):
+            if touched != {hello.root_job} or not claims.is_admitted(self._shell.jobs, hello):
                 raise
             return
         if not all(map(self._gate.grant_of(hello.token_digest).covers, touched)):

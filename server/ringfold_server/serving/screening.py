@@ -1,6 +1,6 @@
 """Reads a worker's message, and bounds whatever the coordinator would keep of it.
 
-A `Hello` is judged by `runs.admission`, whose refusals reach the worker's user.
+A `Hello` is judged by `jobs.admission`, whose refusals reach the worker's user.
 """
 
 import math

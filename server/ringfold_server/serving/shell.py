@@ -1,140 +1,130 @@
-"""Gives the state machine its clock, streams and store. The event loop owns all of it."""
+"""Leads whenever it holds the office, and stands by in between. The event loop owns all of it."""
 
 import asyncio
 import contextlib
 import logging
-import secrets
-import time
-from collections import defaultdict
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
-from typing import TypeVar
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NoReturn, TypeVar
 
-from ringfold_protos.protocol import wire
-from ringfold_protos.protocol.messages import Dismissal, Hello, Leave, WorkerMessage
-from ringfold_protos.protocol.plan import Plan
-from ringfold_protos.protocol.rpc import RECONNECT_SECONDS
-from ringfold_protos.protocol.timing import RunningClock
-from ringfold_server.runs.actions import Action, Log, Publish, Send, Write
-from ringfold_server.runs.coordinator import Coordinator, Policy
-from ringfold_server.storage.store import Store, StoreError
+from ringfold_protos.protocol.status import Status
+from ringfold_protos.text import printable
+from ringfold_server.jobs import events
+from ringfold_server.jobs.coordinator import Coordinator, Policy
+from ringfold_server.jobs.seating import Jobs
+from ringfold_server.jobs.survey import survey
+from ringfold_server.leadership.office import Office, Standing
+from ringfold_server.serving.term import Term
+from ringfold_server.storage.store import Deposed
 
 logger = logging.getLogger("ringfold.coordinator")
 
 T = TypeVar("T")
 
 _TICK_SECONDS = 0.1
-# A reader that falls this far behind is cut off. A worker then reconnects and catches up.
-_MOST_QUEUED = 1024
-
-
-@dataclass(eq=False)
-class Stream:
-    """One worker's connection. `None` in the outbox ends it."""
-
-    worker: int
-    outbox: asyncio.Queue[bytes | None] = field(default_factory=asyncio.Queue)
+_STANDBY_SECONDS = 0.02
+_LAST_WRITE_SECONDS = 2.0
 
 
 class Shell:
-    def __init__(self, policy: Policy, store: Store) -> None:
-        self._now = RunningClock().now
-        self.coordinator = Coordinator(policy, store.load(), secrets.token_bytes, self._now())
-        self.store = store
-        self._streams: dict[int, Stream] = {}
-        self._watchers: dict[str, set[asyncio.Queue[Plan | None]]] = defaultdict(set)
-        self._store_error: StoreError | None = None
-        self._return_due: float | None = None
-        """By when the worker whose stream closed last will be back, if it is alive."""
+    def __init__(self, policy: Policy, office: Office) -> None:
+        self.term: Term | None = None
+        self.standing = Standing(0)
+        self.changed = asyncio.Event()
+        """It is set, and replaced, when `term` or the store's identity changes."""
+        self._policy, self._office = policy, office
+        self._no_jobs = Coordinator(policy, (), bytes, 0).jobs
+        self._problem = ""
 
-    async def keep_time(self) -> None:
-        """Runs until it is cancelled, or raises once the store has failed."""
-        while self._store_error is None:
-            self._perform(self.coordinator.tick(self._now()))
-            await asyncio.sleep(_TICK_SECONDS)
-        raise self._store_error
+    @property
+    def jobs(self) -> Jobs:
+        return self.term.jobs if self.term else self._no_jobs
+
+    @property
+    def leads(self) -> bool:
+        return self.term is not None and not self.standing.doubt
+
+    @property
+    def why_not_leading(self) -> str:
+        leader = "" if self.standing.term else printable(self.standing.leader)
+        cause = self.standing.doubt or (f"{leader} leads" if leader else "none leads yet")
+        return f"it stands by, and {cause}"
+
+    def status(self, job: str, may_see: Callable[[str], bool]) -> Status:
+        found = survey(self.jobs, job, may_see)
+        return replace(found, leader=self.standing.leader, problem=self._problem)
+
+    async def run(self) -> NoReturn:
+        """Until it is cancelled, or raises `StoreError`."""
+        served = 0
+        while True:
+            while (number := self._look().term) in (0, served):
+                # A store that another has just been writing is no lost or old one.
+                if self.standing.leader and not number:
+                    self._policy = replace(self._policy, may_lack_runs=False)
+                await asyncio.sleep(_STANDBY_SECONDS)
+            with contextlib.suppress(Deposed):
+                await self._lead(served := number)
+            logger.warning("this coordinator has lost its lease, and stands by")
 
     async def await_visit(self, wait_seconds: float) -> None:
         """Returns once workers have come and gone, or none has come in time."""
-        start = self._now()
-        while self._streams or self._now() < (self._return_due or start + wait_seconds):
+        while (is_visited := self.term and self.term.is_visited) is not False:
             await asyncio.sleep(_TICK_SECONDS)
+            if not is_visited and (wait_seconds := wait_seconds - _TICK_SECONDS) <= 0:
+                return
 
-    def open(self, hello: Hello) -> Stream:
-        if replaced := self._streams.get(hello.id):
-            replaced.outbox.put_nowait(None)
-        stream = self._streams[hello.id] = Stream(hello.id)
-        self._perform(self.coordinator.connect(hello, self._now()))
-        return stream
+    async def _lead(self, number: int) -> None:
+        def is_sure() -> bool:
+            standing = self._office.standing  # It may have been frozen since its last look.
+            return standing.term == number and not standing.doubt
 
-    def deliver(self, stream: Stream, message: WorkerMessage) -> None:
-        if self._streams.get(stream.worker) is stream:
-            self._perform(self.coordinator.receive(stream.worker, message, self._now()))
-        if isinstance(message, Leave):
-            stream.outbox.put_nowait(None)
+        with contextlib.closing(self._office.store_of(number)) as store:
+            records = await self._in_office(number, asyncio.ensure_future(store.open()))
+            term = Term(number, self._policy, store, records, is_sure)
+            writing = asyncio.create_task(term.keep_writing())
+            try:
+                self._begin(term)
+                await self._in_office(number, writing)
+            except asyncio.CancelledError:
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(term.settled(), _LAST_WRITE_SECONDS)
+                raise
+            finally:
+                writing.cancel()
+                term.end()
+                self._begin(None)
 
-    def close(self, stream: Stream) -> None:
-        if self._streams.get(stream.worker) is stream:
-            del self._streams[stream.worker]
-            now = self._now()
-            self._return_due = now + (2 * RECONNECT_SECONDS if self.coordinator.runs else 0)
-            self._perform(self.coordinator.disconnect(stream.worker, now))
+    async def _in_office(self, number: int, work: asyncio.Future[T]) -> T:
+        """Awaits it, and ticks meanwhile."""
+        work.add_done_callback(lambda _: work.cancelled() or work.exception())
+        while not (await asyncio.wait([work], timeout=_TICK_SECONDS))[0]:
+            if self._look().term != number:
+                raise Deposed
+            if self.term:
+                self.term.step(events.Tick())
+        return work.result()
 
-    def carry_out(self, command: Callable[[Coordinator, float], T]) -> T:
-        """For a change that no worker's message causes. It is stored by the time this returns."""
-        try:
-            result = command(self.coordinator, self._now())
-        finally:
-            self._perform(self.coordinator.take_actions())
-        if self._store_error is not None:
-            raise self._store_error
-        return result
+    def _begin(self, term: Term | None) -> None:
+        self.term = term
+        self._note_change()
+        if term and self.standing.leader:
+            logger.info("this coordinator leads, in term %d", term.number)
 
-    def stop(self) -> None:
-        """Ends every stream. The workers are not gone, so the state machine hears nothing of it."""
-        streams, self._streams = self._streams, {}
-        for stream in streams.values():
-            stream.outbox.put_nowait(None)
-        for watchers in self._watchers.values():
-            for plans in watchers:
-                plans.put_nowait(None)
+    def _look(self) -> Standing:
+        earlier, self.standing = self.standing, (standing := self._office.standing)
+        if standing.store != earlier.store:
+            self._note_change()
+        if standing.leader not in ("", earlier.leader) and not standing.term:
+            logger.info("standing by for %s", printable(standing.leader))
+        problem = standing.doubt or (self.term.store.problem if self.term else "")
+        if problem and not self._problem:
+            logger.warning("healthy calls go on, but nothing can be settled: %s", problem)
+        elif self._problem and not problem:
+            logger.warning("the store answers again")
+        self._problem = problem
+        return standing
 
-    @contextlib.contextmanager
-    def watch(self, job: str) -> Iterator[asyncio.Queue[Plan | None]]:
-        plans: asyncio.Queue[Plan | None] = asyncio.Queue()
-        if current := self.coordinator.plan_of(job):
-            plans.put_nowait(current)
-        self._watchers[job].add(plans)
-        try:
-            yield plans
-        finally:
-            self._watchers[job].discard(plans)
-            if not self._watchers[job]:
-                del self._watchers[job]
-
-    def _perform(self, actions: list[Action]) -> None:
-        # After a failed write, memory is ahead of the store, and nobody may hear of that.
-        if self._store_error is not None:
-            return
-        try:
-            if writes := [action for action in actions if isinstance(action, Write)]:
-                self.store.write(writes, time.time())
-        except StoreError as error:
-            self._store_error = error
-            return
-        for action in actions:
-            self._announce(action)
-
-    def _announce(self, action: Action) -> None:
-        match action:
-            case Log(text, level):
-                logger.log(level, "%s", text)
-            case Publish(plan):
-                for plans in self._watchers.get(plan.job, ()):
-                    plans.put_nowait(plan if plans.qsize() < _MOST_QUEUED else None)
-            case Send(workers, message):
-                data = wire.encode_from_coordinator(message)
-                for stream in filter(None, map(self._streams.get, workers)):
-                    stream.outbox.put_nowait(data)
-                    if isinstance(message, Dismissal) or stream.outbox.qsize() > _MOST_QUEUED:
-                        stream.outbox.put_nowait(None)
+    def _note_change(self) -> None:
+        self.changed.set()
+        self.changed = asyncio.Event()

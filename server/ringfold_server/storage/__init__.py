@@ -1,1 +1,1 @@
-"""What outlives a restart: the records of runs, and their history, in one SQLite file."""
+"""What outlives a coordinator: the records of runs and their history, in SQLite or in etcd."""

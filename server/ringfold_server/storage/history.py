@@ -5,10 +5,10 @@ from collections.abc import Callable
 
 from ringfold_protos.limits import MAX_PAST_CHANGES, MAX_PAST_RUNS, MAX_REASON_LENGTH
 from ringfold_protos.protocol.history import RUNNING, History, MemberChange, RunHistory
-from ringfold_protos.protocol.plan import Plan
 from ringfold_protos.protocol.status import ON_ONE_HOST
 from ringfold_protos.text import clipped
-from ringfold_server.runs.actions import NoteChange, NoteOutcome, RunRecord
+from ringfold_server.runs.steps import NoteChange, NoteOutcome
+from ringfold_server.verdicts.records import RunRecord
 
 # Runs and changes are numbered as they come, since the wall clock can step back.
 TABLES = (
@@ -25,9 +25,8 @@ TABLES = (
 
 
 def add_change(database: sqlite3.Connection, note: NoteChange, time: float) -> None:
-    plan = note.plan
-    run = _number_of(database, plan, started_at=time if plan.epoch == 1 else None)
-    _insert_change(database, run, MemberChange(plan.epoch, note.reason, note.workers, time))
+    run = _number_of(database, note.job, note.run_id, time if note.epoch == 1 else None)
+    _insert_change(database, run, MemberChange(note.epoch, note.reason, note.workers, time))
     # Bytes that have crossed a network stay on record when the run shrinks to one host.
     database.execute(
         "UPDATE history_runs SET encryption = ? WHERE number = ? AND encryption IN ('', ?)",
@@ -37,14 +36,14 @@ def add_change(database: sqlite3.Connection, note: NoteChange, time: float) -> N
 
 def add_untimed(database: sqlite3.Connection, record: RunRecord) -> None:
     """For a run of a version 1 store, whose record has its latest changes and no times."""
-    run = _number_of(database, record.plan)
+    run = _number_of(database, record.plan.job, record.plan.run_id)
     for change in record.changes:
         _insert_change(database, run, MemberChange(change.epoch, change.reason))
 
 
 def set_outcome(database: sqlite3.Connection, note: NoteOutcome, time: float) -> None:
     """A restarted coordinator sees a run's end again, and the first account of it stands."""
-    run = _number_of(database, note.plan)
+    run = _number_of(database, note.job, note.run_id)
     if note.outcome == RUNNING:
         database.execute(
             """UPDATE history_runs SET outcome = ?, reason = '', ended_at = NULL, end_number = NULL
@@ -97,13 +96,15 @@ def read(
     return History(tuple(runs[number] for number in sorted(runs)))
 
 
-def _number_of(database: sqlite3.Connection, plan: Plan, started_at: float | None = None) -> int:
+def _number_of(
+    database: sqlite3.Connection, job: str, run_id: str, started_at: float | None = None
+) -> int:
     """Adds the run if the history lacks it."""
     database.execute(
         "INSERT OR IGNORE INTO history_runs (id, job, outcome, started_at) VALUES (?, ?, ?, ?)",
-        (plan.run_id, plan.job, RUNNING, started_at),
+        (run_id, job, RUNNING, started_at),
     )
-    found = database.execute("SELECT number FROM history_runs WHERE id = ?", (plan.run_id,))
+    found = database.execute("SELECT number FROM history_runs WHERE id = ?", (run_id,))
     return int(found.fetchone()[0])
 
 

@@ -5,7 +5,7 @@ import zlib
 
 from ringfold_protos.protocol import wire
 from ringfold_protos.v1 import store_pb2
-from ringfold_server.runs.actions import RunRecord
+from ringfold_server.verdicts.records import RunRecord
 
 
 def load(database: sqlite3.Connection) -> list[RunRecord]:
@@ -15,9 +15,12 @@ def load(database: sqlite3.Connection) -> list[RunRecord]:
     return [wire.decode(data, store_pb2.RunRecord, RunRecord) for data, _ in rows]
 
 
-def save(database: sqlite3.Connection, record: RunRecord) -> None:
-    data = wire.encode(record, store_pb2.RunRecord)
-    row = (record.plan.run_id, data, zlib.crc32(data))
+def encode(record: RunRecord) -> bytes:
+    return wire.encode(record, store_pb2.RunRecord)
+
+
+def save(database: sqlite3.Connection, run_id: str, data: bytes) -> None:
+    row = (run_id, data, zlib.crc32(data))
     database.execute("INSERT OR REPLACE INTO runs VALUES (?, ?, ?)", row)
 
 

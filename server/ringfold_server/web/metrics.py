@@ -7,7 +7,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from ringfold_protos.protocol.history import History
-from ringfold_protos.protocol.status import JobStatus, Status
+from ringfold_protos.protocol.status import Status
 from ringfold_protos.text import printable
 
 CONTENT_TYPE = "text/plain; version=0.0.4"
@@ -25,21 +25,28 @@ _WORKER_COUNTERS = {
 }
 
 
-def exposition(status: Status, history: History, broken: Mapping[str, bool]) -> bytes:
+def exposition(
+    status: Status, history: History, broken: Mapping[str, bool], *, leads: bool
+) -> bytes:
     """`broken` says of each file that the coordinator follows whether it cannot be used."""
-    return generate_latest(_Snapshot(status.jobs, history, broken))
+    return generate_latest(_Snapshot(status, history, broken, leads=leads))
 
 
 class _Snapshot(Collector):
     def __init__(
-        self, jobs: tuple[JobStatus, ...], history: History, broken: Mapping[str, bool]
+        self, status: Status, history: History, broken: Mapping[str, bool], *, leads: bool
     ) -> None:
         self._history = history
         self._broken = broken
-        self._runs = {(printable(job.job), job.run_id): job for job in jobs}
+        self._runs = {(printable(job.job), job.run_id): job for job in status.jobs}
+        self._leads, self._has_problem = leads, bool(status.problem)
 
     def collect(self) -> Iterator[Metric]:
         yield GaugeMetricFamily("ringfold_jobs", "Jobs and subgroups.", len(self._runs))
+        yield GaugeMetricFamily("ringfold_leader", "1 while this coordinator leads.", self._leads)
+        yield GaugeMetricFamily(
+            "ringfold_store_unavailable", "1 while it cannot use etcd.", self._has_problem
+        )
         yield from self._of_runs()
         yield from self._of_training()
         yield from self._of_workers()

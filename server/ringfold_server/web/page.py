@@ -43,7 +43,12 @@ CONTENT_SECURITY_POLICY = (
 
 
 def render(
-    status: Status, plans: Mapping[str, Plan], history: History, problems: Sequence[str]
+    status: Status,
+    plans: Mapping[str, Plan],
+    history: History,
+    problems: Sequence[str],
+    *,
+    leads: bool,
 ) -> str:
     """`plans` has a run's id for its key. `problems` are the coordinator's own."""
     style, script = Element("style"), Element("script")
@@ -57,13 +62,25 @@ def render(
         style,
     )
     header = tag("header", tag("h1", "Ringfold"), tag("p", id="connection", role="status"))
-    alerts = (tag("p", problem, class_="problem", role="alert") for problem in problems)
+    alerts = [tag("p", problem, class_="problem", role="alert") for problem in problems]
+    alerts += _leadership(status, leads=leads)
     runs = {run.run_id: run for run in history.runs}
-    main = tag("main", *alerts, *_sections(status, plans, runs), *_ended_runs(history))
+    sections = _sections(status, plans, runs) if leads or status.jobs else ()
+    main = tag("main", *alerts, *sections, *_ended_runs(history))
     body = tag("body", header, main, script)
     return "<!doctype html>" + tostring(
         tag("html", head, body, lang="en"), "unicode", method="html"
     )
+
+
+def _leadership(status: Status, *, leads: bool) -> Iterator[Element]:
+    if status.problem:
+        yield tag("p", f"Nothing can be settled: {status.problem}", class_="problem", role="alert")
+    elif status.leader and leads:
+        yield _note(f"This coordinator, {status.leader}, leads.")
+    elif not leads:
+        leader = status.leader or "the next leader"
+        yield _note(f"This coordinator stands by. The jobs are on the page of {leader}.")
 
 
 def _sections(

@@ -7,7 +7,7 @@ import hmac
 import logging
 import socket
 import ssl
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -16,9 +16,9 @@ from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
 
 from ringfold_protos.address import Address
+from ringfold_protos.protocol.history import History
 from ringfold_protos.protocol.trust import digest
-from ringfold_server.runs import claims
-from ringfold_server.runs.survey import survey
+from ringfold_server.jobs import claims
 from ringfold_server.serving import ports
 from ringfold_server.serving.gate import Forbidden, Gate, Unknown, bearer_token
 from ringfold_server.serving.shell import Shell
@@ -43,8 +43,7 @@ class Site:
     def __init__(
         self, shell: Shell, gate: Gate, files: Sequence[Watched[Any]], *, is_insecure: bool
     ) -> None:
-        self._coordinator = shell.coordinator
-        self._store = shell.store
+        self._shell = shell
         self._gate = gate
         self._files = files
         self._is_insecure = is_insecure
@@ -110,33 +109,40 @@ class Site:
 
     async def _page(self, request: web.Request) -> web.Response:
         job = request.query.get("job", "")
-        grant = self._grant(request, *(claims.roots_of_name(self._coordinator, job) if job else ()))
-        status = survey(self._coordinator, job, grant.covers)
-        plans = {run_id: run.plan for run_id, run in self._coordinator.runs.items()}
+        grant = self._grant(request, *(claims.roots_of_name(self._shell.jobs, job) if job else ()))
+        status = self._shell.status(job, grant.covers)
+        plans = {run_id: run.plan for run_id, run in self._shell.jobs.runs.items()}
         problems = [file.problem for file in self._files if file.problem]
+        leads = self._shell.leads
 
         def render() -> str:
-            history = self._store.read_history(
+            history = self._history(
                 lambda name: job in ("", name) and grant.covers(name),
                 page.MOST_ENDED_RUNS,
                 page.MOST_CHANGES,
             )
-            return page.render(status, plans, history, problems if grant.role is Role.ADMIN else [])
+            shown = problems if grant.role is Role.ADMIN else []
+            return page.render(status, plans, history, shown, leads=leads)
 
         html = await asyncio.wrap_future(self._renderer.submit(render))
         return web.Response(text=html, content_type="text/html")
 
     async def _metrics(self, request: web.Request) -> web.Response:
         grant = self._grant(request)
-        status = survey(self._coordinator, "", grant.covers)
+        status = self._shell.status("", grant.covers)
         broken = {file.kind: bool(file.problem) for file in self._files}
+        leads = self._shell.leads
 
         def render() -> bytes:
-            history = self._store.read_history(grant.covers, metrics.MOST_ENDED_RUNS, 0)
-            return metrics.exposition(status, history, broken)
+            history = self._history(grant.covers, metrics.MOST_ENDED_RUNS, 0)
+            return metrics.exposition(status, history, broken, leads=leads)
 
         body = await asyncio.wrap_future(self._renderer.submit(render))
         return web.Response(body=body, content_type=metrics.CONTENT_TYPE, charset="utf-8")
+
+    def _history(self, wanted: Callable[[str], bool], *limits: int) -> History:
+        term = self._shell.term
+        return term.store.read_history(wanted, *limits) if term else History(())
 
     async def _health(self, _: web.Request) -> web.Response:
         return web.Response(text="ok\n")

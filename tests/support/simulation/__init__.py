@@ -5,6 +5,7 @@ All that decides anything is the product's: the `Coordinator`, and each worker's
 and the pump. `World(seed).run()` replays a seed.
 """
 
+from tests.support.simulation.standby import WorldWithStandby
 from tests.support.simulation.world import World
 
-__all__ = ["World"]
+__all__ = ["World", "WorldWithStandby"]

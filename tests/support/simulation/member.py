@@ -15,9 +15,11 @@ from ringfold.agreement.outbox import Outbox
 from ringfold.agreement.states import State
 from ringfold.agreement.watch import Alarm, Sample, Watch
 from ringfold.process.settings import Network, Settings
-from ringfold_protos.address import Address
+from ringfold_protos.address import Addresses
 from ringfold_protos.protocol import messages
 from ringfold_protos.protocol.messages import Answer, Cause, Failure, FailureKind
+
+_COORDINATOR = Addresses.parse("127.0.0.1:1")
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,7 @@ class Member:
             job, self.id, name, "host", address, shared, timeout, rank=rank, parent=parent
         )
         settings = Settings(
-            Address("127.0.0.1", 1), job, name, shared, Network(), timeout, rank, None, (), None
+            _COORDINATOR, job, name, shared, Network(), timeout, rank, None, (), None
         )
         self.outbox, self.inbox = Outbox(hello), deque()
         self.machine = Agreement(settings, self, process.waits, timeout, self.kept)
@@ -107,9 +109,10 @@ class Member:
         return self.machine
 
     def hear(self):
-        message = self.inbox.popleft()
+        message = self.outbox.note(self.inbox.popleft())
+        if isinstance(message, messages.Verdict) and (plan := message.plan):
+            assert plan == self.world.checks.plans.get((plan.run_id, plan.epoch), plan)
         self.is_connected = self.has_connected = True
-        self.outbox.note(message)
         if isinstance(message, messages.Probe):
             for target in message.targets:
                 answer = self.world.probe(self, self.world.members[target.id])

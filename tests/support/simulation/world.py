@@ -1,6 +1,5 @@
 """The clock, the network and the coordinator's process, and the faults that befall them."""
 
-import contextlib
 import math
 import random
 from collections import defaultdict
@@ -8,8 +7,9 @@ from collections import defaultdict
 from ringfold_protos.protocol import messages
 from ringfold_protos.protocol.messages import Answer
 from ringfold_protos.protocol.timing import TICK_SECONDS
-from ringfold_server.runs import actions, operations
-from ringfold_server.runs.coordinator import Coordinator, Policy
+from ringfold_server.jobs import events
+from ringfold_server.jobs.coordinator import Coordinator, Policy
+from ringfold_server.runs import steps
 from tests.support.simulation.checks import DEAD_AFTER, TIMEOUT, Checks
 from tests.support.simulation.member import Attempt
 from tests.support.simulation.process import STEPS, Process
@@ -90,9 +90,9 @@ class World:
             runs = process.runs_python
             if runs and process.may_go_on and process.may_go_on():
                 moves.append(process.go_on)
-            if not self.coordinator or process.until["unheard"] > self.now:
+            if process.until["unheard"] > self.now:
                 continue
-            for member in process.members:
+            for member in filter(self.has_coordinator, process.members):
                 if not member.is_seated:
                     if runs and not member.has_left and not process.is_paused("redial"):
                         moves.append(lambda member=member: self.connect(member))
@@ -104,22 +104,30 @@ class World:
                     moves.append(member.hear)
         return moves
 
+    def has_coordinator(self, member):
+        return self.coordinator is not None
+
     def connect(self, member):
         member.outbox.reopen()
         member.is_seated = True
-        self.perform(self.coordinator.connect(member.outbox.take(), self.now))
+        self.tell(member, events.Opened(member.outbox.take()))
 
     def deliver(self, member):
         message = member.outbox.take()
         if isinstance(message, messages.Leave):
-            self.checks.goodbye(member)
-        self.perform(self.coordinator.receive(member.id, message, self.now))
+            self.take_leave(member, message)
+        else:
+            self.tell(member, events.Received(member.id, message))
+
+    def take_leave(self, member, leave):
+        self.checks.goodbye(member)
+        self.tell(member, events.Received(member.id, leave))
 
     def close_stream(self, member):
         was_seated, member.is_seated, member.is_connected = member.is_seated, False, False
         member.inbox.clear()
-        if was_seated and self.coordinator:
-            self.perform(self.coordinator.disconnect(member.id, self.now))
+        if was_seated:
+            self.tell(member, events.Closed(member.id))
 
     def pass_time(self, until):
         self.now = until
@@ -128,12 +136,7 @@ class World:
         self.ticked_at += TICK_SECONDS
         while self.at_next_tick:
             self.at_next_tick.pop()()
-        if self.coordinator:
-            self.perform(self.coordinator.tick(self.now))
-        elif self.now >= self.restarts_at:
-            policy = Policy(DEAD_AFTER, has_predecessor=bool(self.checks.plans))
-            records = list(self.store.values())
-            self.coordinator = Coordinator(policy, records, self.random.randbytes, self.now)
+        self.tick_coordinator()
         for process in self.processes:
             misses_pings = process.is_paused("stopped", "unheard") and not self.has_proxy
             if misses_pings and self.now >= process.until["pings"]:
@@ -145,23 +148,46 @@ class World:
                     if not member.has_left:
                         member.tick(process.clock)
 
-    def perform(self, todo):
-        for action in todo:
-            match action:
-                case actions.Save(record):
+    # The coordinator.
+
+    def tick_coordinator(self):
+        if self.coordinator:
+            self.tell(None, events.Tick())
+        elif self.now >= self.restarts_at:
+            policy = Policy(DEAD_AFTER, may_lack_runs=bool(self.checks.plans))
+            records = list(self.store.values())
+            self.coordinator = Coordinator(policy, records, self.random.randbytes, self.now)
+
+    def tell(self, member, event):
+        """Returns the step, if there is a coordinator to take one."""
+        if self.coordinator is None:
+            return None
+        step = self.coordinator.step(event, self.now)
+        self.note_writes(step.writes)
+        for message in step.messages:
+            self.say(message)
+        return step
+
+    def note_writes(self, writes):
+        for write in writes:
+            match write:
+                case steps.Save(record):
                     self.checks.record(record)
                     self.store[record.plan.run_id] = record
-                case actions.Forget(run_id):
+                case steps.Forget(run_id):
                     del self.store[run_id]
-                case actions.Publish(plan):
-                    self.checks.publication(plan)
-                    if plan.members[-1].joined_at >= 0 and self.chance(0.03):
-                        self.suspend_founders()
-                case actions.Log(text):
-                    self.history.append((self.now, text))
-                case actions.Send(ids, message):
-                    for member in map(self.members.get, ids):
-                        member.inbox.extend([message] * member.is_seated)
+
+    def say(self, message):
+        match message:
+            case steps.Publish(plan):
+                self.checks.publication(plan)
+                if plan.members[-1].joined_at >= 0 and self.chance(0.03):
+                    self.suspend_founders()
+            case steps.Log(text):
+                self.history.append((self.now, text))
+            case steps.Send(ids, body):
+                for member in map(self.members.get, ids):
+                    member.inbox.extend([body] * member.is_seated)
 
     # Faults.
 
@@ -286,22 +312,18 @@ class World:
         self.restart_coordinator(process)
 
     def evict(self, process):
-        if self.command(operations.evict, process.name):
+        if self.command(events.EvictWorker("job", "an operator", process.name)):
             process.suffered["left"] += 1
 
     def stop(self, _):
-        if self.command(operations.stop):
+        if self.command(events.StopJob("job", "an operator")):
             for process in self.processes:
                 process.suffered["left"] += 1
 
-    def command(self, operation, *worker):
+    def command(self, command):
         """Returns whether it was carried out."""
-        with contextlib.suppress(operations.NoSuchTarget, operations.NotPossible):
-            if self.coordinator:
-                operation(self.coordinator, "job", *worker, "an operator", self.now)
-                self.perform(self.coordinator.take_actions())
-                return True
-        return False
+        step = self.tell(None, command)
+        return step is not None and isinstance(step.receipt, str)
 
     COMMANDS = (evict, stop)
     FAULTS = (

@@ -71,7 +71,7 @@ class Agreement:
         self.plan: Plan | None = None
         self.timeout = settings.timeout
         """The run's, from its first verdict on."""
-        self.timing = Timing()
+        self.timing = Timing(workers=settings.shared.founders)
         self.entered = -1
         self.finished = -1
         self.call: Signed | None = None
@@ -261,7 +261,11 @@ class Agreement:
 
     def _adopt_times(self, verdict: Verdict) -> None:
         """A run has one timeout, or its most impatient worker could have all the others evicted."""
-        self.timeout, self.timing = verdict.timeout_seconds, Timing(verdict.dead_after_seconds)
+        workers = len(verdict.plan.members) if verdict.plan else 1
+        self.timeout, self.timing = (
+            verdict.timeout_seconds,
+            Timing(verdict.dead_after_seconds, workers),
+        )
 
     def _committed(self) -> Outcome:
         assert self.plan is not None

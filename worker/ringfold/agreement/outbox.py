@@ -6,6 +6,7 @@ from ringfold_protos.protocol.messages import (
     CoordinatorMessage,
     Hello,
     Join,
+    Leave,
     Probed,
     Relayed,
     Report,
@@ -13,6 +14,7 @@ from ringfold_protos.protocol.messages import (
     Welcome,
     WorkerMessage,
 )
+from ringfold_protos.protocol.plan import Plan
 
 
 class Outbox:
@@ -20,6 +22,7 @@ class Outbox:
 
     def __init__(self, hello: Hello) -> None:
         self._hello = hello
+        self._plan: Plan | None = None
         self._standing: dict[object, WorkerMessage] = {}
         self._unsent: dict[object, WorkerMessage] = {}
 
@@ -37,16 +40,21 @@ class Outbox:
         elif isinstance(message, Relayed):
             subject = subject, message.peer, message.channel, bool(message.epoch)
         self._unsent[subject] = message
-        if isinstance(message, Report | Join):
+        if isinstance(message, Report | Join | Leave):
             self._standing[subject] = message
 
     def take(self) -> WorkerMessage:
         return self._unsent.pop(next(iter(self._unsent)))
 
-    def note(self, message: CoordinatorMessage) -> None:
-        """Keeps track of where the worker stands, for the next `Hello`."""
+    def note(self, message: CoordinatorMessage) -> CoordinatorMessage:
+        """Keeps track of where the worker stands. Returns a verdict with its whole plan."""
+        if isinstance(message, Verdict) and message.amendment and self._plan:
+            whole = message.amendment.applied_to(self._plan)
+            message = replace(message, plan=whole, amendment=None)
         if isinstance(message, Welcome) and message.joins_run:
             self._hello = replace(self._hello, run_id=message.joins_run)
         elif isinstance(message, Verdict) and (plan := message.plan) is not None:
             self._hello = replace(self._hello, run_id=plan.run_id, epoch=plan.epoch)
+            self._plan = plan
             self._standing.pop(Join, None)
+        return message

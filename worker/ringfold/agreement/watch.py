@@ -58,7 +58,7 @@ class Watch:
         self.is_stalled = False
         self._waits = waits
         self._attempt, self._movement = _Unchanged(), _Unchanged()
-        self._heartbeat_at = -math.inf
+        self._heartbeat_at: float | None = None
         self._has_told_of_peers = self._has_told_of_training = False
 
     def look(
@@ -78,6 +78,8 @@ class Watch:
         due: list[Alarm | Progress | Awaiting] = []
         if call_seconds >= timeout:
             due.append(Alarm(sample.epoch, sample.entered, Cause.TIMEOUT))
+        if self._heartbeat_at is None:  # The first is due at once, unless thousands are attaching.
+            self._heartbeat_at = now - timing.probe
         has_news = (sample.training is not None) != self._has_told_of_training
         if has_news or now - self._heartbeat_at > timing.heartbeat - TICK_SECONDS / 2:
             self._heartbeat_at, self._has_told_of_training = now, sample.training is not None

@@ -84,7 +84,6 @@ class Engine:
         settings: Settings,
         hello: Hello,
         listener: Listener,
-        coordinator_ip: str,
         attach_seconds: float,
         on_drain: Callable[[], None],
     ) -> None:
@@ -110,9 +109,7 @@ class Engine:
         self._why_lost = ""
         self._leave_reason = ""
         self._has_left = False
-        self.session = Session(
-            settings.coordinator, coordinator_ip, settings.network, hello, self.post
-        )
+        self.session = Session(settings.coordinator, settings.network, hello, self.post)
         self._connector = Connector(self.id, listener, self.session)
         self._meter = Meter(self.id, listener, self._connector, self.session)
         self._agreement = Agreement(settings, self.session, WAITS, attach_seconds, self._kept)

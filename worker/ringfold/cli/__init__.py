@@ -28,6 +28,7 @@ app.command()(history.history)
 app.command()(operations.drain)
 app.command()(operations.evict)
 app.command()(operations.stop)
+app.command()(coordinator.copy_store)
 app.command()(doctor.doctor)
 app.add_typer(topology.app, name="topology")
 

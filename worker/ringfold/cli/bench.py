@@ -17,7 +17,6 @@ from ringfold.api.group import Group
 from ringfold.cli import options
 from ringfold.cli.launch.supervisor import Job, supervise
 from ringfold.values.dtypes import Array
-from ringfold_protos.address import Address
 from ringfold_protos.errors import RingfoldError
 from ringfold_protos.limits import MAX_WORKERS
 
@@ -98,9 +97,7 @@ def bench(
     min_bytes: Annotated[int, typer.Option(parser=_size, metavar="SIZE")] = 1024,
     max_bytes: Annotated[int, typer.Option(parser=_size, metavar="SIZE")] = 2**26,
     calls: Annotated[int, typer.Option(min=1, help="Timed calls at each size.")] = 10,
-    coordinator: Annotated[
-        Address | None, typer.Option(parser=options.address, metavar="ADDR")
-    ] = None,
+    coordinator: options.Coordinator = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print a JSON list of rows.")] = False,
 ) -> None:
     """Check and time a float32 collective. Each size is four times the last."""

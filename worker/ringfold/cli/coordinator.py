@@ -1,7 +1,8 @@
-"""`ringfold coordinator`."""
+"""`ringfold coordinator` and `ringfold copy-store`."""
 
 import contextlib
 import logging
+import os
 import secrets
 import tempfile
 from dataclasses import replace
@@ -43,6 +44,7 @@ def coordinator(
             help="Where runs are stored. [default: ~/.local/state/ringfold]",
         ),
     ] = None,
+    store: Annotated[str | None, options.store("Shared with standbys, in place of SQLite.")] = None,
     dead_after: Annotated[
         float,
         typer.Option(
@@ -79,9 +81,10 @@ def coordinator(
     quiet: Annotated[bool, typer.Option("--quiet", help="Log only warnings and errors.")] = False,
 ) -> None:
     """Serve jobs until SIGTERM. The files of tokens and of TLS are read again when they change."""
-    from ringfold_server.runs.coordinator import Policy
+    from ringfold_server.jobs.coordinator import Policy
     from ringfold_server.serve import ServerSettings, serve
     from ringfold_server.serving import certificates
+    from ringfold_server.storage.etcd.settings import EtcdSettings
 
     level = logging.WARNING if quiet else logging.INFO
     logging.basicConfig(level=level, format="%(asctime)s %(levelname)s %(message)s")
@@ -92,18 +95,43 @@ def coordinator(
     settings = ServerSettings(
         listen,
         state_dir or user_files.state_folder(),
-        Policy(dead_after, default_topology, has_predecessor=listen.port != 0),
+        Policy(dead_after, default_topology, may_lack_runs=listen.port != 0),
         gate,
         http,
         certificates.watch(tls_cert, tls_key) if tls_cert and tls_key else None,
         insecure and not tls_cert,  # Whoever brings a certificate wants it used.
         one_run_within,
+        None if store is None else EtcdSettings.parse(store, os.environ),
     )
 
-    if starter is None:
-        serve(settings, _announce)
-    else:
+    if starter is not None:
         _serve_privately(settings, Starter(starter, owns_coordinator=one_run_within is None))
+    elif store is None or state_dir:
+        serve(settings, _announce)
+    else:  # Standbys may share a home, and each needs a certificate of its own.
+        with tempfile.TemporaryDirectory(prefix="ringfold-") as folder:
+            serve(replace(settings, state_dir=Path(folder)), _announce)
+
+
+def copy_store(
+    store: Annotated[str, options.store("It must hold no runs yet.")],
+    state_dir: Annotated[
+        Path | None,
+        typer.Option(
+            parser=environment.expanded,
+            metavar="DIR",
+            help="That of a coordinator which has stopped. [default: ~/.local/state/ringfold]",
+        ),
+    ] = None,
+) -> None:
+    """Copy a coordinator's SQLite store into etcd, with its runs and its history."""
+    from ringfold_server.leadership.elected import copy_in
+    from ringfold_server.storage import sqlite
+    from ringfold_server.storage.etcd.settings import EtcdSettings
+
+    settings, folder = EtcdSettings.parse(store, os.environ), state_dir or user_files.state_folder()
+    copy_in(sqlite.image_of(folder), settings)
+    print(f"copied the store in {folder} to {settings}")
 
 
 def _gate(token_file: Path | None, access: Path | None, *, insecure: bool) -> "Gate":

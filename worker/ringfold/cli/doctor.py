@@ -21,7 +21,7 @@ from ringfold.cli import options, target
 from ringfold.control.client import fetch_status
 from ringfold.process.settings import Network, resolve_network
 from ringfold.transport import dialing, routes, segments, stepping
-from ringfold_protos.address import Address
+from ringfold_protos.address import Address, Addresses
 from ringfold_protos.errors import RingfoldError
 from ringfold_protos.protocol.messages import PROTOCOL
 from ringfold_protos.protocol.status import IN_THE_CLEAR, Status
@@ -49,7 +49,7 @@ def doctor(coordinator: options.Coordinator = None) -> None:
     raise typer.Exit(int(failed))
 
 
-def _examine(coordinator: Address | None) -> Iterator[_Finding]:
+def _examine(coordinator: Addresses | None) -> Iterator[_Finding]:
     versions = ", ".join(f"{name} {_version(name)}" for name in _PACKAGES)
     yield _Finding("ok", "install", f"Python {platform.python_version()}, {versions}")
     yield _trial_job()
@@ -150,13 +150,16 @@ def _encryption(network: Network) -> _Finding:
     return _Finding("ok", "encryption", f"{links} are encrypted, by {_native.OPENSSL_VERSION}")
 
 
-def _coordinator(address: Address, status: Status) -> Iterator[_Finding]:
+def _coordinator(address: Addresses, status: Status) -> Iterator[_Finding]:
     if status.protocol != PROTOCOL:
         raise RingfoldError(
             f"{address} speaks protocol {status.protocol} and this host protocol {PROTOCOL}: "
             "install the same Ringfold release on both"
         )
-    yield _Finding("ok", "coordinator", f"{address} answers over TLS, in protocol {PROTOCOL}")
+    answering = f"{status.leader} leads, and" if status.leader else address
+    yield _Finding("ok", "coordinator", f"{answering} answers over TLS, in protocol {PROTOCOL}")
+    if status.problem:
+        yield _Finding("FAIL", "store", status.problem)
     for job in status.jobs:
         if job.state not in ("running", "ended"):
             yield _Finding("note", "job", f"{job.job} is {job.state}: {job.summary}")
@@ -164,8 +167,8 @@ def _coordinator(address: Address, status: Status) -> Iterator[_Finding]:
             yield _Finding("note", "job", f"{job.job} has its links {IN_THE_CLEAR}")
 
 
-def _data_port(coordinator: Address, network: Network) -> _Finding:
-    local_ip, _ = routes.await_route(coordinator, _CONNECT_SECONDS)
+def _data_port(coordinator: Addresses, network: Network) -> _Finding:
+    local_ip = routes.await_route(coordinator, _CONNECT_SECONDS)
     listener, address = routes.open_data_port(network, local_ip)
     try:
         obstacle = _obstacle_to(str(address))

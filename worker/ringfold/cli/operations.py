@@ -6,7 +6,7 @@ import typer
 
 from ringfold.cli import options, target
 from ringfold.control.client import give_command
-from ringfold_protos.address import Address
+from ringfold_protos.address import Addresses
 from ringfold_protos.text import printable
 
 Job = Annotated[str, typer.Option("--job", metavar="JOB", help="As `ringfold status` names it.")]
@@ -30,7 +30,7 @@ def stop(job: Job, coordinator: options.Coordinator = None) -> None:
     _command(coordinator, "StopJob", job)
 
 
-def _command(coordinator: Address | None, method: str, *names: str) -> None:
+def _command(coordinator: Addresses | None, method: str, *names: str) -> None:
     address = target.coordinator(coordinator)
     network = target.network(address)
     print(printable(give_command(address, network, method, *map(options.name, names))))

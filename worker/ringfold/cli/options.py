@@ -2,12 +2,12 @@
 
 import math
 import os
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from ringfold.process import environment
-from ringfold_protos.address import Address
+from ringfold_protos.address import Address, Addresses
 from ringfold_protos.topology import Topology, slices
 
 
@@ -18,19 +18,33 @@ def address(text: str) -> Address:
         raise typer.BadParameter(str(error)) from None
 
 
+def addresses(text: str) -> Addresses:
+    try:
+        return Addresses.parse(text)
+    except ValueError as error:
+        raise typer.BadParameter(str(error)) from None
+
+
 Coordinator = Annotated[
-    Address | None,
+    Addresses | None,
     typer.Option(
-        "--coordinator", parser=address, metavar="ADDR", help="Instead of RINGFOLD_COORDINATOR."
+        "--coordinator",
+        parser=addresses,
+        metavar="ADDR[,ADDR]",
+        help="Instead of RINGFOLD_COORDINATOR.",
     ),
 ]
 
 
-def named_coordinator(given: Address | None) -> Address | None:
+def store(meaning: str) -> Any:
+    return typer.Option("--store", metavar="etcd://HOST:PORT[,HOST:PORT]/PREFIX", help=meaning)
+
+
+def named_coordinator(given: Addresses | None) -> Addresses | None:
     if given or not (variable := environment.text("RINGFOLD_COORDINATOR")):
         return given
     try:
-        return Address.parse(variable)
+        return Addresses.parse(variable)
     except ValueError as error:
         raise environment.SettingError(f"RINGFOLD_COORDINATOR: {error}") from None
 

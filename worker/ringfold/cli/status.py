@@ -84,7 +84,10 @@ def _follow(
 
 def _view(shown: Status) -> RenderableType:
     parts = [part for job in shown.jobs for part in (*_of_job(job), Text())]
-    return Group(*parts[:-1]) if parts else Text("no jobs")
+    heads = [Text(f"coordinator {printable(shown.leader)} leads", "dim")] if shown.leader else []
+    if shown.problem:
+        heads.append(Text(f"nothing can be settled: {printable(shown.problem)}", "bold red"))
+    return Group(*heads, *parts[:-1] or [Text("no jobs")])
 
 
 def _of_job(job: JobStatus) -> Iterator[RenderableType]:

@@ -4,11 +4,13 @@ It is always under TLS. `ringfold_protos.protocol.trust` describes the proof by 
 opens and uses a channel, and any thread may close it.
 """
 
+import contextlib
 import errno
 import hmac
 import os
 import secrets
 import select
+import socket
 import ssl
 import threading
 import time
@@ -21,7 +23,7 @@ from ringfold.process.forking import kept_from_children
 from ringfold.process.settings import Network
 from ringfold.transport import dialing, stepping
 from ringfold.transport.stepping import Steps
-from ringfold_protos.address import Address
+from ringfold_protos.address import Address, Addresses
 from ringfold_protos.errors import AttachError, RingfoldError
 from ringfold_protos.protocol import rpc, trust
 from ringfold_protos.v1.coordinator_pb2 import Introduction
@@ -33,7 +35,7 @@ _Code = grpc.StatusCode
 class NoAnswer(RingfoldError):
     """The coordinator may yet come up."""
 
-    def __init__(self, coordinator: Address, cause: str) -> None:
+    def __init__(self, coordinator: Address | Addresses, cause: str) -> None:
         super().__init__(f"no coordinator answers at {coordinator} ({cause})")
         self.cause = cause
 
@@ -45,7 +47,11 @@ class Refused(RingfoldError):
 class Channel:
     """`timeout_seconds` bounds each step of the proof."""
 
+    has_standby = False
+
     def __init__(self, coordinator: Address, network: Network, timeout_seconds: float) -> None:
+        self.peers: set[tuple[str, int]] = set()
+        """Wherever gRPC may have connected to."""
         self._coordinator = coordinator
         self._timeout_seconds = timeout_seconds
         self._authorities = _read_authorities(network.tls_ca) if network.tls_ca else None
@@ -56,12 +62,6 @@ class Channel:
         self._channel: grpc.Channel | None = None
         self._lock = threading.Lock()
         self._is_closed = False
-
-    def __enter__(self) -> "Channel":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
     def open(self) -> tuple[grpc.Channel, rpc.Metadata]:
         """A new connection in place of the last, and the metadata for calls on it.
@@ -121,6 +121,9 @@ class Channel:
         options: list[tuple[str, int | str]] = [*rpc.client_options()]
         if name is not None:
             options.append(("grpc.ssl_target_name_override", name))
+        host, port = self._coordinator.host, self._coordinator.port
+        with contextlib.suppress(OSError):  # gRPC will say so too.
+            self.peers |= {(str(found[4][0]), port) for found in socket.getaddrinfo(host, port)}
         credentials, earlier = grpc.ssl_channel_credentials(trusted), self._channel
         with self._lock:
             self._check_is_open()

@@ -1,11 +1,13 @@
 """The calls that commands and launchers make to a coordinator."""
 
+import contextlib
+
 import grpc
 from google.protobuf.message import Message
 
-from ringfold.control.channel import Channel
+from ringfold.control.leaders import channel_to
 from ringfold.process.settings import Network
-from ringfold_protos.address import Address
+from ringfold_protos.address import Addresses
 from ringfold_protos.errors import RingfoldError
 from ringfold_protos.protocol import rpc, wire
 from ringfold_protos.protocol.history import History
@@ -22,19 +24,19 @@ _EXPLAINED = (
 )
 
 
-def fetch_status(coordinator: Address, network: Network, job: str = "") -> Status:
+def fetch_status(coordinator: Addresses, network: Network, job: str = "") -> Status:
     reply = _call(coordinator, network, "GetStatus", coordinator_pb2.PlanRequest(job=job))
     return wire.decode(reply, coordinator_pb2.Status, Status)
 
 
-def fetch_history(coordinator: Address, network: Network, job: str = "") -> History:
+def fetch_history(coordinator: Addresses, network: Network, job: str = "") -> History:
     request = coordinator_pb2.PlanRequest(job=job)
     reply = _call(coordinator, network, "GetHistory", request, _HISTORY_TIMEOUT_SECONDS)
     return wire.decode(reply, coordinator_pb2.History, History)
 
 
 def give_command(
-    coordinator: Address, network: Network, method: str, job: str, worker: str = ""
+    coordinator: Addresses, network: Network, method: str, job: str, worker: str = ""
 ) -> str:
     """Returns what the coordinator has done, in a sentence."""
     request = coordinator_pb2.WorkerRequest(job=job, worker=worker)
@@ -42,13 +44,14 @@ def give_command(
 
 
 def _call(
-    coordinator: Address,
+    coordinator: Addresses,
     network: Network,
     method: str,
     request: Message,
     timeout_seconds: float = _TIMEOUT_SECONDS,
 ) -> bytes:
-    with Channel(coordinator, network, _TIMEOUT_SECONDS) as channel:
+    channel = channel_to(coordinator, network, _TIMEOUT_SECONDS, rpc.ELECTION_SECONDS)
+    with contextlib.closing(channel):
         opened, metadata = channel.open()
         call: grpc.UnaryUnaryMultiCallable[bytes, bytes] = opened.unary_unary(rpc.method(method))
         try:

@@ -5,15 +5,17 @@ That thread owns the stream and calls `deliver`. Any thread may `send`.
 
 import logging
 import threading
+import time
 from collections.abc import Callable, Iterator
 
 import grpc
 
 from ringfold.agreement.outbox import Outbox
-from ringfold.control.channel import Channel, NoAnswer, Refused
+from ringfold.control.channel import NoAnswer, Refused
+from ringfold.control.leaders import channel_to
 from ringfold.process import forking
 from ringfold.process.settings import Network
-from ringfold_protos.address import Address
+from ringfold_protos.address import Addresses
 from ringfold_protos.protocol import rpc, wire
 from ringfold_protos.protocol.messages import (
     CoordinatorMessage,
@@ -39,8 +41,7 @@ _inherited: list[object] = []
 class Session:
     def __init__(
         self,
-        coordinator: Address,
-        coordinator_ip: str,
+        coordinator: Addresses,
         network: Network,
         hello: Hello,
         deliver: Callable[[CoordinatorMessage], None],
@@ -49,10 +50,13 @@ class Session:
         self.has_connected = False
         self.last_error = ""
         self._coordinator = coordinator
-        self._coordinator_ip = coordinator_ip
         self._deliver = deliver
-        self._channel = Channel(coordinator, network, _INTRODUCTION_SECONDS)
+        self._channel = channel_to(
+            coordinator, network, _INTRODUCTION_SECONDS, rpc.RECONNECT_SECONDS
+        )
         self._closing = threading.Event()
+        self._awaits_standby = False
+        """Whether its goodbye is to reach the next leader, should this one fail to take it."""
         self._changed = threading.Condition()
         self._outbox = Outbox(hello)
         self._stream_number = 0
@@ -72,10 +76,11 @@ class Session:
 
     def close(self, leave: Leave) -> None:
         """Waits briefly for the coordinator to take the leave, which frees a fixed job's name."""
-        self._closing.set()
+        self._awaits_standby = self.has_connected and self._channel.has_standby
         self.send(leave)
-        if self.is_connected:
-            self._thread.join(_GOODBYE_SECONDS)
+        self._closing.set()
+        if self._awaits_standby or self.is_connected:
+            self._thread.join(rpc.ELECTION_SECONDS if self._awaits_standby else _GOODBYE_SECONDS)
         self._channel.close()
         self._thread.join(_GOODBYE_SECONDS)  # Nothing can interrupt the look-up of a name.
         self._deliver = lambda _: None  # Its owner then needs no garbage collection to be freed.
@@ -83,13 +88,12 @@ class Session:
     def disown(self) -> None:
         _inherited.append(self)
         if not self._closing.is_set():
-            forking.cut_connections_to({(self._coordinator_ip, self._coordinator.port)})
+            forking.cut_connections_to(self._channel.peers)
 
     def _keep_open(self) -> None:
         pause_seconds = _FIRST_PAUSE_SECONDS
-        while not self._closing.is_set():
-            with self._changed:
-                self._outbox.reopen()
+        while self._awaits_standby or not self._closing.is_set():
+            began_at = time.monotonic()
             try:
                 if self._converse():
                     return
@@ -99,9 +103,11 @@ class Session:
                     self._changed.notify_all()
                 if self.is_connected and not self._closing.is_set():
                     logger.info("lost the coordinator at %s; calls carry on", self._coordinator)
-                    pause_seconds = _FIRST_PAUSE_SECONDS
+                    pause_seconds, began_at = _FIRST_PAUSE_SECONDS, time.monotonic()
                 self.is_connected = False
-            self._closing.wait(pause_seconds)
+            if self._awaits_standby:
+                time.sleep(_FIRST_PAUSE_SECONDS)
+            self._closing.wait(began_at + pause_seconds - time.monotonic())
             pause_seconds = min(1.5 * pause_seconds, rpc.RECONNECT_SECONDS)
 
     def _outgoing(self, stream_number: int) -> Iterator[bytes]:
@@ -118,6 +124,8 @@ class Session:
         """Returns whether the conversation is over for good."""
         try:
             channel, metadata = self._channel.open()
+            with self._changed:
+                self._outbox.reopen()
             attach: grpc.StreamStreamMultiCallable[bytes, bytes]
             attach = channel.stream_stream(rpc.method("Attach"))
             replies = attach(self._outgoing(self._stream_number), metadata=metadata)
@@ -125,18 +133,19 @@ class Session:
             return self._gives_up_after(failure)
         except ValueError:
             return True  # The channel has been closed.
+        is_dismissed = False
         try:
             for data in replies:
                 self.is_connected = self.has_connected = True
                 message = wire.decode_from_coordinator(data)
                 with self._changed:
-                    self._outbox.note(message)
+                    message = self._outbox.note(message)
                 self._deliver(message)
-                if isinstance(message, Dismissal):
+                if is_dismissed := isinstance(message, Dismissal):
                     self._closing.set()
         except grpc.RpcError as error:
-            return self._gives_up_after(self._channel.explain(error))
-        return False
+            return is_dismissed or self._gives_up_after(self._channel.explain(error))
+        return self._closing.is_set()
 
     def _gives_up_after(self, failure: NoAnswer | Refused) -> bool:
         """A member outlasts even a stranger at its coordinator's address."""

@@ -36,14 +36,14 @@ class Attachment:
     @classmethod
     def attach(cls, settings: Settings) -> "Attachment":
         deadline = time.monotonic() + settings.timeout
-        local_ip, coordinator_ip = routes.await_route(settings.coordinator, settings.timeout)
+        local_ip = routes.await_route(settings.coordinator, settings.timeout)
         # By now a coordinator of this user's has made the user's own token. Subgroups keep it.
         token = settings.network.token or user_files.own_token()
         settings = replace(settings, network=replace(settings.network, token=token))
         with contextlib.ExitStack() as unless_enrolled:
             listener, address = routes.open_data_port(settings.network, local_ip)
             unless_enrolled.callback(listener.close)
-            endpoint = Endpoint(listener, address, coordinator_ip)
+            endpoint = Endpoint(listener, address)
             enrolment = Enrolment(settings, endpoint, deadline - time.monotonic())
             unless_enrolled.pop_all()
         attachment = cls(enrolment, is_subgroup=False)

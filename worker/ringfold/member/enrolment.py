@@ -39,11 +39,10 @@ _open: set["Enrolment"] = set()
 
 @dataclass(frozen=True)
 class Endpoint:
-    """A worker's data port and its route to the coordinator, which its subgroups share."""
+    """A worker's data port, which its subgroups share."""
 
     listener: Listener
     address: Address
-    coordinator_ip: str
 
 
 class Enrolment:
@@ -78,9 +77,7 @@ class Enrolment:
                 held.callback(self._trace.close)
             listener.acceptor.add_member(hello.id)
             held.callback(listener.dismiss, hello.id)
-            engine = Engine(
-                settings, hello, listener, endpoint.coordinator_ip, attach_seconds, tenancy.drain
-            )
+            engine = Engine(settings, hello, listener, attach_seconds, tenancy.drain)
             with contextlib.ExitStack() as unless_watched:
                 unless_watched.callback(engine.leave, "an interrupted attach")
                 messages = PointToPoint(lambda: engine.snapshot, settings, listener, self._trace)

@@ -6,7 +6,7 @@ import operator
 import os
 import re
 import socket
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 from ringfold.process import environment, launchers, supervision
 from ringfold.process.environment import SettingError
 from ringfold.process.launchers import Launch
-from ringfold_protos.address import Address
+from ringfold_protos.address import Address, Addresses
 from ringfold_protos.limits import MAX_NAME_LENGTH, MAX_SUBCHUNKS, MAX_WORKERS
 from ringfold_protos.permutations import checked_device_order
 from ringfold_protos.protocol.messages import Encryption, JobSettings
@@ -80,7 +80,7 @@ class Network:
                 f"transport (RINGFOLD_TRANSPORT) must be 'auto' or 'tcp', not {self.transport!r}"
             )
         if self.advertise is not None:
-            _address("advertise (RINGFOLD_ADVERTISE)", self.advertise)
+            _address("advertise (RINGFOLD_ADVERTISE)", self.advertise, Address.parse)
         if self.token:
             environment.checked_token(self.token, "the token")
         port_range(self.ports)
@@ -109,7 +109,7 @@ class Replica:
 
 @dataclass(frozen=True)
 class Settings:
-    coordinator: Address
+    coordinator: Addresses
     job: str
     name: str
     shared: JobSettings
@@ -165,8 +165,8 @@ def resolve(
             "no coordinator is named: pass its address, set RINGFOLD_COORDINATOR, "
             "or start the workers with `ringfold run`"
         )
-    address = _address("coordinator (RINGFOLD_COORDINATOR)", coordinator)
-    if address.port == 0:
+    address = _address("coordinator (RINGFOLD_COORDINATOR)", coordinator, Addresses.parse)
+    if any(each.port == 0 for each in address):
         raise SettingError(f"the coordinator's address {coordinator!r} needs its real port, not 0")
     if not isinstance(rings, Rings | None) or not isinstance(network, Network | None):
         raise SettingError("rings must be a ringfold.Rings, and network a ringfold.Network")
@@ -276,11 +276,11 @@ def _first(*values: T | None) -> T | None:
     return next((value for value in values if value is not None), None)
 
 
-def _address(setting: str, value: object) -> Address:
+def _address(setting: str, value: object, parse: Callable[[str], T]) -> T:
     if not isinstance(value, str):
         raise SettingError(f"{setting} must be a string such as 'host:7470', not {value!r}")
     try:
-        return Address.parse(value)
+        return parse(value)
     except ValueError as error:
         raise SettingError(f"{setting}: {error}") from None
 

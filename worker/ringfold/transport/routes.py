@@ -2,6 +2,7 @@
 
 import errno
 import hashlib
+import itertools
 import logging
 import os
 import socket
@@ -11,13 +12,15 @@ from pathlib import Path
 from ringfold.process.settings import Network, port_range
 from ringfold.transport import descriptors, dialing, stepping
 from ringfold.transport.listener import Listener
-from ringfold_protos.address import Address
+from ringfold_protos.address import Address, Addresses
 from ringfold_protos.errors import AttachError
 
 logger = logging.getLogger("ringfold")
 
 _RETRY_SECONDS = 0.1
 _CONNECT_SECONDS = 3.0
+# Of several coordinators, one whose host is gone must not hold up every attach.
+_FIRST_CONNECT_SECONDS = 0.3
 _WARN_AFTER_SECONDS = 5.0
 
 
@@ -42,14 +45,17 @@ def is_local(address: str) -> bool:
     return near == far or Address(far, 0).is_loopback
 
 
-def await_route(coordinator: Address, timeout: float) -> tuple[str, str]:
-    """Waits for the coordinator's port to open. Returns the IP addresses of this end and that."""
-    start, has_warned = time.monotonic(), False
+def await_route(coordinator: Addresses, timeout: float) -> str:
+    """Waits for a coordinator's port to open. Returns the IP address of this end."""
+    start, has_warned, attempts = time.monotonic(), False, itertools.count()
     while True:
+        rounds, turn = divmod(next(attempts), len(coordinator))
+        seconds = _CONNECT_SECONDS if rounds or len(coordinator) == 1 else _FIRST_CONNECT_SECONDS
         try:
-            connecting = dialing.connect(coordinator, min(_CONNECT_SECONDS, timeout))
-            with stepping.finish(connecting) as probe:
-                return probe.getsockname()[0], probe.getpeername()[0]
+            with stepping.finish(
+                dialing.connect(coordinator[turn], min(seconds, timeout))
+            ) as probe:
+                return str(probe.getsockname()[0])
         except OSError as error:
             if descriptors.ran_out(error):
                 cause = descriptors.OutOfDescriptorsError.create(error.errno)
@@ -65,7 +71,7 @@ def await_route(coordinator: Address, timeout: float) -> tuple[str, str]:
                     "waiting for the coordinator at %s (%s)", coordinator, error.strerror
                 )
                 has_warned = True
-        time.sleep(_RETRY_SECONDS)
+        time.sleep(_RETRY_SECONDS if rounds else 0)
 
 
 def open_data_port(network: Network, local_ip: str) -> tuple[Listener, Address]:

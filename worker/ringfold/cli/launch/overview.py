@@ -13,7 +13,7 @@ from ringfold.control.channel import NoAnswer
 from ringfold.control.client import fetch_status
 from ringfold.process import environment, launchers
 from ringfold.process.settings import DEFAULT_TIMEOUT_SECONDS, Network
-from ringfold_protos.address import Address
+from ringfold_protos.address import Addresses
 from ringfold_protos.errors import RingfoldError
 from ringfold_protos.protocol.status import EndedRun, Status
 
@@ -28,7 +28,7 @@ Worker = tuple[str, str]
 class Overview:
     """A coordinator that `is_shared` may have other jobs, and may not be up yet."""
 
-    def __init__(self, address: Address, network: Network, *, is_shared: bool) -> None:
+    def __init__(self, address: Addresses, network: Network, *, is_shared: bool) -> None:
         self.address, self._network, self._is_shared = address, network, is_shared
         ended = self._await_coordinator().ended if is_shared else ()
         self._earlier_runs = {run.run_id for run in ended}

@@ -22,7 +22,7 @@ from ringfold.control.private_coordinator import PrivateCoordinator
 from ringfold.elastic.preemption import EXIT_STATUS as PREEMPTED
 from ringfold.process import supervision
 from ringfold.process.settings import resolve_network
-from ringfold_protos.address import Address
+from ringfold_protos.address import Addresses
 from ringfold_protos.errors import RingfoldError
 from ringfold_protos.protocol.status import EndedRun, Status
 
@@ -48,7 +48,7 @@ class Job:
     workers: int
     min_workers: int | None = None
     restarts: int = 0
-    coordinator: Address | None = None
+    coordinator: Addresses | None = None
     hosts: int = 1
     marks_output: bool = True
 
@@ -68,7 +68,7 @@ def supervise(job: Job) -> int:
             assert own.process.stderr is not None
             stack.callback(relay(own.process.stderr, sys.stderr, "[coordinator] ").join)
             stack.callback(own.close)
-            overview = Overview(own.address, own.network, is_shared=False)
+            overview = Overview(Addresses([own.address]), own.network, is_shared=False)
         else:
             overview = Overview(job.coordinator, resolve_network(None), is_shared=True)
         supervisor = _Supervisor(job, command, overview, notes)

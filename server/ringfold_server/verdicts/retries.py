@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
-from ringfold_server.runs.freeze import Link
+from ringfold_server.verdicts.freeze import Link
 
 
 @dataclass(frozen=True)

@@ -11,12 +11,12 @@ from dataclasses import dataclass, field, replace
 from ringfold_protos.protocol.messages import Cause, Failure, FailureKind, Report
 from ringfold_protos.protocol.plan import Member
 from ringfold_protos.text import listed, printable
-from ringfold_server.runs import eviction, joiners, judgement
-from ringfold_server.runs.actions import Departure, RunRecord, stop_failure
-from ringfold_server.runs.eviction import Fault, Loss
-from ringfold_server.runs.freeze import Freeze, Link
-from ringfold_server.runs.presence import Presence
-from ringfold_server.runs.retries import Retries
+from ringfold_server.verdicts import eviction, joiners, judgement
+from ringfold_server.verdicts.eviction import Fault, Loss
+from ringfold_server.verdicts.freeze import Freeze, Link
+from ringfold_server.verdicts.presence import Presence
+from ringfold_server.verdicts.records import Departure, RunRecord, stop_failure
+from ringfold_server.verdicts.retries import Retries
 
 PROBE_EVERY_SECONDS = 0.5
 # What the members' own threads and the network may add to the time of a probe or of a dial.
@@ -249,7 +249,7 @@ class _Recovery:
         newcomers = [m.id for m in self._plan.members if not eviction.holds_state(m, committed)]
         for worker, report in self._reports.items():
             if report.cause is Cause.UNSENDABLE and report.entered > committed:
-                problem = printable(f"{self._member(worker).name} raised {report.problem}")
+                problem = printable(f"{self._plan.member(worker).name} raised {report.problem}")
                 if newcomers:
                     loss = Loss(Fault.MISFIT, f"could not be sent the state: {problem}")
                     return self._conclude(committed, dict.fromkeys(newcomers, loss))
@@ -290,7 +290,7 @@ class _Recovery:
             # The first report freezes everyone, which hides other cuts until they are tried. This
             # also paces the attempts on a link that fails at once.
             ends = sorted({w for link in (*failed, *earlier.links) for w in link})
-            reason = f"links of {listed(self._member(w).name for w in ends)} keep failing"
+            reason = f"links of {listed(self._plan.member(w).name for w in ends)} keep failing"
             if freeze.probed_links_at is None:
                 return ProbeLinks(reason, tuple(ends))
             if self._now - freeze.probed_links_at < timing.probe + _SLACK_SECONDS:
@@ -365,9 +365,8 @@ class _Recovery:
         width = self._plan.replica_size
         return [max(reports[i::width], key=lambda r: len(r.description)) for i in range(width)]
 
-    def _member(self, worker: int) -> Member:
-        return self._plan.members[self._plan.ranks[worker]]
-
     def _explain(self, losses: Mapping[int, Loss]) -> str:
-        phrases = (f"{self._member(worker).name} {loss.reason}" for worker, loss in losses.items())
+        phrases = (
+            f"{self._plan.member(worker).name} {loss.reason}" for worker, loss in losses.items()
+        )
         return listed(phrases, separator="; ")

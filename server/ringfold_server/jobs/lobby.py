@@ -7,22 +7,20 @@ a round trip takes.
 """
 
 import collections
+import itertools
 from collections.abc import Callable
 
 from ringfold_protos.protocol.messages import Hello, Probe, Probed, Target
 from ringfold_protos.text import printable
+from ringfold_server.jobs import admission
 from ringfold_server.planning.placement import Placement, Refusal
 from ringfold_server.planning.planner import place_founders
-from ringfold_server.runs import admission
-from ringfold_server.runs.actions import Send
 from ringfold_server.runs.measuring import Measuring
-from ringfold_server.runs.presence import NEVER
+from ringfold_server.runs.steps import Step
+from ringfold_server.verdicts.presence import NEVER
 
 _PROBE_SECONDS = 0.5
 _ROLL_CALL_SECONDS = 1.5
-
-Job = tuple[str, str]
-"""A job's name, and the launch that it belongs to if that name covers several."""
 
 
 class Lobby:
@@ -37,12 +35,12 @@ class Lobby:
         self.measuring: Measuring | None = None
         self.roll_called_at = NEVER
         self.unanswered: dict[int, float] = {}
-        """When each worker that has yet to answer the roll call was asked."""
+        """When each worker that has yet to answer the roll call was asked, in order."""
         self._is_prepared = False
         self._ranks: dict[int, Hello] = {}
         self._replicas: dict[str, dict[int, Hello]] = collections.defaultdict(dict)
         self._trial: Placement | None = None
-        """Proves that those waiting fit. It is rebuilt after one of them goes."""
+        """Proves that those waiting fit. Any that have gone stay in it until it is rebuilt."""
 
     @property
     def is_full(self) -> bool:
@@ -53,7 +51,7 @@ class Lobby:
         is_measured = self.measuring is None or self.measuring.is_idle
         return self.is_full and not self.unanswered and is_measured
 
-    def prepare(self, new_measuring: Callable[[], Measuring], now: float) -> None:
+    def prepare(self, new_measuring: Callable[[], Measuring], step: Step) -> None:
         """Once all have answered, raises `Refusal` unless they fit together, and starts measuring.
 
         A subgroup needs neither, since its parent has done both.
@@ -64,7 +62,7 @@ class Lobby:
         self._is_prepared = True
         if self.settings.measure:
             self.measuring = self.measuring or new_measuring()
-            self.measuring.measure_founders(self.waiting.values(), self.accepting, now)
+            self.measuring.measure_founders(self.waiting.values(), self.accepting, step)
 
     def has_room_for(self, replica: str) -> bool:
         return replica in self._replicas or len(self._replicas) < self.settings.workers
@@ -85,7 +83,7 @@ class Lobby:
         admission.check_reachable(hello, self.waiting.values())
         if not self.has_room_for(hello.replica):
             raise Refusal(f"the job already has its {self.settings.workers} replicas")
-        admission.check_index_is_free(hello, self._replicas.get(hello.replica, {}).values())
+        admission.check_index_is_free(hello, self._replicas.get(hello.replica, {}))
         if hello.rank is not None:
             self._check_rank(hello.rank)
         if not self._fits_trial(hello):
@@ -100,10 +98,10 @@ class Lobby:
         if hello.replica:
             self._replicas[hello.replica][hello.index] = hello
 
-    def remove(self, worker: int, now: float) -> None:
+    def remove(self, worker: int, step: Step) -> None:
         hello = self.waiting.pop(worker)
         if self.measuring:
-            self.measuring.drop(hello, now)
+            self.measuring.drop(hello, step)
         if hello.rank is not None:
             del self._ranks[hello.rank]
         if hello.replica:
@@ -112,18 +110,15 @@ class Lobby:
                 del self._replicas[hello.replica]
         self.unanswered.pop(worker, None)
         self.accepting.discard(worker)
-        self._trial = None
 
-    def call_roll(self, now: float) -> list[Send]:
-        self.roll_called_at = now
+    def call_roll(self, step: Step) -> None:
+        self.roll_called_at = now = step.now
         hellos = list(self.waiting.values())
-        probes = []
         for target, hello in zip((hellos[-1], *hellos), hellos, strict=False):
             if hello.id not in self.unanswered:
                 self.unanswered[hello.id] = now
                 probe = Probe(now, (Target(target.id, target.address),), _PROBE_SECONDS)
-                probes.append(Send((hello.id,), probe))
-        return probes
+                step.send([hello.id], probe)
 
     def note_answer(self, worker: int, probed: Probed) -> None:
         self.unanswered.pop(worker, None)
@@ -132,9 +127,8 @@ class Lobby:
             self.round_trip_seconds = max(self.round_trip_seconds, probed.round_trip_seconds)
 
     def absentees(self, now: float) -> list[int]:
-        return [
-            w for w, asked_at in self.unanswered.items() if now - asked_at >= _ROLL_CALL_SECONDS
-        ]
+        asked_by = now - _ROLL_CALL_SECONDS
+        return list(itertools.takewhile(lambda w: self.unanswered[w] <= asked_by, self.unanswered))
 
     def _fits_trial(self, hello: Hello) -> bool:
         try:

@@ -9,7 +9,7 @@ from ringfold_protos.protocol.messages import Hello, JobSettings, Join, Report
 from ringfold_protos.protocol.plan import Member
 from ringfold_protos.text import printable
 from ringfold_server.planning.placement import Placement, Refusal
-from ringfold_server.runs.judgement import contrast
+from ringfold_server.verdicts.judgement import contrast
 
 Applicant = tuple[Hello, Join]
 

@@ -4,11 +4,14 @@ Both would train, and write into one folder. The one that has more steps goes on
 """
 
 import collections
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ringfold_protos.protocol.messages import Hello, Progress
+from ringfold_protos.protocol.messages import FailureKind, Progress
+from ringfold_server.jobs.seating import Jobs
+from ringfold_server.jobs.seats import Job, Seat, job_of
 from ringfold_server.runs.run import Run
+from ringfold_server.runs.steps import Step
 
 
 @dataclass(frozen=True)
@@ -19,19 +22,31 @@ class Rival:
     """None if the store does not hold it."""
 
 
-def outrun(
-    runs: Iterable[tuple[Hashable, Run]], orphans: Iterable[tuple[Hashable, Hello, Progress | None]]
-) -> Iterator[tuple[Rival, Rival]]:
-    """Takes each with its job. Yields each run that must stop, with the one that goes on."""
-    by_job: dict[Hashable, list[Run | str]] = collections.defaultdict(list)
+def end_outrun(jobs: Jobs, step: Step) -> None:
+    for loser, winner in _outrun(jobs):
+        why = f"another run of the job is at step {winner.step}, and this one at {loser.step}"
+        for worker in loser.workers:
+            if loser.run is None:
+                jobs.turn_away(worker, FailureKind.EVICTED, f"{why}, so this one stops", step)
+            elif worker in loser.run.presence:
+                loser.run.evict(worker, f"the coordinator, since {why}", step)
+        if loser.run is not None:
+            jobs.names.release(loser.run, step)
+        if winner.run is not None:
+            jobs.reclaim_name(winner.run, step)
+
+
+def _outrun(jobs: Jobs) -> Iterator[tuple[Rival, Rival]]:
+    """Each run that must stop, with the one that goes on."""
+    by_job: dict[Job, list[Run | str]] = collections.defaultdict(list)
     lost: dict[str, dict[int, Progress | None]] = collections.defaultdict(dict)
-    for job, run in runs:
+    for run in jobs.runs.values():
         if run.record.settings.elastic and run.presence.connected and not run.has_ended:
-            by_job[job].append(run)
-    for job, hello, progress in orphans:
-        if hello.run_id not in lost:
-            by_job[job].append(hello.run_id)
-        lost[hello.run_id][hello.id] = progress
+            by_job[job_of(run)].append(run)
+    for orphan in jobs.seats[Seat.ORPHAN]:
+        if (run_id := orphan.hello.run_id) not in lost:
+            by_job[orphan.job].append(run_id)
+        lost[run_id][orphan.id] = orphan.progress
     for live in [each for each in by_job.values() if len(each) > 1]:
         found = (_of_run(x) if isinstance(x, Run) else _rival(lost[x], None) for x in live)
         rivals = sorted(filter(None, found), key=_strength)

@@ -17,9 +17,9 @@ from ringfold_protos.protocol.messages import Report
 from ringfold_protos.protocol.plan import Member, Plan
 from ringfold_protos.protocol.timing import Timing
 from ringfold_protos.text import listed, printable
-from ringfold_server.runs.freeze import Freeze, Link
-from ringfold_server.runs.presence import Contact, Presence
-from ringfold_server.runs.retries import Retries
+from ringfold_server.verdicts.freeze import Freeze, Link
+from ringfold_server.verdicts.presence import Contact, Presence
+from ringfold_server.verdicts.retries import Retries
 
 CALLBACK_SECONDS = 1.0
 """A live worker whose stream was reset is back well within this."""
@@ -177,7 +177,7 @@ def losses_for_cuts(
 
     def loss(worker: int) -> Loss:
         peers = {peer for link in suspect if worker in link for peer in link} - {worker}
-        own, *ends = (plan.members[plan.ranks[each]] for each in (worker, *sorted(peers)))
+        own, *ends = (plan.member(each) for each in (worker, *sorted(peers)))
         to = listed(f"{member.name} at {member.address}" for member in ends)
         advice = (
             f"{printable(own.name)} is at {own.address}: check firewalls and RINGFOLD_ADVERTISE"

@@ -1,8 +1,4 @@
-"""An operator's commands: drain, evict and stop.
-
-Each returns a sentence for the operator, and leaves its actions with the coordinator. `operator`
-is what the workers' errors and the history call whoever gave the command.
-"""
+"""An operator's commands: drain, evict and stop."""
 
 from collections.abc import Iterator, Sequence
 
@@ -10,11 +6,14 @@ from ringfold_protos.protocol import history
 from ringfold_protos.protocol.messages import Drain, FailureKind, Hello
 from ringfold_protos.protocol.plan import Member
 from ringfold_protos.text import listed, printable
-from ringfold_server.runs.actions import Send, stop_failure
-from ringfold_server.runs.coordinator import Coordinator
+from ringfold_server.jobs import events
+from ringfold_server.jobs.seating import Jobs
+from ringfold_server.jobs.seats import Seat
 from ringfold_server.runs.run import Run
+from ringfold_server.runs.steps import Step
+from ringfold_server.verdicts.records import stop_failure
 
-Seat = tuple[Member, Run] | tuple[Hello, None]
+Found = tuple[Member, Run] | tuple[Hello, None]
 """A member with its run, or a worker that waits for one."""
 
 
@@ -26,24 +25,35 @@ class NotPossible(Exception):
     """The command would not do what it is for."""
 
 
-def drain(coordinator: Coordinator, job: str, name: str, operator: str, now: float) -> str:
-    seats = _find(coordinator, job, name)
+def carry_out(command: events.Command, jobs: Jobs, step: Step) -> str | NoSuchTarget | NotPossible:
+    """Returns a sentence for the operator, or the refusal."""
+    try:
+        if isinstance(command, events.StopJob):
+            return _stop(jobs, command.job, command.operator, step)
+        operation = _drain if isinstance(command, events.DrainWorker) else _evict
+        return operation(jobs, command.job, command.worker, command.operator, step)
+    except (NoSuchTarget, NotPossible) as refusal:
+        return refusal
+
+
+def _drain(jobs: Jobs, job: str, name: str, operator: str, step: Step) -> str:
+    seats = _find(jobs, job, name)
     worker, run = seats[0]
-    settings = run.record.settings if run else coordinator.workers[worker.id].settings
+    settings = run.record.settings if run else jobs.seats.workers[worker.id].hello.settings
     if not settings.elastic:
         raise NotPossible(
             f"job {printable(job)} is not elastic, so it cannot go on without a worker: "
             "use `ringfold stop` to end it"
         )
     if worker.replica:  # A notice to one worker applies to its replica.
-        seats = [seat for seat in _seats(coordinator, job) if seat[0].replica == worker.replica]
+        seats = [seat for seat in _seats(jobs, job) if seat[0].replica == worker.replica]
     if run is not None:
-        _check_state_is_kept(run, {each.id for each, _ in seats}, name, now)
+        _check_state_is_kept(run, {each.id for each, _ in seats}, name, step.now)
     for each, its_run in seats:
         if its_run:
-            its_run.drain(each.id, operator)
+            its_run.drain(each.id, operator, step)
         else:
-            coordinator.actions.append(Send((each.id,), Drain()))
+            step.send([each.id], Drain())
     return f"gave notice to {listed(each.name for each, _ in seats)}{_shortage_in(run)}"
 
 
@@ -80,49 +90,49 @@ def _shortage_in(run: Run | None) -> str:
     return ". That leaves no worker, so the run will end once it has saved a checkpoint"
 
 
-def evict(coordinator: Coordinator, job: str, name: str, operator: str, now: float) -> str:
-    seats = _find(coordinator, job, name)
+def _evict(jobs: Jobs, job: str, name: str, operator: str, step: Step) -> str:
+    seats = _find(jobs, job, name)
     addresses = {worker.address for worker, _ in seats}
     # A worker has another id in each subgroup, and the same data port.
-    for run in _runs(coordinator, job, with_subgroups=True):
+    for run in _runs(jobs, job, with_subgroups=True):
         for member in run.plan.members:
             if member.address in addresses and member.id in run.presence:
-                run.evict(member.id, operator, now)
-    for hello in coordinator.waiting_workers():
+                run.evict(member.id, operator, step)
+    for hello in jobs.seats.waiting():
         if hello.root_job == job and hello.address in addresses:
             message = f"this worker was removed by {operator} before it could join"
-            coordinator.turn_away(hello.id, FailureKind.REFUSED, message, now)
+            jobs.turn_away(hello.id, FailureKind.REFUSED, message, step)
     return f"evicted {listed(worker.name for worker, _ in seats)}"
 
 
-def stop(coordinator: Coordinator, job: str, operator: str, now: float) -> str:
+def _stop(jobs: Jobs, job: str, operator: str, step: Step) -> str:
     # A run that seems lost may only be suspended, and must not go on when it wakes.
-    for record in coordinator.former.wake_job(job):
-        coordinator.restore(record, now)
-    runs = [r for r in coordinator.runs.values() if r.record.root_job == job and not r.has_ended]
-    others = [*coordinator.waiting_workers(), *coordinator.orphans.values()]
+    for record in jobs.names.former.wake_job(job):
+        jobs.names.restore(record, step.now)
+    runs = [r for r in jobs.runs.values() if r.record.root_job == job and not r.has_ended]
+    others = [*jobs.seats.waiting(), *(orphan.hello for orphan in jobs.seats[Seat.ORPHAN])]
     others = [hello for hello in others if hello.root_job == job]
     if not runs and not others:
         raise _no_job(job)
     failure = stop_failure(operator)
-    lobbies = {key: lobby for key, lobby in coordinator.lobbies.items() if lobby.root_job == job}
+    lobbies = {key: lobby for key, lobby in jobs.lobbies.of.items() if lobby.root_job == job}
     for hello in others:
-        coordinator.turn_away(hello.id, failure.kind, failure.message, now)
+        jobs.turn_away(hello.id, failure.kind, failure.message, step)
     for key, lobby in lobbies.items():
-        coordinator.false_starts.note(key, lobby, history.STOPPED, failure.message)
+        jobs.lobbies.false_starts.note(key, lobby, history.STOPPED, failure.message, step)
     for run in runs:
-        run.stop(operator, now)
+        run.stop(operator, step)
     return f"stopped job {printable(job)}"
 
 
-def _find(coordinator: Coordinator, job: str, name: str) -> list[Seat]:
+def _find(jobs: Jobs, job: str, name: str) -> list[Found]:
     """One worker by its name or its address, or all those of a replica by the replica's name."""
-    if any(orphan.job == job for orphan in coordinator.orphans.values()):
+    if any(orphan.hello.job == job for orphan in jobs.seats[Seat.ORPHAN]):
         raise NotPossible(
             f"the coordinator has no record of job {printable(job)}, so it cannot go on without "
             "a worker: use `ringfold stop` to end it"
         )
-    if not (seats := list(_seats(coordinator, job))):
+    if not (seats := list(_seats(jobs, job))):
         raise _no_job(job)
     found = [seat for seat in seats if name in _names_of(seat[0])]
     if len(found) > 1:
@@ -144,21 +154,21 @@ def _names_of(worker: Member | Hello) -> set[str]:
     return {worker.name, printable(worker.name), worker.name.partition("@")[0], worker.address}
 
 
-def _seats(coordinator: Coordinator, job: str) -> Iterator[Seat]:
-    for run in _runs(coordinator, job, with_subgroups=False):
+def _seats(jobs: Jobs, job: str) -> Iterator[Found]:
+    for run in _runs(jobs, job, with_subgroups=False):
         yield from ((member, run) for member in run.plan.members if member.id in run.presence)
-    waiting = coordinator.waiting_workers()
+    waiting = jobs.seats.waiting()
     yield from ((hello, None) for hello in waiting if hello.job == job and not hello.parent)
 
 
-def _runs(coordinator: Coordinator, job: str, *, with_subgroups: bool) -> Sequence[Run]:
+def _runs(jobs: Jobs, job: str, *, with_subgroups: bool) -> Sequence[Run]:
     """A name covers several runs if it has several launches, or a run that was taken for lost."""
     return [
         run
-        for run in coordinator.runs.values()
+        for run in jobs.runs.values()
         if run.record.root_job == job
         and (with_subgroups or not run.record.is_subgroup)
-        and not (run.has_ended or run.seems_over(coordinator.now))
+        and not (run.has_ended or run.seems_over(jobs.now))
     ]
 
 

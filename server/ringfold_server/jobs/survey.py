@@ -1,7 +1,7 @@
 """Reads the state machines into a status."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
 
 from ringfold_protos.protocol.links import ring_pairs
@@ -10,37 +10,40 @@ from ringfold_protos.protocol.plan import Member
 from ringfold_protos.protocol.status import JobStatus, Status, Straggler, WorkerStatus
 from ringfold_protos.protocol.timing import WAITING_SECONDS
 from ringfold_protos.text import listed, printable
+from ringfold_server.jobs.lobby import Lobby
+from ringfold_server.jobs.seating import Jobs
+from ringfold_server.jobs.seats import Seat, Worker
 from ringfold_server.planning.candidates import MOST_HOSTS_MEASURED_FULLY
 from ringfold_server.planning.planner import ring_hosts
-from ringfold_server.runs.coordinator import Coordinator
-from ringfold_server.runs.lobby import Lobby
-from ringfold_server.runs.pace import find_straggler
-from ringfold_server.runs.presence import furthest
 from ringfold_server.runs.run import Run
+from ringfold_server.runs.stalls import late_members
+from ringfold_server.verdicts.pace import find_straggler
+from ringfold_server.verdicts.presence import furthest
+from ringfold_server.verdicts.records import Phase
 
 
-def survey(coordinator: Coordinator, job: str, may_see: Callable[[str], bool]) -> Status:
+def survey(jobs: Jobs, job: str, may_see: Callable[[str], bool]) -> Status:
     """Every job, or only `job` and its subgroups. `may_see` is asked about root jobs."""
 
     def wanted(name: str, root_job: str) -> bool:
         return (not job or name == job or name.startswith(f"{job}/")) and may_see(root_job)
 
-    orphans: dict[str, list[Hello]] = defaultdict(list)
-    for hello in coordinator.orphans.values():
-        if wanted(hello.job, hello.root_job):
-            orphans[hello.job].append(hello)
-    runs = [run for run in coordinator.runs.values() if wanted(run.plan.job, run.record.root_job)]
-    deserted = {run for run in runs if run.seems_over(coordinator.now)}
-    lobbies = coordinator.lobbies.items()
-    jobs = [
-        *(_of_run(run, coordinator.now) for run in runs if run not in deserted),
+    orphans: dict[str, list[Worker]] = defaultdict(list)
+    for orphan in jobs.seats[Seat.ORPHAN]:
+        if wanted(orphan.hello.job, orphan.hello.root_job):
+            orphans[orphan.hello.job].append(orphan)
+    runs = [run for run in jobs.runs.values() if wanted(run.plan.job, run.record.root_job)]
+    deserted = {run for run in runs if run.seems_over(jobs.now)}
+    lobbies = jobs.lobbies.of.items()
+    found = [
+        *(_of_run(run, jobs.now) for run in runs if run not in deserted),
         *(_of_lobby(name, lobby) for (name, _), lobby in lobbies if wanted(name, lobby.root_job)),
-        *(_of_orphans(hellos, coordinator.orphans_progress) for hellos in orphans.values()),
+        *map(_of_orphans, orphans.values()),
     ]
     ending = (r for r in runs if (r.has_ended or r in deserted) and not r.record.is_subgroup)
-    ended = [*coordinator.former.ended, *(run.as_ended() for run in ending)]
+    ended = [*jobs.names.former.ended, *(run.as_ended() for run in ending)]
     return Status(
-        tuple(sorted(jobs, key=lambda status: status.job)),
+        tuple(sorted(found, key=lambda status: status.job)),
         ended=tuple(run for run in ended if wanted(run.job, run.job)),
     )
 
@@ -48,7 +51,7 @@ def survey(coordinator: Coordinator, job: str, may_see: Callable[[str], bool]) -
 def _of_run(run: Run, now: float) -> JobStatus:
     heard = {worker: contact.progress for worker, contact in run.presence.connected.items()}
     call = min(run.presence.stalled_calls(), key=lambda progress: progress.entered, default=None)
-    late = run.late_members(call.entered) if call else []
+    late = late_members(run.plan, run.presence, call.entered) if call else []
     late_ids = {member.id for member in late}
     draining = {departure.id for departure in run.record.drained}
 
@@ -98,7 +101,7 @@ def _straggler_of(run: Run, now: float) -> Straggler | None:
     paces = {worker: contact.pace for worker, contact in run.presence.connected.items()}
     if run.has_ended or run.presence.absent or (lag := find_straggler(paces, now)) is None:
         return None
-    member, pace = run.plan.members[run.plan.ranks[lag.worker]], paces[lag.worker]
+    member, pace = run.plan.member(lag.worker), paces[lag.worker]
     per = "step" if pace.counts_steps else "call"
     return Straggler(member.name, member.address, lag.share * pace.step_seconds, per, lag.share)
 
@@ -113,10 +116,10 @@ def _with_links(status: JobStatus, run: Run) -> JobStatus:
 
 
 def _state_and_summary(run: Run, call: Progress | None, late: list[Member]) -> tuple[str, str]:
-    if run.has_ended:
+    if run.phase is Phase.ENDED:
         failure = run.record.verdict.failure
         return "ended", failure.message if failure else run.record.verdict.reason
-    if run.freeze is not None:
+    if run.phase is Phase.FROZEN:
         return "recovering", run.reason
     if not run.presence.connected:
         return "silent", "none of its workers is connected"
@@ -137,10 +140,10 @@ def _of_lobby(job: str, lobby: Lobby) -> JobStatus:
     return JobStatus(job, "starting", summary, workers)
 
 
-def _of_orphans(hellos: list[Hello], heard: Mapping[int, Progress]) -> JobStatus:
+def _of_orphans(orphans: list[Worker]) -> JobStatus:
     summary = "the coordinator has no record of this run, which will end at its first fault"
-    workers = tuple(_of_hello(hello, "running") for hello in hellos)
-    first, training = hellos[0], furthest(heard[each.id] for each in hellos if each.id in heard)
+    workers = tuple(_of_hello(orphan.hello, "running") for orphan in orphans)
+    first, training = orphans[0].hello, furthest(each.progress for each in orphans if each.progress)
     status = JobStatus(first.job, "orphaned", summary, workers, first.run_id, first.epoch)
     return replace(status, training=training)
 

@@ -18,7 +18,7 @@ from ringfold_protos.protocol.messages import (
     WorkerMessage,
 )
 from ringfold_protos.protocol.timing import WAITING_SECONDS, Timing
-from ringfold_server.runs.pace import Pace
+from ringfold_server.verdicts.pace import Pace
 
 NEVER = -math.inf
 

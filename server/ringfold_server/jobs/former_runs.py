@@ -7,45 +7,45 @@ from dataclasses import replace
 from ringfold_protos.limits import MAX_JOBS
 from ringfold_protos.protocol.messages import Hello, JobSettings
 from ringfold_protos.protocol.status import EndedRun
-from ringfold_server.runs.actions import Action, Forget, RunRecord, Save, Send, farewell
 from ringfold_server.runs.run import Run
+from ringfold_server.runs.steps import Forget, Save, Step
+from ringfold_server.verdicts.records import Phase, RunRecord
 
 
 class FormerRuns:
-    def __init__(self, records: Iterable[RunRecord], actions: list[Action]) -> None:
+    def __init__(self, records: Iterable[RunRecord]) -> None:
         self.ended: collections.deque[EndedRun] = collections.deque(maxlen=MAX_JOBS)
         """The latest, subgroups aside. They are kept in memory only."""
         self.kept = {record.plan.run_id: record for record in records}
-        """These stay in the store, since a frozen worker can wake at any time."""
-        self._actions = actions
+        """The dormant and the retired ones. They stay in the store, as a frozen worker may wake."""
 
-    def add(self, run: Run, *, may_wake: bool) -> None:
+    def add(self, run: Run, step: Step, *, may_wake: bool) -> None:
         """`may_wake` says that its members only fell silent, as those of a suspended job do."""
         plan = run.plan
         if not run.record.is_subgroup:
             self.ended.append(run.as_ended())
         if not (may_wake or run.record.evictions):
-            self._actions.append(Forget(plan.run_id))
+            step.writes.append(Forget(plan.run_id))
             return
-        record = replace(run.record, is_over=True) if may_wake else _evictions_of(run)
+        record = replace(run.record, is_over=True) if may_wake else _retired(run)
         self.kept[plan.run_id] = record
-        self._actions.append(Save(record))
+        step.writes.append(Save(record))
         if len(self.kept) > MAX_JOBS:
             oldest = next(iter(self.kept))
             del self.kept[oldest]
-            self._actions.append(Forget(oldest))
+            step.writes.append(Forget(oldest))
 
     def wake(self, hello: Hello) -> RunRecord | None:
-        """Gives back the record of a silent run, one of whose members has called after all."""
+        """Gives back the record of a dormant run, one of whose members has called after all."""
         record = self.kept.get(hello.run_id)
-        if record is None or not record.verdict.secret or hello.id not in record.plan.ranks:
-            return None
-        return self._take(hello.run_id)
+        if record and record.phase is Phase.DORMANT and hello.id in record.plan.ranks:
+            return self._take(hello.run_id)
+        return None
 
     def wake_job(self, root_job: str) -> list[RunRecord]:
-        """Gives back the records of all the job's silent runs."""
-        silent = [i for i, r in self.kept.items() if r.root_job == root_job and r.verdict.secret]
-        return list(map(self._take, silent))
+        """Gives back the records of all the job's dormant runs."""
+        dormant = [record for record in self.kept.values() if record.phase is Phase.DORMANT]
+        return [self._take(each.plan.run_id) for each in dormant if each.root_job == root_job]
 
     def _take(self, run_id: str) -> RunRecord:
         record = self.kept.pop(run_id)
@@ -53,15 +53,15 @@ class FormerRuns:
         self.ended = collections.deque(others, maxlen=MAX_JOBS)
         return replace(record, is_over=False)
 
-    def eviction_of(self, hello: Hello) -> Send | None:
+    def that_evicted(self, hello: Hello) -> RunRecord | None:
         record = self.kept.get(hello.run_id)
         if record is None or hello.id in record.plan.ranks or hello.epoch > record.plan.epoch:
             return None
-        return farewell(hello.id, record)
+        return record
 
 
-def _evictions_of(run: Run) -> RunRecord:
-    """Just enough to tell a worker why it was evicted. Without its secret, it cannot wake."""
+def _retired(run: Run) -> RunRecord:
+    """Just enough to tell a worker why it was evicted."""
     silent = tuple(member for member in run.plan.members if member.id in run.presence)
     return RunRecord(
         JobSettings(run.record.settings.workers),
@@ -69,7 +69,7 @@ def _evictions_of(run: Run) -> RunRecord:
         replace(run.record.verdict, secret=b"", kept=None),
         run.record.timeout_seconds,
         owns_name=False,
-        evicted=(*run.record.evicted, *run.removed()),
+        evicted=(*run.record.evicted, *(x for x in run.leavers.values() if not x.has_said_goodbye)),
         is_over=True,
         stopped_by=run.record.stopped_by,
         split_from=run.record.split_from,

@@ -1,21 +1,27 @@
-"""What the state machines ask of their shell, which performs the actions in order."""
+"""What the coordinator stores of a run."""
 
-import logging
-from collections.abc import Iterable
+import enum
 from dataclasses import dataclass
 
 from ringfold_protos.protocol.links import MeasuredLink
-from ringfold_protos.protocol.messages import (
-    CoordinatorMessage,
-    Dismissal,
-    Failure,
-    FailureKind,
-    JobSettings,
-    Kept,
-    Verdict,
-)
+from ringfold_protos.protocol.messages import Failure, FailureKind, JobSettings, Kept, Verdict
 from ringfold_protos.protocol.plan import Plan
 from ringfold_protos.protocol.status import ENCRYPTED, IN_THE_CLEAR, ON_ONE_HOST, Change
+
+
+class Phase(enum.Enum):
+    """The life of a run. It goes back only from `FROZEN` and from `DORMANT`, to `OPEN`."""
+
+    OPEN = enum.auto()
+    """Its members make calls under its plan."""
+    FROZEN = enum.auto()
+    """They report, for a verdict. This is not stored, since they report again after a restart."""
+    ENDED = enum.auto()
+    """A verdict has ended it, which some members may have yet to hear."""
+    DORMANT = enum.auto()
+    """All its members have long been silent. Any that calls back wakes it."""
+    RETIRED = enum.auto()
+    """It is over for good, and is kept only to tell evicted workers why they were."""
 
 
 @dataclass(frozen=True)
@@ -53,7 +59,7 @@ class RunRecord:
     """The members whose data ports have answered a probe."""
     launch: str = ""
     is_over: bool = False
-    """The record is then kept only for `evicted`, and its plan lists only silent members."""
+    """See `phase`. The plan of a retired run lists only its silent members."""
     links: tuple[MeasuredLink, ...] = ()
     split_from: str = ""
     """The root job of a subgroup."""
@@ -69,12 +75,19 @@ class RunRecord:
     """The latest small call that a member is known to have returned under `plan`."""
 
     @property
+    def phase(self) -> Phase:
+        """Released stores have no field for it, and mark a retired run by erasing its secret."""
+        if self.is_over:
+            return Phase.DORMANT if self.verdict.secret else Phase.RETIRED
+        return Phase.ENDED if self.verdict.closes == self.plan.epoch else Phase.OPEN
+
+    @property
     def root_job(self) -> str:
         return self.split_from or self.plan.job
 
     @property
     def encryption(self) -> str:
-        spans_hosts = len({member.host for member in self.plan.members}) > 1
+        spans_hosts = len(self.plan.hosts) > 1
         if not spans_hosts and all(member.shares_memory for member in self.plan.members):
             return ON_ONE_HOST
         if self.settings.encryption.applies(between_hosts=spans_hosts):
@@ -84,82 +97,11 @@ class RunRecord:
     @property
     def has_ended(self) -> bool:
         """Whether a verdict has ended it. A run whose members all leave needs none."""
-        return self.verdict.closes == self.plan.epoch
+        return self.phase is Phase.ENDED
 
     def has_had(self, worker: int) -> bool:
         return worker in self.plan.ranks or any(each.id == worker for each in self.evicted)
 
 
-@dataclass(frozen=True)
-class Send:
-    """Reaches those of the workers that are connected."""
-
-    workers: tuple[int, ...]
-    message: CoordinatorMessage
-
-
-@dataclass(frozen=True)
-class Save:
-    """Like every `Write`, it must be durable before anyone hears of what follows it."""
-
-    record: RunRecord
-
-
-@dataclass(frozen=True)
-class Forget:
-    run_id: str
-
-
-@dataclass(frozen=True)
-class NoteChange:
-    """Adds a change of members to the history. The shell adds the time."""
-
-    plan: Plan
-    workers: int
-    reason: str
-    encryption: str = ""
-
-
-@dataclass(frozen=True)
-class NoteOutcome:
-    """Says in the history that a run has ended, or that it is running after all."""
-
-    plan: Plan
-    outcome: str
-    reason: str = ""
-
-
-@dataclass(frozen=True)
-class Publish:
-    plan: Plan
-
-
-@dataclass(frozen=True)
-class Log:
-    text: str
-    level: int = logging.INFO
-
-
-Write = Save | Forget | NoteChange | NoteOutcome
-Action = Write | Send | Publish | Log
-
-
 def stop_failure(operator: str) -> Failure:
     return Failure(FailureKind.STOPPED, f"{operator} stopped the run")
-
-
-def evict(worker: int, evicted: Iterable[Departure]) -> Send:
-    reason = next((each.reason for each in evicted if each.id == worker), "could not be heard")
-    message = f"this worker was evicted, since it {reason}. It may attach again"
-    return dismiss(worker, FailureKind.EVICTED, message)
-
-
-def farewell(worker: int, record: RunRecord, leavers: Iterable[Departure] = ()) -> Send:
-    """The answer to a former member that calls back."""
-    if record.stopped_by:
-        return Send((worker,), Dismissal(stop_failure(record.stopped_by)))
-    return evict(worker, (*record.evicted, *leavers))
-
-
-def dismiss(worker: int, kind: FailureKind, message: str) -> Send:
-    return Send((worker,), Dismissal(Failure(kind, message)))

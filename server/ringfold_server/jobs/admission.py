@@ -1,7 +1,7 @@
 """What a newcomer must satisfy, alone and beside the others of its job."""
 
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 
 from ringfold_protos import limits
 from ringfold_protos.address import Address
@@ -52,6 +52,8 @@ def check_hello(hello: Hello) -> None:
 
 def check_same_job(hello: Hello, settings: JobSettings, *, founding: bool) -> None:
     """A late joiner may differ on `workers`, which only counts the founders."""
+    if hello.settings == settings:
+        return
     mine, theirs = _described(hello.settings), _described(settings)
     for setting in mine:
         if mine[setting] != theirs[setting] and (founding or setting != "workers"):
@@ -64,9 +66,9 @@ def check_same_job(hello: Hello, settings: JobSettings, *, founding: bool) -> No
             )
 
 
-def check_index_is_free(hello: Hello, others: Iterable[Hello]) -> None:
-    for other in others if hello.replica else ():
-        if (other.replica, other.index) == (hello.replica, hello.index) and other.id != hello.id:
+def check_index_is_free(hello: Hello, siblings: Mapping[int, Hello]) -> None:
+    for other in siblings.values() if hello.replica else ():
+        if other.index == hello.index and other.id != hello.id:
             raise Refusal(
                 f"index {hello.index} of the replica {printable(hello.replica)} is already held by "
                 f"{printable(other.name)}: give each replica a name of its own"

@@ -15,7 +15,7 @@ from ringfold_protos.protocol.messages import (
 )
 from ringfold_protos.protocol.plan import Member
 from ringfold_protos.text import listed, printable
-from ringfold_server.runs.freeze import Freeze
+from ringfold_server.verdicts.freeze import Freeze
 
 Reports = Mapping[Member, Report]
 

@@ -3,15 +3,15 @@
 from collections.abc import Callable
 
 from ringfold_protos.protocol import history
-from ringfold_protos.protocol.plan import Plan
 from ringfold_protos.protocol.rpc import RECONNECT_SECONDS
-from ringfold_server.runs.actions import Action, NoteOutcome
-from ringfold_server.runs.lobby import Job, Lobby
+from ringfold_server.jobs.lobby import Lobby
+from ringfold_server.jobs.seats import Job
+from ringfold_server.runs.steps import NoteOutcome, Step
 
 
 class FalseStarts:
-    def __init__(self, random_bytes: Callable[[int], bytes], actions: list[Action]) -> None:
-        self._random_bytes, self._actions = random_bytes, actions
+    def __init__(self, random_bytes: Callable[[int], bytes]) -> None:
+        self._random_bytes = random_bytes
         self._emptied: dict[Job, tuple[Lobby, float]] = {}
 
     def suspect(self, job: Job, lobby: Lobby, now: float) -> None:
@@ -21,16 +21,14 @@ class FalseStarts:
     def cancel(self, job: Job) -> None:
         self._emptied.pop(job, None)
 
-    def tick(self, now: float) -> None:
+    def tick(self, step: Step) -> None:
         for job, (lobby, due) in list(self._emptied.items()):
-            if now >= due:
-                self.note(job, lobby, history.FAILED, "its workers left")
+            if step.now >= due:
+                self.note(job, lobby, history.FAILED, "its workers left", step)
 
-    def note(self, job: Job, lobby: Lobby, outcome: str, reason: str) -> None:
+    def note(self, job: Job, lobby: Lobby, outcome: str, reason: str, step: Step) -> None:
         self.cancel(job)
         if lobby.parent is None:
-            plan = Plan(job[0], self._random_bytes(16).hex(), 0, 0, b"", (), ())
             count = f"{lobby.most_waiting} of {lobby.settings.founders} workers had attached"
-            self._actions.append(
-                NoteOutcome(plan, outcome, f"before it started, when {count}: {reason}")
-            )
+            reason = f"before it started, when {count}: {reason}"
+            step.writes.append(NoteOutcome(job[0], self._random_bytes(16).hex(), outcome, reason))

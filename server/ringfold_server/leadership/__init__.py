@@ -1,0 +1,1 @@
+"""Decides which of the coordinators that share a store may write it."""

@@ -1,0 +1,39 @@
+"""One coordinator's part in the election. The leader is whoever has made a key under its lease."""
+
+from ringfold_server.storage.etcd.keys import Created, Keys, Put
+from ringfold_server.storage.etcd.log import LEADER
+
+# etcd looks for expired leases twice a second, and by default grants none of under 2 s.
+LEASE_SECONDS = 3
+
+
+class Election:
+    """Its methods raise `Unavailable`, and may then be called again."""
+
+    def __init__(self, keys: Keys, name: str) -> None:
+        self.term = 0
+        """0 while it stands by."""
+        self.leader = ""
+        self._keys, self._name = keys, name
+        self._lease = 0
+
+    def take_part(self) -> None:
+        """Call it several times in a lease."""
+        if self._lease and not self._keys.renew(self._lease):
+            self.term = self._lease = 0
+        if (leader := self._keys.get(LEADER)) is None:
+            self.term, self._lease = 0, self._lease or self._keys.grant(LEASE_SECONDS)
+            vacant, claim = Created(LEADER, 0), Put(LEADER, self._name.encode(), self._lease)
+            self._keys.transact([vacant], [claim])
+            leader = self._keys.get(LEADER)  # An earlier try may have won, unknown to this one.
+        self.leader = leader.value.decode(errors="replace") if leader else ""
+        if leader and self._lease and leader.lease == self._lease:
+            self.term = leader.created
+        else:
+            self.term = self._lease = 0
+
+    def resign(self) -> None:
+        """A standby then need not wait for the lease to expire."""
+        lease, self.term, self._lease = self._lease, 0, 0
+        if lease:
+            self._keys.revoke(lease)

@@ -1,0 +1,1 @@
+"""Pure functions from the evidence about a run to what its coordinator does next."""
