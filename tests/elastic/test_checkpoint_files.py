@@ -42,7 +42,7 @@ class Run:
         self.checkpoints.job = job
 
     def attempt(self, step):
-        snapshot, key = Snapshot.view(self.registry), Key(step, 0, self.number)
+        snapshot, key = Snapshot.view(self.registry), Key(step, 0, 0, self.number)
         attempt = self.checkpoints.start(key, snapshot, Ledger(self.lineage))
         attempt.wait(60)
         return attempt.error
@@ -219,9 +219,9 @@ def test_only_the_marker_of_its_own_step_excuses_a_lone_shard(tmp_path):
         return not any(run.checkpoints.findings)
 
     Run(tmp_path, 1.0, shard=Shard(0, 2)).save(5)
-    (tmp_path / (MARKER + File.new("step", Key(4, 0, 1), Shard(1, 2)).name)).touch()
+    (tmp_path / (MARKER + File.new("step", Key(4, 0, 0, 1), Shard(1, 2)).name)).touch()
     assert not may_start_afresh()
-    (tmp_path / (MARKER + File.new("step", Key(5, 0, 1), Shard(1, 2)).name)).touch()
+    (tmp_path / (MARKER + File.new("step", Key(5, 0, 0, 1), Shard(1, 2)).name)).touch()
     assert may_start_afresh()
 
 

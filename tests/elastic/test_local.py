@@ -21,6 +21,7 @@ from ringfold.elastic.local import fragments, waiting
 from ringfold.elastic.local.backlog import Backlog
 from ringfold.elastic.pace import counts_in_step
 from ringfold.elastic.votes import Vote
+from ringfold.state.folder import File
 from ringfold.state.position import Cursor, Lot
 from tests.support.cluster import Team, wait_until
 from tests.support.internals import bytes_sent
@@ -509,7 +510,7 @@ def test_a_loop_that_its_wrapper_ends_has_merged(team):
     assert team.run(work) == [3.0] * 3
 
 
-def test_the_merge_after_a_break_replaces_a_checkpoint_of_the_same_step(job):
+def test_the_merge_after_a_break_outranks_a_checkpoint_of_the_same_step(job):
     def work():
         options = {"checkpoints": folder(), "checkpoint_every": 0}
         with ringfold.Elastic(np.zeros(1), local=Local(lr=1, momentum=0), **options) as elastic:
@@ -523,7 +524,8 @@ def test_the_merge_after_a_break_replaces_a_checkpoint_of_the_same_step(job):
 
     steps = the_same(job.run(work, 2))
     assert steps < 6
-    assert safetensors.numpy.load_file(max(job.folder.glob("step-*")))["state"] == steps
+    newest = max(File.parse(path.name) for path in job.folder.glob("step-*"))
+    assert safetensors.numpy.load_file(job.folder / newest.name)["state"] == steps
 
 
 def test_a_site_keeps_its_weight_when_it_loses_a_worker(job):

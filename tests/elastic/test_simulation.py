@@ -220,6 +220,13 @@ PLANTED = {
     "the last call decides": ((short_form.SharedStep, "_owing", last_call_decides), MISSED),
     "code before the loop counts twice": ((entry.Entry, "_is_intact", lambda _: True), "state"),
 }
+
+
+@pytest.mark.parametrize("seed", [165, 336, 485, 1671, 3195, 3755, 4735, 5237])
+def test_shards_that_were_saved_on_either_side_of_a_merge_are_not_mixed(seed):
+    World(seed, is_local=True).run()
+
+
 LOCAL_PLANTED = {
     "what is owed counts in every fragment": ((Backlog, "_lots_of", owing_to_all), MISSED),
     "one fragment's merge settles a step": ((Backlog, "_lots_of", owing_since_last_merge), MISSED),

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable
 
-from ringfold.state.folder import Place
+from ringfold.state.folder import START, Place
 from ringfold.state.writing import Attempt, Stale, Superseded
 
 logger = logging.getLogger("ringfold")
@@ -17,7 +17,7 @@ class Attempts:
     """The loop's thread owns it. A signal handler may `add` one."""
 
     def __init__(self, clock: Callable[[], float], on_stale: Callable[[], None]) -> None:
-        self.written: Place = (0, 0)
+        self.written: Place = START
         """The newest place that is known to be in this worker's folder, whoever wrote it."""
         self.failures = 0
         """Since then."""

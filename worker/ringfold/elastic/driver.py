@@ -72,8 +72,9 @@ class Driver:
     ) -> None:
         self.communicator, self.trainee, self.merges = communicator, trainee, merges
         self.machine = machine = Machine(Position(trainee.default_seed))
+        backlog = merges.backlog if merges else None
         self.saver = saver = Saver(
-            communicator, trainee, machine, checkpoints, checkpoint_every, clock
+            communicator, trainee, machine, checkpoints, checkpoint_every, backlog, clock
         )
         self.checks = checks = Checks(communicator, trainee, clock)
         self.entry = entry = Entry(communicator, trainee, machine, saver, checks, notice)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from ringfold.elastic.budget import Budget
 from ringfold.elastic.trainee import Trainee
-from ringfold.state.folder import Place
+from ringfold.state.folder import START, Place
 from ringfold.state.snapshots import Snapshot
 
 _SHARE_FOR_COPIES, _SHARE_FOR_MARKS = 0.005, 0.02
@@ -43,7 +43,7 @@ class LastStep:
 
     @property
     def held_place(self) -> Place:
-        return held.place if (held := self._held) else (0, 0)
+        return held.place if (held := self._held) else START
 
     def hold(self, place: Place, *, is_in_use: Callable[[], bool]) -> Held:
         """Copies the state, into the memory of the last copy unless a writer is using that."""

@@ -11,12 +11,13 @@ from ringfold.api.communicator import Communicator, Training
 from ringfold.elastic import writers
 from ringfold.elastic.attempts import Attempts
 from ringfold.elastic.last_step import LastStep
+from ringfold.elastic.local.backlog import Backlog
 from ringfold.elastic.machine import AFTER_AVERAGING, Machine, Phase
 from ringfold.elastic.trainee import Trainee
 from ringfold.elastic.votes import Replicas
 from ringfold.process import supervision
 from ringfold.state.checkpoints import Checkpoints
-from ringfold.state.folder import Key, Place
+from ringfold.state.folder import START, Key, Place
 from ringfold.state.ledger import Ledger
 from ringfold.state.registry import CONSTANTS, Item, Placement
 from ringfold.state.snapshots import Snapshot
@@ -45,8 +46,10 @@ class Saver:
         machine: Machine,
         checkpoints: Checkpoints | None,
         every_seconds: float,
+        backlog: Backlog | None,
         clock: Callable[[], float],
     ) -> None:
+        self._backlog = backlog
         self.checkpoints, self.ledger = checkpoints, Ledger()
         self._communicator, self._machine = communicator, machine
         self._trainee, self._registry = trainee, trainee.registry
@@ -54,11 +57,10 @@ class Saver:
         self._attempts = Attempts(clock, self._note_stale)
         self._last_step = LastStep(trainee, clock)
         self._due_at = clock() + every_seconds
-        self._begun: Place = (0, 0)
+        self._begun: Place = START
         """The newest place that the run has begun to save."""
-        self._tried: Place = (0, 0)
+        self._tried: Place = START
         """The newest that this worker has tried to write."""
-        self._outdated: Place | None = None
         self._viewing: list[Attempt] = []
         """Those that read the state itself, and no copy."""
         self._turn = 0
@@ -73,7 +75,9 @@ class Saver:
     @property
     def place(self) -> Place:
         position = self._machine.position
-        return position.step, max(2 * position.item - (position.terms is None), 0)
+        stage = max(2 * position.item - (position.terms is None), 0)
+        lacking = sum(lot.size for lot in position.unmerged)
+        return position.step, stage, -lacking - (self._backlog.size if self._backlog else 0)
 
     @property
     def run(self) -> int:
@@ -128,6 +132,7 @@ class Saver:
             "folder": self.checkpoints.label,
             "written_step": attempts.written[0],
             "written_stage": attempts.written[1],
+            "written_balance": attempts.written[2],
             "save_is_due": is_new and self._clock() >= self._due_at,
             "may_hold": self._last_step.copies.has_time,
             "holds_unsaved": not self._turn and self._holds_unsaved,
@@ -206,9 +211,8 @@ class Saver:
         self._last_step.unmark()
 
     def note_better_state(self) -> None:
-        """A merge has made one for the same place, so any earlier copy must give way."""
+        """A merge has made one for the same step, so any earlier copy must give way."""
         self._last_step.drop()
-        self._outdated = self.place if self._begun == self.place else None
 
     def hold_start_of_step(self) -> None:
         """The step has changed nothing yet, and is about to change more than a mark would show."""
@@ -233,12 +237,6 @@ class Saver:
 
         The states have not been compared, so rank 0's must win.
         """
-        if self.checkpoints is not None and self._outdated == self.place and not self._turn:
-            self.close()
-            attempt = self._start(self.place, self._view(), replaces=True, tries=_TRIES_ON_NOTICE)
-            self.close()
-            attempt.cancel()
-            return self.cause
         with self._last_step.lending() as held:
             if held and held.place == self.place:  # The loop was left before the step counted.
                 return self._write_alone(*held)

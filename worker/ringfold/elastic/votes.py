@@ -23,6 +23,7 @@ class Vote(NamedTuple):
     """The label of its folder of checkpoints, or 0 if it has none."""
     written_step: int = 0
     written_stage: int = 0
+    written_balance: int = 0
     """The newest place whose checkpoint of its shard is known to be in that folder."""
     save_is_due: bool = False
     may_hold: bool = False
@@ -75,7 +76,7 @@ class Vote(NamedTuple):
 
     @property
     def written(self) -> Place:
-        return self.written_step, self.written_stage
+        return self.written_step, self.written_stage, self.written_balance
 
 
 Replicas = Sequence[Sequence[Vote]]

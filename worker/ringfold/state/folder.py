@@ -18,15 +18,20 @@ from ringfold.state.store import Store
 MARKER = ".writing-"
 
 _NAME = re.compile(
-    r"(step|frozen)-(\d{9,15})(?:(-after)?-item-(\d{1,15}))?-run-([0-9a-f]{8})[0-9a-f]{4}"
-    r"(?:-shard-(\d{1,6})-of-(\d{1,6}))?\.safetensors"
+    r"(step|frozen)-(\d{9,15})(?:(-after)?-item-(\d{1,15}))?(?:-lacks-(\d{1,15}))?"
+    r"-run-([0-9a-f]{8})[0-9a-f]{4}(?:-shard-(\d{1,6})-of-(\d{1,6}))?\.safetensors"
 )
 
-Place = tuple[int, int]
-"""A step, and a *stage*: 2i in the loop of item i of `epochs`, and 2i + 1 once that item has ended.
+Place = tuple[int, int, int]
+"""A step, a *stage* and a *balance*.
+
+The stage is 2i in the loop of item i of `epochs`, and 2i + 1 once that item has ended. The balance
+is 0, less one for each micro-batch that each fragment still lacks under local steps, where a merge
+changes the state within one step.
 
 Shards that were written at different moments must hold the same state if they have the same place.
 """
+START: Place = (0, 0, 0)
 
 
 class Key(NamedTuple):
@@ -34,11 +39,12 @@ class Key(NamedTuple):
 
     step: int
     stage: int
+    balance: int
     run: int
 
     @property
     def place(self) -> Place:
-        return self.step, self.stage
+        return self.step, self.stage, self.balance
 
 
 class Shard(NamedTuple):
@@ -62,6 +68,7 @@ class File(NamedTuple):
     @classmethod
     def new(cls, kind: str, key: Key, shard: Shard) -> "File":
         item = f"{'-after' * (key.stage % 2)}-item-{key.stage // 2}" if key.stage else ""
+        item += f"-lacks-{-key.balance}" if key.balance else ""
         which = f"-shard-{shard.number}-of-{shard.total}" if shard.total > 1 else ""
         run = f"{key.run:08x}{secrets.token_hex(2)}"
         return cls(key, shard, f"{kind}-{key.step:09}{item}-run-{run}{which}.safetensors")
@@ -70,8 +77,9 @@ class File(NamedTuple):
     def parse(cls, name: str) -> "File | None":
         if (m := _NAME.fullmatch(name)) is None:
             return None
-        shard = Shard(int(m[6] or 0), int(m[7] or 1))
-        return cls(Key(int(m[2]), 2 * int(m[4] or 0) + bool(m[3]), int(m[5], 16)), shard, name)
+        shard = Shard(int(m[7] or 0), int(m[8] or 1))
+        stage = 2 * int(m[4] or 0) + bool(m[3])
+        return cls(Key(int(m[2]), stage, -int(m[5] or 0), int(m[6], 16)), shard, name)
 
     @property
     def is_frozen(self) -> bool:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from ringfold.state.folder import Place
+from ringfold.state.folder import START, Place
 from ringfold.state.pruning import KEPT
 
 
@@ -17,7 +17,7 @@ class Ledger:
 
     @property
     def newest(self) -> Place:
-        return max(self.whole, default=(0, 0))
+        return max(self.whole, default=START)
 
     def with_whole(self, place: Place, saved_at: float) -> "Ledger":
         return replace(self, whole=tuple(sorted({*self.whole, place})[-KEPT:]), saved_at=saved_at)

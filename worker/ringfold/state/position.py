@@ -61,6 +61,10 @@ class Lot:
     fragments: tuple[bool, ...]
     """Those of the model in which they count."""
 
+    @property
+    def size(self) -> int:
+        return len(self.pieces) * sum(self.fragments)
+
 
 @dataclass(frozen=True)
 class Position:

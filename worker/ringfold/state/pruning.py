@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Sequence
 
-from ringfold.state.folder import File, Folder, Key, Owner, Place, Shard, with_all_shards
+from ringfold.state.folder import START, File, Folder, Key, Owner, Place, Shard, with_all_shards
 from ringfold.state.store import NoSuchFile
 
 KEPT = 3
@@ -30,7 +30,7 @@ def prune(folder: Folder, owner: Owner, written: Key, shard: Shard, whole: Seque
         if file.key.place < places[-KEPT]:
             folder.store.remove(file.name)
 
-    newest = max(places, default=(0, 0))
+    newest = max(places, default=START)
     for file in filter(is_duty, listing.unfinished):
         with contextlib.suppress(NoSuchFile):
             if file.key.place < newest and folder.was_begun_by(owner, file):

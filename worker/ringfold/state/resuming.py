@@ -11,13 +11,14 @@ from ringfold.state.registry import Registry
 
 logger = logging.getLogger("ringfold")
 
-_NO_KEY = Key(-1, 0, 0)
+_NO_KEY = Key(-1, 0, 0, 0)
 _AFRESH = "To start afresh, move the checkpoints away"
 
 
 class _Offer(NamedTuple):
     step: int
     stage: int
+    balance: int
     run: int
     has_problem: bool
     has_met_damage: bool = False
@@ -86,7 +87,7 @@ class Founding:
                     "another founder cannot use its checkpoints: its own error says why"
                 )
             by_shard = zip(*table.values(), strict=True)
-            offers = [[Key(*offer[:3]) for offer in shard] for shard in by_shard]
+            offers = [[Key(*offer[:4]) for offer in shard] for shard in by_shard]
             newest = min(map(max, offers))
             if all(max(shard) == newest for shard in offers):
                 if newest == _NO_KEY:

@@ -6,6 +6,7 @@ then counts only there. So each sample reaches each fragment exactly once.
 """
 
 import collections
+import itertools
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -22,6 +23,8 @@ class Backlog:
         self.clock = 0
         """Counts the steps that this worker has noted. Only differences mean anything to others."""
         self.merged_until = [0] * fragments
+        self.size = 0
+        """Of all that is `unmerged`."""
         self._dealt: collections.deque[tuple[int, dict[int, Sequence[Lot]]]] = collections.deque()
 
     @property
@@ -54,6 +57,7 @@ class Backlog:
         self.owed = [replace(lot, fragments=fitted(lot.fragments)) for lot in owed]
         self.merged_until = [self.clock] * count
         self._dealt.clear()
+        self.size = self._count()
 
     def due(self, steps_left: float) -> list[Lot]:
         """What the next step takes on: one lost step's worth, or more if the loop ends soon.
@@ -72,6 +76,8 @@ class Backlog:
         self.owed = [lot for lot in self.owed if lot not in paid]
         self._dealt.append((self.clock, dict(dealt)))
         self.clock += 1
+        taken_on = itertools.chain(*dealt.values())
+        self.size += sum(lot.size for lot in taken_on) - sum(lot.size for lot in paid)
 
     def note_merge(self, fragments: Iterable[int], until: int, sites: Collection[int]) -> None:
         """`sites` took part. Calls run in order, so any other is in no later merge either."""
@@ -84,6 +90,15 @@ class Backlog:
             self.merged_until[fragment] = until
         while self._dealt and self._dealt[0][0] < min(self.merged_until):
             self._dealt.popleft()
+        self.size = self._count()
+
+    def _count(self) -> int:
+        size = sum(lot.size for lot in self.owed)
+        for tick, dealt in self._dealt:
+            lacking = [tick >= until for until in self.merged_until]
+            for lot in itertools.chain(*dealt.values()):
+                size += len(lot.pieces) * sum(itertools.compress(lot.fragments, lacking))
+        return size
 
     def _lots_of(self, sites: Collection[int] | None) -> Iterable[Lot]:
         for tick, dealt in self._dealt:
