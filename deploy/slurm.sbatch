@@ -48,20 +48,24 @@ export RINGFOLD_COORDINATOR
 deputy() {
   local job=$1 log=$2 store=$3 first=${RINGFOLD_COORDINATOR//[][]/} misses=0 answer
   [[ -z $store ]] || serve "" --store "$store" 2>>"$log" &
-  while ((misses < 3)); do
+  trap 'misses=0' URG
+  while ((misses < 4)); do
     sleep 2
-    # A node that refuses the connection is alive.
-    answer=$(LC_ALL=C timeout 3 bash -c ': </dev/tcp/$0/$1' "${first%:*}" "${first##*:}" 2>&1) ||
-      [[ $answer == *refused* ]] && misses=0 || misses=$((misses + 1))
+    answer=$(LC_ALL=C timeout 3 bash -c ': </dev/tcp/$0/$1 && echo open' "${first%:*}" "${first##*:}" 2>&1)
+    if [[ $answer == open || $answer == *refused* ]]; then misses=0; else ((++misses)); fi
+    # It may be this node that is cut off, so it also asks the script by way of Slurm's controller.
+    if ((misses == 3)); then scancel --batch --signal=URG "$job" && sleep 3; fi
   done
   echo "ringfold: the job's first node does not answer $SLURMD_NODENAME" >>"$log"
   while [[ -n $store ]]; do
-    answer=$(squeue --noheader --steps --jobs "$job" --format %j) && [[ $answer != *ringfold-tasks* ]] &&
-      store=
-    sleep 10 # If this script is alive after all, it ends the job first.
+    sleep 5
+    if answer=$(squeue --noheader --steps --jobs "$job" --format %j) && [[ $answer != *ringfold-tasks* ]]; then
+      break
+    fi
   done
   scancel "$job"
 }
+trap 'scancel --signal=URG "$job" || true' URG
 
 log=$(readlink "/proc/$$/fd/1")
 output=()
@@ -97,7 +101,8 @@ task() {
 # From Slurm 22.05 to 23.11, srun does not inherit --cpus-per-task.
 [[ -z ${SLURM_CPUS_PER_TASK-} ]] || export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK
 # These flags leave an elastic job's survivors alone when a task or a node is lost.
-srun --no-kill --kill-on-bad-exit=0 --wait=0 --overlap --job-name=ringfold-tasks "${output[@]}" \
+env -u ETCDCTL_USER -u ETCDCTL_PASSWORD \
+  srun --no-kill --kill-on-bad-exit=0 --wait=0 --overlap --job-name=ringfold-tasks "${output[@]}" \
   bash -c "$(declare -f task); task \"\$@\"" task "$@" &
 step=$!
 

@@ -2,13 +2,14 @@
 
 import contextlib
 import re
+import time
 
 import pytest
 
 from tests.deploy.slurm import PACKAGES, slurm_cluster
 from tests.support import ROOT
 from tests.support.cluster import wait_until
-from tests.support.commands import needs_hosts
+from tests.support.commands import needs_hosts, run
 from tests.support.etcd import Etcd, needs_etcd
 
 pytestmark = [
@@ -144,8 +145,19 @@ def test_a_job_that_loses_a_node_completes(slurm):
 def test_a_job_that_loses_its_first_node_ends(slurm):
     job = start_training(slurm)
     slurm.power_off("node0")
+    wait_until(lambda: "RUNNING" not in slurm.call("squeue", "-h", "-o", "%T"), 30)
     assert slurm.outcome(job)[0] == "CANCELLED"
     assert "the job's first node does not answer node1" in slurm.output(job)
+
+
+def test_a_node_that_is_cut_from_the_first_does_not_end_the_job(slurm):
+    job = slurm.submit(SCRIPT, "-c", "import os, time; os.system('touch began'); time.sleep(30)")
+    wait_until((slurm.folder / "began").exists)
+    route = "ip", "-n", slurm.namespaces["node1"], "route"
+    run(*route, "add", "unreachable", "10.78.0.2", check=True)
+    time.sleep(22)
+    run(*route, "delete", "unreachable", "10.78.0.2", check=True)
+    assert slurm.outcome(job) == ("COMPLETED", 0)
 
 
 @needs_etcd

@@ -5,6 +5,7 @@ import signal
 import sys
 import time
 
+import numpy as np
 import pytest
 
 import ringfold
@@ -55,11 +56,12 @@ class Wired:
     """Two coordinators, each with a tripwire and with a cable of its own to etcd."""
 
     def __init__(self, cluster, etcd, tmp_path, held):
-        store, self.folders = etcd.new_store(), {}
+        store, self.folders, self.cables = etcd.new_store(), {}, {}
         for name in "ab":
             (folder := tmp_path / name).mkdir()
             cable = Cable(etcd.addresses[0], (folder / "cut").exists)
             held.callback(cable.close)
+            self.cables[folder] = cable
             options = "--store", store.replace(etcd.addresses[0], cable.address)
             program = sys.executable, "-m", "tests.support.tripwire", folder
             env = {"PYTHONPATH": str(ROOT)}
@@ -163,13 +165,34 @@ def test_workers_and_commands_follow_the_leader_and_the_page_says_which(cluster,
     assert "Traceback" not in leader.log + standby.log
 
 
-def test_a_job_that_ends_while_its_leader_is_frozen_has_finished(cluster, etcd):
-    pair = Coordinators.start(cluster, etcd)
-    team = attach(cluster, pair.address, 2)
-    assert team.run(count) == [2, 2]
-    pair.leader().process.send_signal(signal.SIGSTOP)
-    team.run(lambda group: group.close())
-    assert pair.history()[0].outcome == "finished"
+def test_a_job_that_ends_while_its_leader_is_cut_off_has_finished(cluster, etcd, tmp_path):
+    with contextlib.ExitStack() as held:
+        wired = Wired(cluster, etcd, tmp_path, held)
+        team = attach(cluster, wired.pair.address, 2)
+        team.run(lambda group: len(group.broadcast(np.zeros(2**18))))  # No worker keeps this one.
+        (cut := wired.folders[wired.pair.leader()] / "cut").touch()
+        held.callback(cut.unlink)
+        team.run(lambda group: group.close())
+        assert wired.pair.history()[0].outcome == "finished"
+
+
+def test_a_leader_that_can_renew_its_lease_but_not_write_steps_aside(cluster, etcd, tmp_path):
+    with contextlib.ExitStack() as held:
+        wired = Wired(cluster, etcd, tmp_path, held)
+        leader = wired.pair.leader()
+        wired.pair.status()
+        wired.cables[wired.folders[leader]].most_bytes = 500
+        assert attach(cluster, wired.pair.address, 4).run(count) == [4] * 4
+        assert wired.pair.leader() is not leader
+
+
+def test_a_coordinator_leads_again_in_a_term_of_the_same_number_after_etcd_is_wiped(cluster):
+    with contextlib.closing(Etcd()) as etcd:
+        coordinator = cluster.own_coordinator("--store", etcd.new_store())
+        wait_until(lambda: "leads, in term 2" in coordinator.log)
+        etcd.wipe()
+        wait_until(lambda: coordinator.log.count("leads, in term 2") == 2)
+        assert cluster.team(1).run(count) == [1]
 
 
 def test_etcd_may_lose_any_one_member_and_for_a_while_its_quorum(cluster):

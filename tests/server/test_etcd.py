@@ -1,5 +1,6 @@
 """The store in a real etcd: its fence, its limits, its credentials, and copies into it."""
 
+import base64
 import contextlib
 import json
 import random
@@ -147,14 +148,26 @@ def test_a_sqlite_store_of_any_version_is_copied_whole(etcd, tmp_path, version):
         assert_one_line_refusal(ringfold(*command), "already holds runs")
 
 
+def test_a_store_that_an_earlier_release_left_in_etcd_opens_whole(etcd):
+    pairs = json.loads((ROOT / "tests/data/store_v3_in_etcd.json").read_text())
+    with leading(etcd.new_store()) as store:
+        store.keys.transact([], [Put(k.encode(), base64.b64decode(v)) for k, v in pairs.items()])
+        records, history = contents(store)
+    assert {each.plan.job: each.plan.epoch for each in records} == {"done": 2, "kept": 2, "job": 1}
+    assert [(run.job, len(run.changes)) for run in history.runs][-1] == ("job", 1)
+    assert [run.outcome for run in history.runs] == ["finished", "running", "lost"]
+
+
 def test_a_job_goes_on_when_its_coordinator_moves_to_etcd(cluster, etcd):
     coordinator, url = cluster.own_coordinator(), etcd.new_store()
+    address = coordinator.address
+    coordinator.address += ",127.0.0.1:1"  # Workers with several addresses know the store's name.
     team = cluster.team(2, min_workers=1)
     command = "copy-store", "--state-dir", coordinator.state_dir, "--store", url
     assert_one_line_refusal(ringfold(*command), "another coordinator is using")
     coordinator.kill()  # Its last writes are still in SQLite's log.
     assert ringfold(*command).returncode == 0
-    moved = cluster.own_coordinator("--store", url, listen=coordinator.address)
+    moved = cluster.own_coordinator("--store", url, listen=address)
     team.pop().kill()
     assert team.run(lambda group: group.all_reduce(1)) == [1]
     assert [change.workers for change in moved.history()[0].changes] == [2, 1]
@@ -199,6 +212,7 @@ def test_etcds_tls_and_users_work_and_a_login_may_expire(cluster, tmp_path):
         stranger = cluster.own_coordinator("--store", url, env=wary)
         wait_until(lambda: "nothing can be settled" in stranger.log)
         assert "CERTIFICATE_VERIFY_FAILED" in stranger.log
+        assert_one_line_refusal(ringfold("status", "--coordinator", stranger.address), "stands by")
 
 
 @pytest.mark.parametrize(

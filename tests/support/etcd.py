@@ -71,6 +71,11 @@ class Etcd:
         self.processes[index].kill()
         self.processes[index].wait()
 
+    def wipe(self):
+        self.kill(0)
+        shutil.rmtree(f"{self._folder.name}/m0")
+        self.start(0)
+
     def close(self):
         for index in self.processes:
             self.kill(index)
@@ -92,6 +97,9 @@ class Etcd:
 
 class Cable:
     """A way to one address. While `is_cut`, it holds back what is sent, and delivers it later."""
+
+    most_bytes = 1 << 16
+    """Longer pieces are lost, as on a path whose MTU is wrong."""
 
     def __init__(self, target, is_cut):
         self._target, self._is_cut = Addresses.parse(target)[0], is_cut
@@ -123,6 +131,8 @@ class Cable:
             while data := source.recv(1 << 16):
                 while self._is_cut():
                     time.sleep(0.02)
+                if len(data) > self.most_bytes:
+                    return
                 target.sendall(data)
             target.shutdown(socket.SHUT_WR)
 

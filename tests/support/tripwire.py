@@ -13,6 +13,7 @@ from pathlib import Path
 
 from ringfold import cli
 from ringfold_server.jobs.coordinator import Coordinator
+from ringfold_server.leadership import elected
 from ringfold_server.storage.etcd.store import EtcdStore
 
 
@@ -42,6 +43,7 @@ def main():
 
     folder, lock = Path(sys.argv.pop(1)), threading.Lock()
     armed, Coordinator.step, EtcdStore.commit = folder / "armed", step, commit
+    elected._MOST_RENEWALS_IN_VAIN = 6
     cli.main()
 
 

@@ -8,7 +8,7 @@ from ringfold_protos import errors
 from ringfold_protos.protocol.amendments import Amendment
 from ringfold_protos.protocol.plan import Plan
 
-PROTOCOL = 7
+PROTOCOL = 8
 """Covers these messages, the link handshake, frames and schedules. Attaching checks it."""
 
 PREEMPTION = "it was given notice by SIGTERM"

@@ -10,6 +10,8 @@ RETURN_SECONDS = 5 * RECONNECT_SECONDS
 """By then a worker has found a restarted coordinator. One pause is not enough on a busy host."""
 ELECTION_SECONDS = 6.0
 """By then a standby has taken over from a leader that has died."""
+STANDS_BY = "it stands by"
+"""A standby's refusal begins so."""
 
 Options = list[tuple[str, int]]
 Metadata = tuple[tuple[str, str], ...]

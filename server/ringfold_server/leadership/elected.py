@@ -20,6 +20,7 @@ from ringfold_server.storage.store import Deposed, StoreError
 _RENEWAL_SECONDS = 0.5
 _STANDBY_SECONDS = 0.1
 _RESIGNATION_SECONDS = 2.0
+_MOST_RENEWALS_IN_VAIN = 20
 
 
 class Elected:
@@ -29,6 +30,8 @@ class Elected:
         self._election = Election(self._client, name)
         self._known = Standing(0), time.monotonic()
         """And when etcd was asked for it."""
+        self._writer: Client | None = None
+        self._renewals_in_vain = 0
         self._refusal = ""
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._run, name="ringfold-election", daemon=True)
@@ -53,31 +56,42 @@ class Elected:
         return standing._replace(doubt=self._client.problem or f"{self._settings} is not answering")
 
     def store_of(self, term: int) -> EtcdStore:
-        return EtcdStore(Client(self._settings, is_patient=True), term)
+        self._writer = Client(self._settings, is_patient=True)
+        return EtcdStore(self._writer, term)
 
     def resign(self) -> None:
         self._stopping.set()
 
     def _run(self) -> None:
-        election, pause = self._election, 0.0
+        pause = 0.0
         while not self._stopping.wait(pause):
-            asked_at = time.monotonic()
             try:
-                election.take_part()
+                pause = self._take_part()
             except Unavailable as failure:
                 # Once they have worked, credentials may just be in the midst of a change.
                 if failure.is_refusal and not self._known[0].store:
                     self._refusal = str(failure)
                     break
-                pause = _STANDBY_SECONDS
-            else:
-                self._known = (
-                    Standing(election.term, election.leader, self._client.identity),
-                    asked_at,
-                )
-                pause = _RENEWAL_SECONDS if election.term else _STANDBY_SECONDS
+                pause, self._renewals_in_vain = _STANDBY_SECONDS, 0
         with contextlib.suppress(Unavailable):
+            self._election.resign()
+
+    def _take_part(self) -> float:
+        """Returns the pause before the next time."""
+        election, asked_at = self._election, time.monotonic()
+        election.take_part()
+        pause = _RENEWAL_SECONDS if election.term else _STANDBY_SECONDS
+        # A faulty path may pass small requests and no large one, so another should have a turn.
+        is_stuck = election.term and self._writer and self._writer.is_timing_out
+        self._renewals_in_vain = self._renewals_in_vain + 1 if is_stuck else 0
+        if self._renewals_in_vain >= _MOST_RENEWALS_IN_VAIN:
             election.resign()
+            pause, self._writer = LEASE_SECONDS, None
+        standing = Standing(
+            election.term, election.leader, self._client.identity, "", election.lease
+        )
+        self._known = standing, asked_at
+        return pause
 
 
 def copy_in(image: bytes, settings: EtcdSettings) -> None:

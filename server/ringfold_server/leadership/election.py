@@ -15,25 +15,25 @@ class Election:
         """0 while it stands by."""
         self.leader = ""
         self._keys, self._name = keys, name
-        self._lease = 0
+        self.lease = 0
 
     def take_part(self) -> None:
         """Call it several times in a lease."""
-        if self._lease and not self._keys.renew(self._lease):
-            self.term = self._lease = 0
+        if self.lease and not self._keys.renew(self.lease):
+            self.term = self.lease = 0
         if (leader := self._keys.get(LEADER)) is None:
-            self.term, self._lease = 0, self._lease or self._keys.grant(LEASE_SECONDS)
-            vacant, claim = Created(LEADER, 0), Put(LEADER, self._name.encode(), self._lease)
+            self.term, self.lease = 0, self.lease or self._keys.grant(LEASE_SECONDS)
+            vacant, claim = Created(LEADER, 0), Put(LEADER, self._name.encode(), self.lease)
             self._keys.transact([vacant], [claim])
             leader = self._keys.get(LEADER)  # An earlier try may have won, unknown to this one.
         self.leader = leader.value.decode(errors="replace") if leader else ""
-        if leader and self._lease and leader.lease == self._lease:
+        if leader and self.lease and leader.lease == self.lease:
             self.term = leader.created
         else:
-            self.term = self._lease = 0
+            self.term = self.lease = 0
 
     def resign(self) -> None:
         """A standby then need not wait for the lease to expire."""
-        lease, self.term, self._lease = self._lease, 0, 0
+        lease, self.term, self.lease, self.leader = self.lease, 0, 0, ""
         if lease:
             self._keys.revoke(lease)

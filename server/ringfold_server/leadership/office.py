@@ -14,6 +14,12 @@ class Standing(NamedTuple):
     """Equal for coordinators that share one."""
     doubt: str = ""
     """Why it cannot be sure of these. Another may lead by now."""
+    lease: int = 0
+
+    @property
+    def tenure(self) -> tuple[int, int]:
+        """A term's number alone can come again, once etcd has lost its data."""
+        return self.term, self.lease
 
 
 class Office(Protocol):

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NoReturn, TypeVar
 
+from ringfold_protos.protocol import rpc
 from ringfold_protos.protocol.status import Status
 from ringfold_protos.text import printable
 from ringfold_server.jobs import events
@@ -48,7 +49,7 @@ class Shell:
     def why_not_leading(self) -> str:
         leader = "" if self.standing.term else printable(self.standing.leader)
         cause = self.standing.doubt or (f"{leader} leads" if leader else "none leads yet")
-        return f"it stands by, and {cause}"
+        return f"{rpc.STANDS_BY}, and {cause}"
 
     def status(self, job: str, may_see: Callable[[str], bool]) -> Status:
         found = survey(self.jobs, job, may_see)
@@ -56,37 +57,40 @@ class Shell:
 
     async def run(self) -> NoReturn:
         """Until it is cancelled, or raises `StoreError`."""
-        served = 0
+        served = None
         while True:
-            while (number := self._look().term) in (0, served):
+            while not (standing := self._look()).term or standing.tenure == served:
                 # A store that another has just been writing is no lost or old one.
-                if self.standing.leader and not number:
+                if standing.leader and not standing.term:
                     self._policy = replace(self._policy, may_lack_runs=False)
                 await asyncio.sleep(_STANDBY_SECONDS)
+            served = standing.tenure
             with contextlib.suppress(Deposed):
-                await self._lead(served := number)
+                await self._lead(standing)
             logger.warning("this coordinator has lost its lease, and stands by")
 
     async def await_visit(self, wait_seconds: float) -> None:
         """Returns once workers have come and gone, or none has come in time."""
-        while (is_visited := self.term and self.term.is_visited) is not False:
+        while wait_seconds > 0 and not (self.term and self.term.has_had_workers):
             await asyncio.sleep(_TICK_SECONDS)
-            if not is_visited and (wait_seconds := wait_seconds - _TICK_SECONDS) <= 0:
-                return
+            wait_seconds -= _TICK_SECONDS
+        while self.term and self.term.has_workers:
+            await asyncio.sleep(_TICK_SECONDS)
 
-    async def _lead(self, number: int) -> None:
+    async def _lead(self, elected: Standing) -> None:
         def is_sure() -> bool:
             standing = self._office.standing  # It may have been frozen since its last look.
-            return standing.term == number and not standing.doubt
+            return standing.tenure == elected.tenure and not standing.doubt
 
-        with contextlib.closing(self._office.store_of(number)) as store:
-            records = await self._in_office(number, asyncio.ensure_future(store.open()))
-            term = Term(number, self._policy, store, records, is_sure)
+        with contextlib.closing(self._office.store_of(elected.term)) as store:
+            records = await self._in_office(elected, asyncio.ensure_future(store.open()))
+            term = Term(elected.term, self._policy, store, records, is_sure)
             writing = asyncio.create_task(term.keep_writing())
             try:
                 self._begin(term)
-                await self._in_office(number, writing)
+                await self._in_office(elected, writing)
             except asyncio.CancelledError:
+                term.step(events.Tick())
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(term.settled(), _LAST_WRITE_SECONDS)
                 raise
@@ -95,11 +99,11 @@ class Shell:
                 term.end()
                 self._begin(None)
 
-    async def _in_office(self, number: int, work: asyncio.Future[T]) -> T:
+    async def _in_office(self, elected: Standing, work: asyncio.Future[T]) -> T:
         """Awaits it, and ticks meanwhile."""
         work.add_done_callback(lambda _: work.cancelled() or work.exception())
         while not (await asyncio.wait([work], timeout=_TICK_SECONDS))[0]:
-            if self._look().term != number:
+            if self._look().tenure != elected.tenure:
                 raise Deposed
             if self.term:
                 self.term.step(events.Tick())

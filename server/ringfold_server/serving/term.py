@@ -56,17 +56,17 @@ class Term:
         self._has_writes = asyncio.Event()
         self._settling: set[asyncio.Future[None]] = set()
         self._streams: dict[int, Stream] = {}
+        self._leaving: list[Stream] = []
         self._verdicts: dict[int, bytes] = {}
-        self._return_due: float | None = None
+        self.has_had_workers = False
+        self._return_due = 0.0
         """By when the worker whose stream closed last will be back, if it is alive."""
         self.has_ended = False
 
     @property
-    def is_visited(self) -> bool | None:
-        """Whether a worker is here or will be back. None until the first comes."""
-        if self._streams or self._return_due is None:
-            return bool(self._streams) or None
-        return self._now < self._return_due
+    def has_workers(self) -> bool:
+        """Or may have again in a moment."""
+        return bool(self._streams) or self._now < self._return_due
 
     async def keep_writing(self) -> NoReturn:
         """Raises `Deposed` or `StoreError`. Memory is then ahead, and nobody may hear of that."""
@@ -116,6 +116,7 @@ class Term:
         if replaced := self._streams.get(hello.id):
             replaced.end()
         stream = self._streams[hello.id] = Stream(hello.id)
+        self.has_had_workers = True
         self.step(events.Opened(hello))
         return stream
 
@@ -123,7 +124,9 @@ class Term:
         if self._streams.get(stream.worker) is stream:
             self.step(events.Received(stream.worker, message))
         if isinstance(message, Leave):
-            self.once_settled(stream.end)
+            if not self._leaving:
+                asyncio.get_running_loop().call_soon(self._answer_leavers)
+            self._leaving.append(stream)
 
     def close(self, stream: Stream) -> None:
         if self._streams.get(stream.worker) is stream:
@@ -140,6 +143,12 @@ class Term:
         for done in self._settling:
             with contextlib.suppress(asyncio.InvalidStateError):
                 done.set_exception(Deposed())
+
+    def _answer_leavers(self) -> None:
+        """Runs store their leavers at a tick, so that many who leave at once cost one write."""
+        self.step(events.Tick())
+        while self._leaving:
+            self.once_settled(self._leaving.pop().end)
 
     def _word(self, message: Message) -> Word | None:
         match message:

@@ -47,8 +47,6 @@ class Refused(RingfoldError):
 class Channel:
     """`timeout_seconds` bounds each step of the proof."""
 
-    has_standby = False
-
     def __init__(self, coordinator: Address, network: Network, timeout_seconds: float) -> None:
         self.peers: set[tuple[str, int]] = set()
         """Wherever gRPC may have connected to."""
@@ -99,6 +97,8 @@ class Channel:
             return Refused(f"the server {at} is no Ringfold coordinator, or is of an older release")
         if code in (_Code.INVALID_ARGUMENT, _Code.RESOURCE_EXHAUSTED):
             return Refused(f"the coordinator {at} refused the request: {details}")
+        if details.startswith(rpc.STANDS_BY):  # It may go on to speak of etcd's certificate.
+            return NoAnswer(self._coordinator, details)
         words = details.replace(self._coordinator.host, "").lower()  # gRPC has no code for this.
         if not any(sign in words for sign in ("ssl", "certificate", "verification")):
             return NoAnswer(self._coordinator, details)

@@ -32,6 +32,8 @@ class _Line:
     opened: tuple[grpc.Channel, rpc.Metadata] | None = None
     heard: Leadership | None = None
     failure: NoAnswer | Refused | None = None
+    store: str = ""
+    """The last that it has named."""
 
     @property
     def term(self) -> int:
@@ -40,7 +42,7 @@ class _Line:
     @property
     def account(self) -> str:
         if self.heard is not None:
-            return f"{self.address} stands by"
+            return f"{self.address} {'has another store' if self.term else 'stands by'}"
         if isinstance(self.failure, Refused):
             return str(self.failure)
         return f"{self.address}: {self.failure.cause if self.failure else 'no answer'}"
@@ -74,8 +76,7 @@ class Leaders:
         return {peer for line in self._lines for peer in line.channel.peers}
 
     @property
-    def has_standby(self) -> bool:
-        """Whether any could yet hear this worker, if its stream were to fail."""
+    def hears_any(self) -> bool:
         return any(line.heard is not None for line in self._lines)
 
     def open(self) -> tuple[grpc.Channel, rpc.Metadata]:
@@ -131,19 +132,19 @@ class Leaders:
         return NoAnswer(self._addresses, "; ".join(line.account for line in self._lines))
 
     def _follow(self, line: _Line) -> None:
-        pause_seconds, has_warned = _FIRST_PAUSE_SECONDS, False
+        pause_seconds, refusals = _FIRST_PAUSE_SECONDS, 0
         while not self._closed.is_set():
             try:
                 self._listen(line)
             except (NoAnswer, Refused) as failure:
                 if line.heard is not None:
-                    pause_seconds = _FIRST_PAUSE_SECONDS
+                    pause_seconds, refusals = _FIRST_PAUSE_SECONDS, 0
                 with self._changed:
                     line.heard, line.failure = None, failure
                     self._changed.notify_all()
-                if isinstance(failure, Refused) and self._store and not has_warned:
+                # The first may only mean that it has restarted, with a new certificate.
+                if isinstance(failure, Refused) and (refusals := refusals + 1) == 2 and self._store:
                     logger.warning("a standby may be unable to take over, since %s", failure)
-                    has_warned = True
             self._closed.wait(pause_seconds)
             pause_seconds = min(1.5 * pause_seconds, rpc.RECONNECT_SECONDS)
 
@@ -166,6 +167,9 @@ class Leaders:
         with self._changed:
             line.opened, line.heard, line.failure = opened, heard, None
             self._changed.notify_all()
+            if self._store and line.store == self._store and heard.store:
+                self._store = heard.store  # Its own coordinator may have moved to another store.
+            line.store = heard.store or line.store
             if heard.store and self._store not in ("", heard.store):
                 logger.warning("the coordinator at %s has another store: ignoring it", line.address)
             chosen = self._chosen

@@ -12,7 +12,7 @@ import grpc
 
 from ringfold.agreement.outbox import Outbox
 from ringfold.control.channel import NoAnswer, Refused
-from ringfold.control.leaders import channel_to
+from ringfold.control.leaders import Leaders, channel_to
 from ringfold.process import forking
 from ringfold.process.settings import Network
 from ringfold_protos.address import Addresses
@@ -55,7 +55,7 @@ class Session:
             coordinator, network, _INTRODUCTION_SECONDS, rpc.RECONNECT_SECONDS
         )
         self._closing = threading.Event()
-        self._awaits_standby = False
+        self._is_closed = self._awaits_standby = False
         """Whether its goodbye is to reach the next leader, should this one fail to take it."""
         self._changed = threading.Condition()
         self._outbox = Outbox(hello)
@@ -76,11 +76,13 @@ class Session:
 
     def close(self, leave: Leave) -> None:
         """Waits briefly for the coordinator to take the leave, which frees a fixed job's name."""
-        self._awaits_standby = self.has_connected and self._channel.has_standby
+        hears_several = isinstance(self._channel, Leaders) and self._channel.hears_any
+        self._awaits_standby = self.has_connected and hears_several
         self.send(leave)
         self._closing.set()
         if self._awaits_standby or self.is_connected:
             self._thread.join(rpc.ELECTION_SECONDS if self._awaits_standby else _GOODBYE_SECONDS)
+        self._is_closed = True
         self._channel.close()
         self._thread.join(_GOODBYE_SECONDS)  # Nothing can interrupt the look-up of a name.
         self._deliver = lambda _: None  # Its owner then needs no garbage collection to be freed.
@@ -132,7 +134,7 @@ class Session:
         except (NoAnswer, Refused) as failure:
             return self._gives_up_after(failure)
         except ValueError:
-            return True  # The channel has been closed.
+            return self._is_closed  # A change of leader closes a channel too.
         is_dismissed = False
         try:
             for data in replies:

@@ -79,6 +79,10 @@ class Client:
         self._may_compact = True
         self._closed = threading.Event()
 
+    @property
+    def is_timing_out(self) -> bool:
+        return self._seconds > _FIRST_TIMEOUT_SECONDS
+
     def get(self, key: bytes) -> Pair | None:
         request = rpc.RangeRequest(key=self._prefix + key)
         reply = self._ask(lambda etcd: etcd.kv.Range, request)

@@ -75,7 +75,8 @@ class Log:
         head, leader = self._keys.get(_HEAD), self._keys.get(LEADER)
         if leader is None or leader.created != self._term:
             raise Deposed
-        if head is None or Put(_HEAD, head.value) not in changes:  # Or an earlier try succeeded.
+        has_earlier_try_succeeded = head is not None and Put(_HEAD, head.value) in changes
+        if not has_earlier_try_succeeded:
             raise StoreError(f"something other than a coordinator has changed {self._keys.name}")
 
     def _conditions(self) -> list[Created | Holds]:

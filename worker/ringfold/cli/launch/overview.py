@@ -65,7 +65,7 @@ class Overview:
     def _look_for_evicted(self, workers: Set[Worker]) -> None:
         evicted: set[Worker] = set()
         for status in filter(None, map(self.status, {job for job, _ in workers})):
-            for job in status.jobs:
+            for job in () if status.problem else status.jobs:  # An eviction may not be stored yet.
                 present = {worker.name for worker in job.workers if worker.state != "gone"}
                 evicted |= {(job.job, name) for name in job.evicted if name not in present}
         self._long_evicted, self._evicted = self._evicted & evicted, evicted & workers
