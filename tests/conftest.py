@@ -14,7 +14,7 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.load_profile("seeded")
 
-for variable in [name for name in os.environ if name.startswith(("RINGFOLD_", "ETCD"))]:
+for variable in [name for name in os.environ if name.startswith(("RINGFOLD_", "ETCDCTL_"))]:
     del os.environ[variable]
 
 # The tests' own token and private coordinators stay apart from the user's, and from each other's.

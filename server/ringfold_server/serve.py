@@ -20,7 +20,7 @@ from grpc_reflection.v1alpha import reflection
 
 from ringfold_protos.address import Address
 from ringfold_protos.errors import RingfoldError
-from ringfold_protos.protocol import rpc
+from ringfold_protos.protocol import rpc, trust
 from ringfold_server.jobs.coordinator import Policy
 from ringfold_server.leadership.office import Office, Sole
 from ringfold_server.serving import ports, relay
@@ -86,7 +86,11 @@ def serve(settings: ServerSettings, on_listening: OnListening) -> None:
             held.enter_context(sqlite.locked(settings.state_dir))
             tls = Tls(settings.state_dir, settings.certificate)
             name = Address(socket.gethostname(), listen.port) if listen.is_wildcard else listen
-            office = held.enter_context(Elected(settings.etcd, str(name)))
+            # Each host makes a token of its own by default. One that is given may be in rotation.
+            gate = settings.gate
+            hint = "" if gate.is_open else trust.hint(gate.token_digests[0]).hex()
+            elected = Elected(settings.etcd, str(name), hint, may_differ=not gate.users_file)
+            office = held.enter_context(elected)
         uvloop.run(_serve(settings, office, tls, on_listening))
 
 
@@ -102,6 +106,7 @@ async def _serve(
             clock.result()
     async with contextlib.AsyncExitStack() as running:
         await _start_grpc(settings, shell, service, guard, tls, running)
+        running.callback(shell.stop)
         url = await _start_http(settings, shell, tls, running)
         running.callback(asyncio.create_task(_follow_files(settings, service)).cancel)
         for stop_signal in (signal.SIGTERM, signal.SIGINT):

@@ -9,6 +9,9 @@ import numpy as np
 import pytest
 
 import ringfold
+from ringfold.cli import doctor
+from ringfold.process.settings import resolve_network
+from ringfold_protos.address import Addresses
 from ringfold_protos.errors import RingfoldError
 from ringfold_server.storage.etcd.log import LEADER
 from tests.support import ROOT, commands
@@ -145,7 +148,7 @@ def test_workers_and_commands_follow_the_leader_and_the_page_says_which(cluster,
     standby, team = pair.other_than(leader := pair.leader()), attach(cluster, pair.address, 3)
     (leads, page), (other_leads, other_page) = shown(leader), shown(standby)
     assert leads and f"This coordinator, {leader.address}, leads" in page and team.job in page
-    assert not other_leads and f"on the page of {leader.address}" in other_page
+    assert not other_leads and f"stands by for {leader.address}" in other_page
     lone = commands.ringfold("status", "--coordinator", standby.address)
     commands.assert_one_line_refusal(lone, f"it stands by, and {leader.address} leads")
 
@@ -156,7 +159,7 @@ def test_workers_and_commands_follow_the_leader_and_the_page_says_which(cluster,
     assert status.startswith(f"coordinator {standby.address} leads\n") and "epoch 2" in status
 
     leader.process.send_signal(signal.SIGCONT)
-    wait_until(lambda: f"on the page of {standby.address}" in shown(leader)[1])
+    wait_until(lambda: f"stands by for {standby.address}" in shown(leader)[1])
     standby.process.terminate()
     assert standby.process.wait() == 0 and pair.leader() is leader
     assert pair.order("EvictWorker", team.job, "w1") == "evicted w1"
@@ -215,6 +218,20 @@ def test_etcd_may_lose_any_one_member_and_for_a_while_its_quorum(cluster):
         assert team.results() == [2, 2]
         assert [change.workers for change in pair.history(team.job)[0].changes] == [4, 3, 2]
         assert pair.leader() and pair.keys.get(LEADER).created == term
+
+
+def test_a_standby_that_could_not_take_over_is_found_early(cluster, etcd, tmp_path):
+    leader = cluster.own_coordinator("--store", store := etcd.new_store())
+    wait_until(lambda: "leads" in leader.log)
+    command = "coordinator", "--listen", "127.0.0.1:0", "--quiet", "--store", store
+    with_its_own = commands.ringfold(*command, env={"XDG_STATE_HOME": str(tmp_path)})
+    commands.assert_one_line_refusal(with_its_own, "has another token than")
+    sound = cluster.own_coordinator("--store", store)
+    rotated = cluster.own_coordinator("--store", store, env={"RINGFOLD_TOKEN": "another"})
+    wait_until(lambda: "has another token than" in rotated.log)
+    addresses = Addresses.parse(f"{leader.address},{sound.address},{rotated.address},127.0.0.1:1")
+    findings = doctor._standbys(addresses, resolve_network(None))
+    assert [finding.grade for finding in findings] == ["ok", "FAIL", "FAIL"]
 
 
 def test_a_list_may_have_dead_addresses_but_not_two_stores(cluster):

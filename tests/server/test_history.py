@@ -7,6 +7,9 @@ import time
 
 import pytest
 
+from ringfold_protos.protocol.messages import Hello, JobSettings
+from ringfold_server.jobs import events
+from ringfold_server.jobs.coordinator import Coordinator, Policy
 from ringfold_server.runs.steps import NoteChange, NoteOutcome
 from ringfold_server.storage import history
 from ringfold_server.storage.sqlite import SqliteStore
@@ -89,6 +92,21 @@ def test_a_run_that_has_crossed_a_network_stays_on_record_as_such(tmp_path):
             store.commit([NoteChange("job", "run", 1, 2, "", links)], 0)
             seen += [run.encryption for run in store.read_history(lambda job: True).runs]
     assert seen == ["on one host", "in the clear", "in the clear"]
+
+
+def test_a_run_whose_fate_was_unknown_can_still_be_stopped():
+    def outcomes(event, now):
+        writes = coordinator.step(event, now).writes
+        return [each.outcome for each in writes if isinstance(each, NoteOutcome)]
+
+    hello = Hello("job", 1, "w", "host", "127.0.0.1:1", JobSettings(1), 600)
+    *_, save = Coordinator(Policy(), [], bytes, 0).step(events.Opened(hello), 0).writes
+    coordinator = Coordinator(Policy(), [save.record], bytes, 0)
+    assert outcomes(events.Tick(), 20) == ["unknown"]
+    assert outcomes(events.StopJob("job", "me"), 21) + outcomes(events.Tick(), 23) == [
+        "running",
+        "stopped",
+    ]
 
 
 def test_a_job_that_is_killed_whole_ends_without_waiting_for_its_timeout(cluster):

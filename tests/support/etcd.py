@@ -159,7 +159,9 @@ class Coordinators(list):
         def elected():
             with contextlib.suppress(Unavailable):
                 pair = self.keys.get(LEADER)
-                return pair and next((x for x in self if x.address == pair.value.decode()), None)
+                return pair and next(
+                    (x for x in self if x.address == pair.value.decode().split()[0]), None
+                )
 
         return wait_until(elected)
 

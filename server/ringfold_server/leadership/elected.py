@@ -6,9 +6,11 @@ lost its quorum, it extends every lease when that is back.
 """
 
 import contextlib
+import logging
 import threading
 import time
 
+from ringfold_protos.text import printable
 from ringfold_server.leadership.election import LEASE_SECONDS, Election
 from ringfold_server.leadership.office import Standing
 from ringfold_server.storage.etcd.client import Client
@@ -17,17 +19,24 @@ from ringfold_server.storage.etcd.settings import EtcdSettings
 from ringfold_server.storage.etcd.store import EtcdStore
 from ringfold_server.storage.store import Deposed, StoreError
 
+logger = logging.getLogger("ringfold.coordinator")
+
 _RENEWAL_SECONDS = 0.5
+_FIRST_RETRY_SECONDS = 1.0
 _STANDBY_SECONDS = 0.1
 _RESIGNATION_SECONDS = 2.0
 _MOST_RENEWALS_IN_VAIN = 20
 
 
 class Elected:
-    def __init__(self, settings: EtcdSettings, name: str) -> None:
-        self._settings = settings
+    """A standby whose token is not the leader's is refused, unless that token `may_differ`."""
+
+    def __init__(
+        self, settings: EtcdSettings, name: str, token_hint: str = "", *, may_differ: bool = True
+    ) -> None:
+        self._settings, self._token_hint, self._may_differ = settings, token_hint, may_differ
         self._client = Client(settings, is_patient=False)
-        self._election = Election(self._client, name)
+        self._election = Election(self._client, name, token_hint)
         self._known = Standing(0), time.monotonic()
         """And when etcd was asked for it."""
         self._writer: Client | None = None
@@ -64,15 +73,15 @@ class Elected:
 
     def _run(self) -> None:
         pause = 0.0
-        while not self._stopping.wait(pause):
+        while not (self._refusal or self._stopping.wait(pause)):
             try:
                 pause = self._take_part()
             except Unavailable as failure:
                 # Once they have worked, credentials may just be in the midst of a change.
                 if failure.is_refusal and not self._known[0].store:
                     self._refusal = str(failure)
-                    break
-                pause, self._renewals_in_vain = _STANDBY_SECONDS, 0
+                pause = _STANDBY_SECONDS if self._known[0].store else _FIRST_RETRY_SECONDS
+                self._renewals_in_vain = 0
         with contextlib.suppress(Unavailable):
             self._election.resign()
 
@@ -80,6 +89,8 @@ class Elected:
         """Returns the pause before the next time."""
         election, asked_at = self._election, time.monotonic()
         election.take_part()
+        if not self._known[0].store:
+            self._compare_tokens()
         pause = _RENEWAL_SECONDS if election.term else _STANDBY_SECONDS
         # A faulty path may pass small requests and no large one, so another should have a turn.
         is_stuck = election.term and self._writer and self._writer.is_timing_out
@@ -92,6 +103,18 @@ class Elected:
         )
         self._known = standing, asked_at
         return pause
+
+    def _compare_tokens(self) -> None:
+        hints, leader = (self._token_hint, self._election.leaders_hint), self._election.leader
+        if all(hints) and len(set(hints)) > 1:
+            text = (
+                f"this coordinator has another token than {printable(leader)}, which leads, so it "
+                "would admit none of its users. Give both the same RINGFOLD_TOKEN or --token-file"
+            )
+            if self._may_differ:
+                logger.warning("%s", text)
+            else:
+                self._refusal = text
 
 
 def copy_in(image: bytes, settings: EtcdSettings) -> None:

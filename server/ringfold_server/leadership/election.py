@@ -10,11 +10,11 @@ LEASE_SECONDS = 3
 class Election:
     """Its methods raise `Unavailable`, and may then be called again."""
 
-    def __init__(self, keys: Keys, name: str) -> None:
+    def __init__(self, keys: Keys, name: str, token_hint: str = "") -> None:
         self.term = 0
         """0 while it stands by."""
-        self.leader = ""
-        self._keys, self._name = keys, name
+        self.leader = self.leaders_hint = ""
+        self._keys, self._claim = keys, f"{name}\n{token_hint}".encode()
         self.lease = 0
 
     def take_part(self) -> None:
@@ -23,10 +23,11 @@ class Election:
             self.term = self.lease = 0
         if (leader := self._keys.get(LEADER)) is None:
             self.term, self.lease = 0, self.lease or self._keys.grant(LEASE_SECONDS)
-            vacant, claim = Created(LEADER, 0), Put(LEADER, self._name.encode(), self.lease)
+            vacant, claim = Created(LEADER, 0), Put(LEADER, self._claim, self.lease)
             self._keys.transact([vacant], [claim])
             leader = self._keys.get(LEADER)  # An earlier try may have won, unknown to this one.
-        self.leader = leader.value.decode(errors="replace") if leader else ""
+        claimed = leader.value.decode(errors="replace") if leader else ""
+        self.leader, _, self.leaders_hint = claimed.partition("\n")
         if leader and self.lease and leader.lease == self.lease:
             self.term = leader.created
         else:

@@ -329,6 +329,9 @@ class Run:
         self._freeze(step)
 
     def stop(self, operator: str, step: Step) -> None:
+        if self._unheard_since is not None and not self.record.was_deserted:
+            self._is_end_noted = False  # Its outcome was unknown, and is so no longer.
+            self._note_outcome(history.RUNNING, "", step)
         self.record = replace(self.record, stopped_by=operator)
         self._save(step)
         self._decide(step)

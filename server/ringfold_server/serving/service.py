@@ -83,7 +83,7 @@ class CoordinatorService:
 
     async def _watch_leadership(self, _: bytes, context: Context) -> None:
         shell = self._shell
-        while True:
+        while not shell.has_stopped:
             changed, term = shell.changed, shell.term.number if shell.term else 0
             news = coordinator_pb2.Leadership(store=shell.standing.store, term=term)
             await context.write(news.SerializeToString())

@@ -36,6 +36,7 @@ class Shell:
         self._policy, self._office = policy, office
         self._no_jobs = Coordinator(policy, (), bytes, 0).jobs
         self._problem = ""
+        self.has_stopped = False
 
     @property
     def jobs(self) -> Jobs:
@@ -48,8 +49,8 @@ class Shell:
     @property
     def why_not_leading(self) -> str:
         leader = "" if self.standing.term else printable(self.standing.leader)
-        cause = self.standing.doubt or (f"{leader} leads" if leader else "none leads yet")
-        return f"{rpc.STANDS_BY}, and {cause}"
+        cause = f"{leader} leads: name all the coordinators" if leader else "none leads yet"
+        return f"{rpc.STANDS_BY}, and {self.standing.doubt or cause}"
 
     def status(self, job: str, may_see: Callable[[str], bool]) -> Status:
         found = survey(self.jobs, job, may_see)
@@ -68,6 +69,10 @@ class Shell:
             with contextlib.suppress(Deposed):
                 await self._lead(standing)
             logger.warning("this coordinator has lost its lease, and stands by")
+
+    def stop(self) -> None:
+        self.has_stopped = True
+        self._note_change()
 
     async def await_visit(self, wait_seconds: float) -> None:
         """Returns once workers have come and gone, or none has come in time."""
@@ -123,7 +128,7 @@ class Shell:
             logger.info("standing by for %s", printable(standing.leader))
         problem = standing.doubt or (self.term.store.problem if self.term else "")
         if problem and not self._problem:
-            logger.warning("healthy calls go on, but nothing can be settled: %s", problem)
+            logger.warning("nothing can be settled, since %s", problem)
         elif self._problem and not problem:
             logger.warning("the store answers again")
         self._problem = problem

@@ -80,7 +80,7 @@ def _leadership(status: Status, *, leads: bool) -> Iterator[Element]:
         yield _note(f"This coordinator, {status.leader}, leads.")
     elif not leads:
         leader = status.leader or "the next leader"
-        yield _note(f"This coordinator stands by. The jobs are on the page of {leader}.")
+        yield _note(f"This coordinator stands by for {leader}, whose own page has the jobs.")
 
 
 def _sections(

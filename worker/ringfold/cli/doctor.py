@@ -18,11 +18,13 @@ import typer
 
 from ringfold import _native
 from ringfold.cli import options, target
+from ringfold.control.channel import NoAnswer
 from ringfold.control.client import fetch_status
 from ringfold.process.settings import Network, resolve_network
 from ringfold.transport import dialing, routes, segments, stepping
 from ringfold_protos.address import Address, Addresses
 from ringfold_protos.errors import RingfoldError
+from ringfold_protos.protocol import rpc
 from ringfold_protos.protocol.messages import PROTOCOL
 from ringfold_protos.protocol.status import IN_THE_CLEAR, Status
 from ringfold_protos.text import listed, printable
@@ -66,6 +68,8 @@ def _examine(coordinator: Addresses | None) -> Iterator[_Finding]:
             return
         status = fetch_status(coordinator, network)
         yield from _coordinator(coordinator, status)
+        if status.leader or len(coordinator) > 1:
+            yield from _standbys(coordinator, network)
         subject = "data port"
         yield _data_port(coordinator, network)
         yield _links(status)
@@ -165,6 +169,19 @@ def _coordinator(address: Addresses, status: Status) -> Iterator[_Finding]:
             yield _Finding("note", "job", f"{job.job} is {job.state}: {job.summary}")
         if job.encryption == IN_THE_CLEAR:
             yield _Finding("note", "job", f"{job.job} has its links {IN_THE_CLEAR}")
+
+
+def _standbys(coordinator: Addresses, network: Network) -> Iterator[_Finding]:
+    if len(coordinator) == 1:
+        yield _Finding("note", "standby", "none is named, so workers could not follow a failover")
+    for address in coordinator:
+        try:
+            fetch_status(Addresses([address]), network)
+        except RingfoldError as error:
+            if isinstance(error, NoAnswer) and error.cause.startswith(rpc.STANDS_BY):
+                yield _Finding("ok", "standby", f"{address} stands by")
+            else:
+                yield _Finding("FAIL", "standby", str(error))
 
 
 def _data_port(coordinator: Addresses, network: Network) -> _Finding:

@@ -151,7 +151,10 @@ class Session:
 
     def _gives_up_after(self, failure: NoAnswer | Refused) -> bool:
         """A member outlasts even a stranger at its coordinator's address."""
-        self.last_error = failure.cause if isinstance(failure, NoAnswer) else str(failure)
+        cause = failure.cause if isinstance(failure, NoAnswer) else str(failure)
+        if cause.startswith(rpc.STANDS_BY) and cause != self.last_error:
+            logger.warning("no fault can be settled, since %s", failure)
+        self.last_error = cause
         if self.has_connected or isinstance(failure, NoAnswer):
             return False
         self._deliver(Dismissal(Failure(FailureKind.REFUSED, str(failure))))

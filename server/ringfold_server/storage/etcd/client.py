@@ -5,6 +5,7 @@ It uses aetcd's bindings, and not its `Client`, which has neither TLS nor a seco
 
 import itertools
 import logging
+import re
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -188,7 +189,11 @@ class Client:
             return Unavailable(f"etcd at {member} says: {details}. {advice}", is_refusal=True)
         if code is _Code.DEADLINE_EXCEEDED:
             self._seconds = min(1.25 * self._seconds, _LONGEST_TIMEOUT_SECONDS)
-        return Unavailable(f"etcd at {member} cannot be used ({details})")
+        is_tls = re.search("SSL|TSI_|[Hh]andshak|Socket closed", details)
+        advice = (
+            ". If it uses TLS, check ETCDCTL_CACERT, ETCDCTL_CERT and ETCDCTL_KEY" if is_tls else ""
+        )
+        return Unavailable(f"etcd at {member} cannot be used ({details}){advice}")
 
     def _hang_up(self) -> None:
         connection, self._connection = self._connection, None

@@ -1,6 +1,6 @@
 """A log of entries of any size in etcd, which only the leader can extend.
 
-    leader            the leader's name, under its lease. The revision that made it is the term
+    leader            who leads, under its lease. The revision that made it is the term
     head              the number of the last whole entry
     log:ENTRY:PART    a part of an entry, which counts only once `head` has reached it
 

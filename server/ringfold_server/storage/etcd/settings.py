@@ -1,6 +1,7 @@
 """Where etcd is, and how to log in. The variables are those of etcdctl."""
 
 import re
+import ssl
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -38,7 +39,9 @@ class EtcdSettings:
             members = Addresses.parse(parts[1], _CLIENT_PORT)
         except ValueError as error:
             raise StoreError(f"--store: {error}") from None
-        files = tuple(Path(variables[name]) if variables.get(name) else None for name in _FILES)
+        files = tuple(
+            Path(variables[name]).expanduser() if variables.get(name) else None for name in _FILES
+        )
         if (files[1] is None) != (files[2] is None):
             raise StoreError("ETCDCTL_CERT and ETCDCTL_KEY go together")
         is_allowed = variables.get("ETCDCTL_INSECURE_TRANSPORT", "").lower() in ("1", "true")
@@ -55,6 +58,11 @@ class EtcdSettings:
             raise StoreError("set both ETCDCTL_USER and ETCDCTL_PASSWORD, or neither")
         settings = cls(members, parts[2], files, user, password)
         settings.read_files()
+        if files[1] and files[2]:
+            try:
+                ssl.create_default_context().load_cert_chain(files[2], files[1], password="")
+            except OSError:
+                raise StoreError("ETCDCTL_KEY is not the unencrypted key of ETCDCTL_CERT") from None
         return settings
 
     def read_files(self) -> list[bytes | None]:
@@ -62,7 +70,7 @@ class EtcdSettings:
 
         def read(name: str, path: Path) -> bytes:
             try:
-                text = path.expanduser().read_bytes()
+                text = path.read_bytes()
             except OSError as error:
                 raise StoreError(f"{name} names {str(path)!r}: {error.strerror}") from None
             if b"-----BEGIN " not in text:

@@ -16,6 +16,7 @@ from ringfold.process.settings import DEFAULT_TIMEOUT_SECONDS, Network
 from ringfold_protos.address import Addresses
 from ringfold_protos.errors import RingfoldError
 from ringfold_protos.protocol.status import EndedRun, Status
+from ringfold_protos.text import printable
 
 ASK_SECONDS = 0.5
 # An evicted worker has between one and two times this long to exit, or to attach again.
@@ -78,11 +79,12 @@ class Overview:
         while True:
             try:
                 return fetch_status(self.address, self._network)
-            except NoAnswer:
+            except NoAnswer as silence:
                 if not time.monotonic() + ASK_SECONDS < deadline:
                     raise
+                cause = printable(silence.cause)
             if not has_said_so:
-                say(f"waiting up to {timeout:g} s for the coordinator at {self.address}")
+                say(f"waiting up to {timeout:g} s for the coordinator at {self.address} ({cause})")
             has_said_so = True
             time.sleep(ASK_SECONDS)
 
