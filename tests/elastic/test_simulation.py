@@ -227,6 +227,10 @@ def test_shards_that_were_saved_on_either_side_of_a_merge_are_not_mixed(seed):
     World(seed, is_local=True).run()
 
 
+def test_a_loss_that_shows_between_merges_may_leave_too_few_to_train():
+    World(8130, is_local=True).run()
+
+
 LOCAL_PLANTED = {
     "what is owed counts in every fragment": ((Backlog, "_lots_of", owing_to_all), MISSED),
     "one fragment's merge settles a step": ((Backlog, "_lots_of", owing_since_last_merge), MISSED),

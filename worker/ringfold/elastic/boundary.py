@@ -142,6 +142,8 @@ class Boundary:
             place, min_workers = self._saver.place, self._communicator.min_workers
             if between_steps(replicas, Point.MORE, place, min_workers) is not Action.GO:
                 return False
+        if len(self._communicator.members) < self._communicator.min_workers:
+            return False  # A call that carries no votes has shown a loss.
         self._go_on(Point.MORE, are_votes_new=bool(votes))
         return True
 
