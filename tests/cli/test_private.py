@@ -66,5 +66,5 @@ def test_a_command_never_guesses_among_several_and_forgets_the_killed(cluster, m
             target.coordinator(None)
         first.process.kill()
         first.process.wait()
-        assert target.coordinator(None) == second.address
+        assert target.coordinator(None) == (second.address,)
         assert target.network(second.address).token == second.token

@@ -40,7 +40,7 @@ def test_a_split_that_fails_on_one_worker_fails_on_all_and_the_next_works(team):
     def split_twice(group):
         refusal = contextlib.nullcontext()
         if group.rank == 3:
-            refusal = mock.patch.object(session, "Channel", side_effect=OSError("no channel"))
+            refusal = mock.patch.object(session, "channel_to", side_effect=OSError("no channel"))
         with refusal, pytest.raises(AttachError, match="no channel"):
             group.split(group.rank % 2 or None)
         return group.split(group.rank % 2).size
