@@ -68,30 +68,31 @@ class ServerSettings:
 
 def serve(settings: ServerSettings, on_listening: OnListening) -> None:
     """Serves until SIGTERM or SIGINT."""
-    # Before the store, which a second coordinator fails on too.
-    listen = Address(settings.listen.host, ports.free_port(settings.listen))
-    settings = replace(settings, listen=listen)
+    ports.free_port(settings.listen)  # Before the store, which a second coordinator fails on too.
     _allow_many_connections()
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     logging.getLogger("grpc._cython.cygrpc").addFilter(_is_our_fault)
     with contextlib.ExitStack() as held:
-        office: Office
         if settings.etcd is None:
             store = held.enter_context(contextlib.closing(sqlite.SqliteStore(settings.state_dir)))
-            tls = Tls(settings.state_dir, settings.certificate)
-            office = Sole(store, tls.fingerprint.hex())
         else:
             from ringfold_server.leadership.elected import Elected  # It needs an extra.
 
             held.enter_context(sqlite.locked(settings.state_dir))
-            tls = Tls(settings.state_dir, settings.certificate)
+        tls = Tls(settings.state_dir, settings.certificate)
+        # Port 0 is settled after the slow steps, since others can take it until it is bound.
+        listen = Address(settings.listen.host, ports.free_port(settings.listen))
+        office: Office
+        if settings.etcd is None:
+            office = Sole(store, tls.fingerprint.hex())
+        else:
             name = Address(socket.gethostname(), listen.port) if listen.is_wildcard else listen
             # Each host makes a token of its own by default. One that is given may be in rotation.
             gate = settings.gate
             hint = "" if gate.is_open else trust.hint(gate.token_digests[0]).hex()
             elected = Elected(settings.etcd, str(name), hint, may_differ=not gate.users_file)
             office = held.enter_context(elected)
-        uvloop.run(_serve(settings, office, tls, on_listening))
+        uvloop.run(_serve(replace(settings, listen=listen), office, tls, on_listening))
 
 
 async def _serve(

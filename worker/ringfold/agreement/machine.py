@@ -262,10 +262,8 @@ class Agreement:
     def _adopt_times(self, verdict: Verdict) -> None:
         """A run has one timeout, or its most impatient worker could have all the others evicted."""
         workers = len(verdict.plan.members) if verdict.plan else 1
-        self.timeout, self.timing = (
-            verdict.timeout_seconds,
-            Timing(verdict.dead_after_seconds, workers),
-        )
+        self.timeout = verdict.timeout_seconds
+        self.timing = Timing(verdict.dead_after_seconds, workers)
 
     def _committed(self) -> Outcome:
         assert self.plan is not None

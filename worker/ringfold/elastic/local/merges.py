@@ -142,10 +142,8 @@ class Merges:
         votes = self._land_until(clock)
         # A skipped step moves no clock, so a fragment's last merge may yet be under way.
         busy = {cut.fragment for flight in self._flights for cut in flight.cuts}
-        turns, parts = (
-            due_after(step, self.local.steps, self._turns),
-            self.fragments // self._turns,
-        )
+        turns = due_after(step, self.local.steps, self._turns)
+        parts = self.fragments // self._turns
         due = [f for f in range(self.fragments) if f // parts in turns and f not in busy]
         name = f"a merge after step {step}"
         while not self.local.delay and len(due) > self._at_once:
