@@ -24,7 +24,6 @@ from ringfold.process.settings import Network, resolve_network
 from ringfold.transport import dialing, routes, segments, stepping
 from ringfold_protos.address import Address, Addresses
 from ringfold_protos.errors import RingfoldError
-from ringfold_protos.protocol import rpc
 from ringfold_protos.protocol.messages import PROTOCOL
 from ringfold_protos.protocol.status import IN_THE_CLEAR, Status
 from ringfold_protos.text import listed, printable
@@ -178,7 +177,7 @@ def _standbys(coordinator: Addresses, network: Network) -> Iterator[_Finding]:
         try:
             fetch_status(Addresses([address]), network)
         except RingfoldError as error:
-            if isinstance(error, NoAnswer) and error.cause.startswith(rpc.STANDS_BY):
+            if isinstance(error, NoAnswer) and error.is_from_standby:
                 yield _Finding("ok", "standby", f"{address} stands by")
             else:
                 yield _Finding("FAIL", "standby", str(error))

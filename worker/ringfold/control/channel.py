@@ -39,6 +39,10 @@ class NoAnswer(RingfoldError):
         super().__init__(f"no coordinator answers at {coordinator} ({cause})")
         self.cause = cause
 
+    @property
+    def is_from_standby(self) -> bool:
+        return self.cause.startswith(rpc.STANDS_BY)
+
 
 class Refused(RingfoldError):
     """Trying again would not help."""
@@ -97,11 +101,11 @@ class Channel:
             return Refused(f"the server {at} is no Ringfold coordinator, or is of an older release")
         if code in (_Code.INVALID_ARGUMENT, _Code.RESOURCE_EXHAUSTED):
             return Refused(f"the coordinator {at} refused the request: {details}")
-        if details.startswith(rpc.STANDS_BY):  # It may go on to speak of etcd's certificate.
-            return NoAnswer(self._coordinator, details)
+        silence = NoAnswer(self._coordinator, details)
         words = details.replace(self._coordinator.host, "").lower()  # gRPC has no code for this.
-        if not any(sign in words for sign in ("ssl", "certificate", "verification")):
-            return NoAnswer(self._coordinator, details)
+        is_about_tls = any(sign in words for sign in ("ssl", "certificate", "verification"))
+        if not is_about_tls or silence.is_from_standby:  # A standby may speak of etcd's TLS.
+            return silence
         self._certificate = None
         if self._authorities is None:
             return self._impostor()

@@ -152,7 +152,7 @@ class Session:
     def _gives_up_after(self, failure: NoAnswer | Refused) -> bool:
         """A member outlasts even a stranger at its coordinator's address."""
         cause = failure.cause if isinstance(failure, NoAnswer) else str(failure)
-        if cause.startswith(rpc.STANDS_BY) and cause != self.last_error:
+        if isinstance(failure, NoAnswer) and failure.is_from_standby and cause != self.last_error:
             logger.warning("no fault can be settled, since %s", failure)
         self.last_error = cause
         if self.has_connected or isinstance(failure, NoAnswer):

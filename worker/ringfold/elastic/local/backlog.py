@@ -93,6 +93,7 @@ class Backlog:
         self.size = self._count()
 
     def _count(self) -> int:
+        """This follows every merge, so it counts what `unmerged` would list without building it."""
         size = sum(lot.size for lot in self.owed)
         for tick, dealt in self._dealt:
             lacking = [tick >= until for until in self.merged_until]
