@@ -1,5 +1,8 @@
 """The workers' states are compared, and rank 0's plain values are passed on."""
 
+import gc
+import weakref
+
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -106,3 +109,19 @@ def test_founders_begin_with_rank_0s_state_whatever_they_do_before_their_loop(jo
         return elastic.state
 
     assert the_same(job.run(work, 2)).all()
+
+
+def test_no_earlier_state_waits_for_the_garbage_collector(job):
+    """Trainers turn that off, since its pauses hold up all the workers."""
+
+    def work():
+        gc.disable()
+        earlier = []
+        with ringfold.Elastic(np.zeros(3)) as elastic:
+            for step in elastic.steps(Indices(20, 2)):
+                earlier.append(weakref.ref(elastic.state))
+                list(step)
+                elastic.state = elastic.state + 1
+            return [index for index, each in enumerate(earlier) if each() is not None]
+
+    assert job.run(work, 2) == [[], []]

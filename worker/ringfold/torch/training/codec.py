@@ -76,16 +76,20 @@ class TensorCodec(Codec):
     def decoder(self, received: Sequence[Any]) -> Decode:
         dtensors: dict[str, Any] = {sharding_of(t): t for t in self._own() if is_dtensor(t)}
 
+        def dense(encoded: Any) -> Any:
+            _, number, order = encoded
+            return received[number].permute(np.argsort(order).tolist())
+
         def decode(encoded: Any) -> Any:
             match encoded:
-                case ["tensor", number, order]:
-                    return received[number].permute(np.argsort(order).tolist())
+                case ["tensor", *_]:
+                    return dense(encoded)
                 case ["sparse", indices, values, shape, layout, blocks]:
-                    return _sparse(decode(indices), decode(values), shape, layout, blocks)
+                    return _sparse(dense(indices), dense(values), shape, layout, blocks)
                 case ["dtensor", shard, sharding, shape, stride]:
                     if (like := dtensors.get(sharding)) is None:
                         raise TypeError(f"sync: this worker has no DTensor that is {sharding}")
-                    return _sharded_like(like, decode(shard), shape, stride)
+                    return _sharded_like(like, dense(shard), shape, stride)
             return received[encoded[1]]
 
         return decode
@@ -123,12 +127,15 @@ class TensorCodec(Codec):
             stride = torch.empty(shape, device="meta").stride()
             return tensor if like is None else _sharded_like(like, tensor, shape, stride)
 
+        def unsharded(number: int) -> Tensor:
+            return read(wholes[number], "", wholes[number].heading.shape)
+
         def decode(encoded: Any) -> Any:
             match encoded:
                 case ["tensor", number, _]:
-                    return read(wholes[number], "", wholes[number].heading.shape)
-                case ["sparse", indices, values, shape, layout, blocks]:
-                    return _sparse(decode(indices), decode(values), shape, layout, blocks)
+                    return unsharded(number)
+                case ["sparse", [_, indices, _], [_, values, _], shape, layout, blocks]:
+                    return _sparse(unsharded(indices), unsharded(values), shape, layout, blocks)
                 case ["dtensor", [_, number, _], sharding, shape, _]:
                     return read(wholes[number], sharding, shape)
             whole = wholes[encoded[1]]
