@@ -175,6 +175,23 @@ def test_jax_with_adam_merges_only_the_parameters_and_maps_one_model(team):
     assert the_same(losses)[-1] < losses[0][0] / 2
 
 
+@pytest.mark.parametrize("compress", [None, "int4"])
+def test_an_array_that_is_frozen_in_mid_loop_stops_moving(team, compress):
+    def work(group):
+        state, seen = {"frozen": np.zeros(300), "trained": np.zeros(300)}, []
+        noise, local = np.random.RandomState(group.rank), Local(4, fragments=2)
+        with ringfold.Elastic(state, group=group, local=local, compress=compress) as elastic:
+            for step in elastic.steps(SOURCE, epochs=5):
+                seen.append(state := elastic.state)
+                list(step)
+                gains = {"frozen": elastic.step < 8, "trained": 1}
+                elastic.state = {key: state[key] + gains[key] * noise.rand(300) for key in state}
+        return [seen[14]["frozen"], elastic.state["frozen"]]
+
+    soon, last = the_same(team.run(work))
+    assert np.array_equal(soon, last) and last.min() > 1
+
+
 # Compression.
 
 
@@ -208,6 +225,14 @@ def test_a_change_that_is_too_small_for_its_code_is_carried_until_it_counts(team
         return elastic.state
 
     assert_close(the_same(team.run(work)), np.array([300, 0.6]), atol=0.15)
+
+
+def test_int4_gives_way_to_int8_among_many_members(team):
+    def work(group, compress):
+        with mock.patch("ringfold.elastic.local.merges._MOST_MEMBERS_FOR_INT4", 2):
+            return train(group, AS_AVERAGING, compress=compress)
+
+    assert_close(team.run(work, "int4"), team.run(work, "int8"), atol=0)
 
 
 # Faults. Each fragment has a row, with a place for each sample and each worker that may compute it.
@@ -275,6 +300,29 @@ def test_a_site_that_loses_a_worker_owes_nothing_and_takes_a_joiner(job):
     assert marks[:, 0, 0].all() and marks[..., NAMES.index("late")].any()
 
 
+def test_a_merge_that_is_sent_again_stays_ahead_of_the_later_ones(job):
+    """A site's loss of w1 has one sent again, and w2 dies after the next has ended."""
+
+    def work():
+        local = Local(4, lr=1, momentum=0, fragments=4, site="aabc"[own := NAMES.index(me())])
+        with ringfold.Elastic(np.zeros((48, 48, 4)), local=local) as elastic:
+            for step in elastic.steps(Indices(48, 4), micro_batch=1):
+                marks = elastic.state
+                elastic._driver.communicator.script_calls()
+                if (me(), elastic.step) in {("w1", 5), ("w2", 8)}:
+                    die()
+                for rows in step:
+                    mine = np.zeros_like(marks)
+                    mine[:, rows, own] = 1
+                    step.add(mine)
+                elastic.state = marks + step.mean()
+        return elastic.state > 1e-9
+
+    first, *victims, last = job.start(work, 4)
+    assert_merged_once(the_same(Team([first, last]).results()))
+    assert_killed(*victims)
+
+
 @pytest.mark.parametrize("ending", ["preemption", "kill"])
 def test_a_checkpoint_has_the_merged_model_and_knows_what_that_lacks(job, ending):
     def each(elastic):
@@ -330,6 +378,34 @@ def test_one_that_leaves_its_loop_alone_is_as_if_lost(job, way):
     first, left, last = job.start(work, 3).outcomes()
     assert isinstance(left, dict if way == "break" else ZeroDivisionError)
     assert isinstance(first, dict) and the_same([first, last])
+
+
+def test_no_site_waits_for_a_worker_that_has_broken_out(job):
+    def work():
+        def each(elastic):
+            steps.append(elastic.step)
+            return me() in ("w1", "w3") and elastic.step == 4
+
+        steps = []
+        return train(None, Local(6, site="ab"[me() > "w1"]), each=each), len(steps)
+
+    states, steps = zip(*job.run(work, 4), strict=True)
+    assert steps == (12, 5, 12, 5) and the_same(states[::2])
+
+
+def test_a_site_averages_again_in_the_loop_after_a_break(team):
+    def work(group):
+        means, local = [], Local(site="ab"[group.rank == 1])
+        with ringfold.Elastic(0.0, group=group, local=local) as elastic:
+            for _ in elastic.epochs(2):
+                for step in elastic.steps(Indices(9, 3)):
+                    for _ in step:
+                        step.add(1.0 + group.rank**2)
+                    means.append(step.mean())
+                    break
+        return means
+
+    assert team.run(work) == [[3, 3], [2, 2], [3, 3]]
 
 
 def test_a_merged_copy_that_differs_is_found(team):

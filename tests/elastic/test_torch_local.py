@@ -8,7 +8,15 @@ from ringfold import Local
 from tests.elastic.test_replicas import in_a_replica, replicas
 from tests.support.cluster import TORCH, Team
 from tests.support.commands import needs
-from tests.support.jobs import assert_killed, die, folder, me, the_same, through_faults
+from tests.support.jobs import (
+    assert_killed,
+    await_checkpoint,
+    die,
+    folder,
+    me,
+    the_same,
+    through_faults,
+)
 
 pytestmark = [pytest.mark.frameworks, needs("torch")]
 IMPORTS = TORCH
@@ -129,6 +137,32 @@ def test_a_frozen_average_inside_the_model_follows_rank_0_and_a_late_thaw_is_mer
         return [each.tolist() for each in model.parameters()]
 
     the_same(job.run(work, 2))
+
+
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_a_periodic_checkpoint_leaves_each_workers_own_steps_alone(job, is_frozen):
+    """What is saved with the parameters differs between the workers."""
+
+    def work():
+        import torch
+
+        model = torch.nn.ParameterDict({"marks": torch.zeros(40), "base": torch.ones(3)})
+        model.base.requires_grad_(not is_frozen)
+        optimizer, record = torch.optim.SGD(model.parameters(), 1), {"marks": model.marks}
+        options = {"local": Local(lr=1, momentum=0), "checkpoints": folder(), "checkpoint_every": 0}
+        others = optimizer, torch.optim.swa_utils.AveragedModel(model), record
+        with ringfold.torch.Elastic(model, *others, **options) as elastic:
+            for step in elastic.steps(ringfold.Indices(40, 4), micro_batch=2):
+                await_checkpoint(elastic)
+                for rows in step:
+                    (-4 * model.marks[rows].mean()).backward()
+                optimizer.step()
+                optimizer.zero_grad()
+                others[1].update_parameters(model)
+                record["last"] = me(), elastic.step
+        return model.marks.tolist()
+
+    assert job.run(work, 2) == [pytest.approx([1] * 40)] * 2
 
 
 def test_fsdp_averages_within_each_replica_and_their_shards_merge(job):

@@ -135,7 +135,7 @@ class Accelerator(accelerate.Accelerator):
 
     def check_trigger(self) -> bool:
         """Between two micro-batches it is False, and a trigger stays set until the step's end."""
-        if self._elastic is not None and self._elastic.is_apart:
+        if self._elastic is not None and self._elastic.is_on_its_own:
             return False
         is_set, self.flag_tensor = bool(self.flag_tensor), None
         return any(self._from_all("the trigger", is_set))

@@ -64,7 +64,8 @@ class Boundary:
             may_admit=self.may_admit,
             is_behind=self.source is not None and self.source.is_behind,
             **self._saver.ballot(),
-            is_checked=checks.is_checked,
+            # Merges check what they change. A check could load the merged copy over local steps.
+            is_checked=checks.is_checked or self._is_apart,
             must_check=checks.must_check or not averages,
             may_check=checks.whole.has_time,
             may_compare_plain=checks.plain.has_time and averages,
@@ -113,9 +114,7 @@ class Boundary:
         if self.merges is not None and self._is_apart:
             step, is_in_step = self._machine.position.step, self._machine.is_in_a_step
             self._saver.unmark()
-            self.merges.merge_all(
-                step, self._vote_in_passing, is_in_step=is_in_step, is_on_notice=is_on_notice
-            )
+            self.merges.merge_all(step, self.vote, is_in_step=is_in_step, is_on_notice=is_on_notice)
             self.checks.note_change(steps=0)
             self.forget_votes()
 
@@ -129,14 +128,10 @@ class Boundary:
     def _is_apart(self) -> bool:
         return self.merges is not None and self.merges.outer.is_apart
 
-    def _vote_in_passing(self) -> Vote:
-        """Each merge checks what it has changed."""
-        return self.vote()._replace(is_checked=True)
-
     def _passes_without_call(self) -> bool:
         """Local steps go on, unless the votes that have come with a merge call for anything."""
         assert self.merges is not None
-        if votes := self.merges.advance(self._machine.position.step, self._vote_in_passing):
+        if votes := self.merges.advance(self._machine.position.step, self.vote):
             self.hear(votes)
             self._saver.hear(replicas := list(self.votes.values()))
             place, min_workers = self._saver.place, self._communicator.min_workers

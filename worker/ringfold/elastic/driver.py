@@ -176,6 +176,7 @@ class Driver:
         if merges is None or self.loop or not merges.outer.is_apart or merges.is_leaving:
             return
         merges.is_leaving = True
+        merges.sites.leave()  # Its other workers may have gone on, and be waiting for this one.
         try:
             with self.rescuing():
                 self.boundary.merge_all()
@@ -237,7 +238,7 @@ class Driver:
         finally:
             self.entry.close()
             if self.merges is not None:
-                self.merges.sites.close()
+                self.merges.sites.leave()
             machine.phase = Phase.CLOSED
 
     def _arrive(self) -> None:

@@ -1,8 +1,9 @@
 """`ringfold.Elastic`, for JAX, NumPy and any pytree."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 from ringfold.api.group import Group
 from ringfold.elastic.attaching import jax_replica
@@ -14,6 +15,8 @@ from ringfold.elastic.trainee import Trainee
 from ringfold.state.nnx import Variables, watch_other_streams
 from ringfold.state.store import Location
 from ringfold.state.trees import TreeState
+
+T = TypeVar("T")
 
 
 class TreeTrainee(Trainee):
@@ -51,8 +54,20 @@ class TreeTrainee(Trainee):
         if merged and merged.are_unseen and (is_updated or merged.are_earlier_ones_held):
             raise RuntimeError(
                 "this step has not read elastic.state, so it has trained a model that is never "
-                "merged. Read elastic.state afresh at the start of every step"
+                "merged. Read elastic.state afresh at the start of every step, and after map()"
             )
+
+    def evaluate(self, function: Callable[[Any], T], batch: Any) -> T:
+        """That the function reads the state does not renew the arrays that the step holds."""
+        merged, unseen = self._parameters, set(self.state.unseen)
+        result = function(batch)
+        if merged and merged.are_unseen and merged.are_earlier_ones_held:
+            raise RuntimeError(
+                "the function of map() has not read elastic.state, so it can only have seen this "
+                "worker's own model from before the merge. Read elastic.state inside the function"
+            )
+        self.state.unseen |= unseen
+        return result
 
     def stopping_schedules(self) -> contextlib.AbstractContextManager[None]:
         """optax's schedules go by its counts, which this step's update puts forward again."""
@@ -115,3 +130,6 @@ class Elastic(BaseElastic):
     @state.setter
     def state(self, value: Any) -> None:
         self._trainee.state.value = value
+
+    def map(self, fn: Callable[[Any], T], source: Any) -> list[T]:
+        return super().map(functools.partial(self._trainee.evaluate, fn), source)

@@ -79,7 +79,7 @@ class SharedEvaluation:
             internals.call_hooks(trainer, name, *outputs, *arguments.values(), callbacks=users)
             internals.call_module(trainer, name, *outputs, *arguments.values())
 
-        with self._elastic.apart(), self._effects.recording(batch, None) as record:
+        with self._elastic.on_its_own(), self._effects.recording(batch, None) as record:
             call("start")
             call("end", parts.step(arguments))
         return vars(record)

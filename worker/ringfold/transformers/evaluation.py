@@ -78,7 +78,7 @@ class SharedEvaluation(DataLoaderStateMixin):
     def _compute(self, inputs: Any, _: int) -> _Found:
         trainer, size = self._trainer, find_batch_size(inputs)
         kept = dict(inputs) if "inputs" in trainer.args.include_for_metrics else None
-        with self._elastic.apart(), self._trl.captured(inputs) as trl:
+        with self._elastic.on_its_own(), self._trl.captured(inputs) as trl:
             loss, logits, labels = self._predict(
                 trainer.model, inputs, self._is_loss_only, ignore_keys=self._ignore_keys
             )

@@ -45,6 +45,12 @@ _SECONDS_ON_NOTICE = 10.0
 # Each hop of a ring rounds the sum again. With more, the remainders would grow from merge to merge.
 _MOST_MEMBERS_FOR_INT4 = 16
 
+_COPIES_DIFFER = (
+    "the workers' merged copies of the model differ. Most likely each has changed its parameters "
+    "in a way of its own after they were merged for an evaluation. Evaluate before a step's "
+    "micro-batches or after its update, and swap in other weights only inside the function of "
+    "map(). If the script does all that, suspect a host's memory"
+)
 _OWN_LOSS = (
     "Under Local each worker has a loss of its own, so let only elastic.step, or the results of "
     "map and mean, decide when the script makes a call"
@@ -87,15 +93,17 @@ class Merges:
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         parameters = trainee.train_apart(extrapolates=settings.extrapolates(local))
-        self.fragments = self._turns = settings.count_of_fragments(local, parameters.nbytes)
-        if not local.delay:  # Each turn's fragment is then merged in parts, one after another.
+        self.fragments = self._scheduled = settings.count_of_fragments(local, parameters.nbytes)
+        if not local.delay:  # Each that is scheduled is then merged in parts, one after another.
             calls = min(parameters.nbytes / _BYTES_AT_ONCE, _FEWEST_CALLS_OF_A_LARGE_MODEL)
-            self.fragments *= max(math.ceil(calls / self._turns), 1)
+            self.fragments *= max(math.ceil(calls / self._scheduled), 1)
         self.terms = settings.terms_of(local, compress)
         self.outer, self.backlog = Outer(local, parameters, self.fragments), Backlog(self.fragments)
         self.sites, self.waiting = Sites(local.site, communicator, trainee), Waiting(local, clock)
         self.step_in_hand: Trained | None = None
         """It counts once it is committed, or once a merge has taken its update."""
+        self.is_paused = False
+        """From a merge of everything inside a step, until that step computes again or ends."""
         self.is_landing = False
         self.is_leaving = False
         """Whether the script has broken out of its loop, which the others may not have."""
@@ -130,7 +138,14 @@ class Merges:
         self._changed = set(range(self.fragments))
         self.waiting.note_step()
 
+    def resume(self) -> None:
+        """A change during the pause, as back to the best weights, is no part of training."""
+        if self.is_paused:
+            self.is_paused = False
+            self.outer.start_afresh()
+
     def count_step(self) -> None:
+        self.resume()
         if (step := self.step_in_hand) is not None:
             self.backlog.note_step(step.dealt, step.paid)
             self._weights += step.weights
@@ -142,9 +157,9 @@ class Merges:
         votes = self._land_until(clock)
         # A skipped step moves no clock, so a fragment's last merge may yet be under way.
         busy = {cut.fragment for flight in self._flights for cut in flight.cuts}
-        turns = due_after(step, self.local.steps, self._turns)
-        parts = self.fragments // self._turns
-        due = [f for f in range(self.fragments) if f // parts in turns and f not in busy]
+        wholes = due_after(step, self.local.steps, self._scheduled)
+        parts = self.fragments // self._scheduled
+        due = [f for f in range(self.fragments) if f // parts in wholes and f not in busy]
         name = f"a merge after step {step}"
         while not self.local.delay and len(due) > self._at_once:
             self._start(name, due[: self._at_once], vote(), 0)
@@ -169,7 +184,7 @@ class Merges:
             votes = self._land_until(math.inf) or {}
             if self._changed and any(each.is_out_of_time for each in everyone(votes)):
                 return
-        self.outer.is_apart = is_in_step
+        self.outer.is_apart = self.is_paused = is_in_step
         self._changed = set(range(self.fragments)) if is_in_step else set()
 
     def disregard_votes(self) -> None:
@@ -213,6 +228,11 @@ class Merges:
             compress if flight.cuts else None,
         )
 
+    def _send_again(self, flight: _Flight) -> None:
+        """The later ones too, or a site that is missing from this one could count in those."""
+        for each in (flight, *self._flights):
+            self._send(each)
+
     def _land_until(self, clock: float) -> Records[Vote] | None:
         votes = None
         while any(flight.lands_at <= clock for flight in self._flights):
@@ -240,14 +260,14 @@ class Merges:
             flight.changes *= (factor := flight.vote.site_size / size)
             flight.weights *= factor
             flight.vote = flight.vote._replace(site_size=size)
-            self._send(flight)
+            self._send_again(flight)
 
     def _await(self, flight: _Flight) -> Merged[Vote]:
         """A worker that breaks out of its loop alone makes another call once, and then leaves."""
         for _ in self._communicator.members if flight.may_repeat else ():
             with contextlib.suppress(MismatchError):
                 return flight.wait()
-            self._send(flight)
+            self._send_again(flight)
         try:
             return flight.wait()
         except MismatchError as error:
@@ -268,18 +288,15 @@ class Merges:
     def _hear(self, records: Records[Vote]) -> None:
         for counterparts in zip(*records.values(), strict=True):
             if len({vote.merged_digest for vote in counterparts}) > 1:
-                raise MismatchError(
-                    "the workers' merged copies of the model differ. Only merges may change those, "
-                    "so suspect a host's memory"
-                )
+                raise MismatchError(_COPIES_DIFFER)
         votes = list(everyone(records))
         for vote in votes:
             self.wishes.granted |= vote.wishes
         if seconds := max(vote.step_seconds for vote in votes):
             steps = math.ceil(_SECONDS_BETWEEN_VOTES / seconds)
             self._steps_between_votes = max(steps, _LEAST_STEPS_BETWEEN_VOTES)
-        share = min(vote.waiting_share for vote in votes)
-        if not self._has_advised and (text := advice(self.local, self._turns, share)):
+        share = min(vote.waiting_share for vote in votes) if len(records) > 1 else 0
+        if not self._has_advised and (text := advice(self.local, self._scheduled, share)):
             self._has_advised = True
             if self._communicator.rank == 0:
                 logger.warning("%s", text)

@@ -52,7 +52,7 @@ class Outer:
         self.is_apart = False
         """Whether the worker's own parameters may have left the merged copy."""
         self.digest = 0
-        """Of all that has been merged since they did."""
+        """Of the copy as it was when they did, and of all that has been merged since."""
         self._lr, self._decay, self._steps = float(local.lr), float(local.momentum), local.steps
         self._parameters, self._fragments = parameters, fragments
         self._merged: dict[str, Array] = {}
@@ -76,7 +76,13 @@ class Outer:
                         f"{name} is not finite, so it cannot be merged. Either training has "
                         "diverged, or it is no parameter, and parameters= must leave it out"
                     )
-                self._merged[name] = np.array(values, order="C")
+                self._merged[name] = copy = np.array(values, order="C")
+                self.digest = xxhash.xxh3_64_intdigest(bytes_of(copy).data, self.digest) >> 1
+
+    def start_afresh(self) -> None:
+        """From the worker's own parameters, which must be the same as all the others'."""
+        self._merged.clear()
+        self.follow()
 
     def cut(
         self, steps: Mapping[int, int], weights: Sequence[float], *, keeps: bool
@@ -100,6 +106,8 @@ class Outer:
                     cut.own[name] = own.astype(_wide(own.dtype))
             floats = _floats_of(changes, cut)
             if remainder := self._remainder_for(cut, floats):
+                if weight and cut.steps:
+                    _drop_where_unchanged(remainder.values, cut, changes)
                 floats += np.multiply(remainder.values, remainder.gain, dtype=floats.dtype)
             floats *= weight
         return cuts, changes
@@ -115,12 +123,12 @@ class Outer:
             change = total[cut.spans[name]].reshape(merged.shape)
             if family(merged.dtype) != "complex":
                 change = change.real
-            if self._decay and name not in self._momentum:
-                self._momentum[name] = np.zeros_like(self._merged[name])
-            momentum = self._momentum[name][index] if self._decay else merged
-            for part, its_change, its_momentum in _in_parts(merged, change, momentum):
+            momentum = [self._momentum_of(name)[index]] if self._decay else []
+            if momentum and weight and cut.steps and _is_zero(change):
+                momentum[0][...] = 0  # It has been frozen, and must now stay as it is.
+            for part, its_change, *its_momentum in _in_parts(merged, change, *momentum):
                 mean = its_change / (weight or np.inf)
-                part[...] = part + self._update(mean, its_momentum, cut.steps)
+                part[...] = part + self._update(mean, cut.steps, *its_momentum)
                 hashed.update(bytes_of(np.ascontiguousarray(part)).data)
         self.digest = hashed.intdigest() >> 1
         self._parameters.write(indices, dict(self._own_after(cut, indices)))
@@ -166,10 +174,15 @@ class Outer:
         remainder = self._remainders.get(cut.fragment)
         return remainder if remainder and len(remainder.values) == len(floats) else None
 
-    def _update(self, change: Array, momentum: Array, steps: int) -> Array:
+    def _momentum_of(self, name: str) -> Array:
+        if name not in self._momentum:
+            self._momentum[name] = np.zeros_like(self._merged[name])
+        return self._momentum[name]
+
+    def _update(self, change: Array, steps: int, momentum: Array | None = None) -> Array:
         """Nesterov's. Momentum goes by steps, so a merge before its time adds no extra push."""
         lr, decay = self._lr, self._decay
-        if not decay:
+        if momentum is None:
             return lr * change
         earlier, left = momentum.astype(change.dtype), decay ** (steps / self._steps)
         momentum[...] = left * earlier + change
@@ -207,6 +220,19 @@ class Outer:
 
 def _wide(dtype: Any) -> Any:
     return np.float32 if dtype.itemsize < 4 else dtype
+
+
+def _is_zero(array: Array) -> bool:
+    return not (array.flat[0] or array.any())
+
+
+def _drop_where_unchanged(remainder: Array, cut: Cut, changes: Array) -> None:
+    """A frozen array must send zeros, by which all workers know it."""
+    by_element, start = remainder.reshape(-1, changes.itemsize // changes.real.itemsize), 0
+    for span in cut.spans.values():
+        if _is_zero(change := changes[span]):
+            by_element[start : start + len(change)] = 0
+        start += len(change)
 
 
 def _in_parts(*arrays: Array) -> Iterator[tuple[Array, ...]]:

@@ -21,6 +21,7 @@ class Sites:
         """Each member's site, which goes by the id of its first member."""
         self._name, self._communicator, self._trainee = name, communicator, trainee
         self._subgroup: Communicator | None = None
+        self._is_formed = False
 
     @property
     def size(self) -> int:
@@ -29,9 +30,9 @@ class Sites:
         return sum(self.of.get(member) == own for member in self._communicator.members)
 
     def form(self) -> bool:
-        """Only if members have joined. Returns False if it must be tried again."""
+        """Unless each member is in one. Returns False if it must be tried again."""
         communicator = self._communicator
-        if self.of.keys() >= set(communicator.members):
+        if self._is_formed and self.of.keys() >= set(communicator.members):
             return True
         members = communicator.members
         names = communicator.gather_bytes("the sites", (self._name or "").encode(errors="replace"))
@@ -47,16 +48,20 @@ class Sites:
             if (subgroup := communicator.subgroup(own)) is None:
                 return False
             self._enter(subgroup)
-        self.of = of
+        self.of, self._is_formed = of, True
         return True
 
-    def close(self) -> None:
+    def leave(self) -> None:
+        """The site's other workers then average without this one. It still counts in merges."""
         if self._subgroup is not None:
             self._subgroup.leave(None)
+        self._subgroup, self._is_formed = None, False
+        self.team = Alone(self._communicator, self._trainee)
+        self._trainee.gradients.connect(self.team)
 
     def _enter(self, subgroup: Communicator) -> None:
         """A joiner has the optimizer's state of rank 0, and needs that of its own site."""
-        self.close()
+        self.leave()
         self.team = self._subgroup = subgroup
         self._trainee.gradients.connect(subgroup)
         handover = Handover(self._trainee.registry, [Placement.SITE])

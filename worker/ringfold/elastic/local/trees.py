@@ -53,7 +53,7 @@ class TreeParameters:
         state.place_apart({self._numbers[name] for name in trained}, self._optimizers)
         self.note_start()
         self._overtaken: list[weakref.ref[Any]] = []
-        """The arrays that the last merge has replaced."""
+        """The arrays that merges have replaced since the script last asked for the state."""
         self._is_nnx = bool(nnx.Variables(lambda: state.value, "Variable").current())
 
     @property
@@ -121,7 +121,8 @@ class TreeParameters:
                 array[index] = values[name]
                 replaced[number] = rebuilt(array, description, leaf)
         if replaced:
-            earlier = (leaves[number] for number in replaced)
+            held = [leaf() for leaf in self._overtaken] if self.are_unseen else []
+            earlier = [*held, *(leaves[number] for number in replaced)]
             self._overtaken = [weakref.ref(x) for x in earlier if type(x).__weakrefoffset__]
             self._state.replace(replaced)
 

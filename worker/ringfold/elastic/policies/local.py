@@ -15,6 +15,7 @@ import numpy as np
 
 from ringfold.api.communicator import Team
 from ringfold.elastic.assignment import Turn, deal
+from ringfold.elastic.local.backlog import Dealt
 from ringfold.elastic.local.fragments import per_element
 from ringfold.elastic.local.merges import Trained
 from ringfold.elastic.loop import Loop
@@ -46,8 +47,20 @@ class LocalStep(AveragedStep):
         """For each micro-batch that is trained on again, the fragments in which it counts."""
         self._tally = np.zeros((2, merges.fragments + 1))
         """The weights of the gradients and of what was added, in each fragment and in all."""
+        self._dealt: Dealt = {}
+        self._is_idle = False
+        """Whether it is a hot spare, whose update then needs a stand-in's gradient of zeros."""
         self._shares_in_fractions = merges.local.delay > 0
         super().__init__(loop, work, policy)
+
+    def micro_batches(self) -> Iterator[Any]:
+        if self._passes and self._merges.is_paused:
+            raise RuntimeError(
+                "this step has been merged for an evaluation, so it cannot be iterated over again. "
+                "Under Local, evaluate after the step's last update"
+            )
+        self._merges.resume()
+        yield from super().micro_batches()
 
     def cursor_if_left(self) -> Cursor | None:
         return self._work.after if self._work.is_extra else super().cursor_if_left()
@@ -58,6 +71,7 @@ class LocalStep(AveragedStep):
             self._merges.backlog.note_step({}, self._paid)
         if self._passes:
             self.loop.boundary.meter.add_to_last()  # A slow worker is slow in its update too.
+        if self._passes and not self._merges.is_paused:
             self._trainee.check_is_merged_state(is_updated=True)
         super().finish()
 
@@ -84,7 +98,6 @@ class LocalStep(AveragedStep):
         self._dealt = {site: [_lot_of(*each) for each in own] for site, own in dealt.items()}
         own = [turn for _, turn in dealt.get(self._own_site, ())]
         self._is_idle = not own
-        """Whether it is a hot spare, whose update then needs a stand-in's gradient of zeros."""
         return own or turns[:1]
 
     def _part_of_later(self, turns: list[Turn], step: int) -> Sequence[Turn]:

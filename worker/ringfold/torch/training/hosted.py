@@ -120,7 +120,7 @@ class Hosted(Elastic):
         self._communicator, self._machine = self._driver.communicator, self._driver.machine
         self._options, self._on_rank = options, on_rank
         self._first_place = 0, 0
-        self._is_item_left_open = self.is_apart = False
+        self._is_item_left_open = self.is_on_its_own = False
         """The second says that it runs code of which each worker has its own amount."""
         self._held.push(self._leave_after_error)
         self._tell_rank()
@@ -198,7 +198,7 @@ class Hosted(Elastic):
     def micro_batches(self, step: NotedStep | NotedShare) -> Generator[Any, None, None]:
         with self._driver.rescuing():
             for batch in step.micro_batches():
-                with self.apart():
+                with self.on_its_own():
                     yield batch
         self._tell_rank()
 
@@ -240,18 +240,18 @@ class Hosted(Elastic):
             logger.error("%s", self._driver.saver.loss(cause))
 
     @contextlib.contextmanager
-    def apart(self) -> Iterator[None]:
-        was_apart, self.is_apart = self.is_apart, True
+    def on_its_own(self) -> Iterator[None]:
+        before, self.is_on_its_own = self.is_on_its_own, True
         try:
             yield
         finally:
-            self.is_apart = was_apart
+            self.is_on_its_own = before
 
     # Calls. A worker that nobody would answer gets its own value back.
 
     def gather(self, name: str, value: Any = None) -> list[Any]:
         """Every worker's, by rank."""
-        if self.is_apart or self._driver.entry.is_alone or self._machine.phase is Phase.CLOSED:
+        if self.is_on_its_own or self._driver.entry.is_alone or self._machine.phase is Phase.CLOSED:
             return [value]
         with self._driver.rescuing():
             gathered = self._communicator.gather_bytes(name, portable.encode(value, name))
@@ -280,14 +280,14 @@ class Hosted(Elastic):
 
     def by_first(self, duty: Callable[[], object]) -> None:
         """Rank 0 does it while the others wait. If it is lost meanwhile, the next starts over."""
-        if self.is_unmerged and not self.is_apart:
+        if self.is_unmerged and not self.is_on_its_own:
             with self._driver.rescuing():
                 self._driver.boundary.align()
         while not self._driver.entry.is_alone:
             if is_first := self._communicator.rank == 0:
-                with self.apart():
+                with self.on_its_own():
                     duty()
-            if self.is_apart or any(self.gather("a duty of rank 0", is_first)):
+            if self.is_on_its_own or any(self.gather("a duty of rank 0", is_first)):
                 return
 
     def _loop(
