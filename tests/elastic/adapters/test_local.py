@@ -10,7 +10,7 @@ from tests.elastic.adapters import language, test_accelerate, test_lightning, te
 from tests.elastic.adapters.language import assert_close
 from tests.support.cluster import TORCH, Team
 from tests.support.commands import needs
-from tests.support.jobs import assert_killed, die, me, the_same, through_faults
+from tests.support.jobs import assert_killed, die, folder, me, the_same, through_faults
 
 pytestmark = [pytest.mark.frameworks, needs("transformers"), needs("lightning")]
 IMPORTS = (*TORCH, "trl.trainer.sft_trainer", *language.IMPORTS, "tests.elastic.adapters.module")
@@ -94,6 +94,19 @@ def test_the_trainer_waits_for_no_call_between_merges_and_heeds_one_workers_wish
 
     _, counts, evaluated, last = the_same(job.run(work, 2))
     assert (counts, evaluated[:2]) == (1, [5, 10]) and 9 < last <= 12
+
+
+def test_lightnings_workers_rank_checkpoints_by_one_sites_training_loss(job):
+    def work():
+        from lightning.pytorch.callbacks import ModelCheckpoint
+
+        module, *_ = test_lightning.parts()
+        saver = ModelCheckpoint(folder(), "{epoch}-{loss_epoch:.4f}", "loss_epoch", save_top_k=2)
+        module.fit(options={"local": STREAMING}, callbacks=[saver], enable_checkpointing=True)
+        return saver.best_model_path, sorted(saver.best_k_models)
+
+    best, kept = the_same(job.run(work, 2))
+    assert best in kept and kept == sorted(map(str, job.folder.glob("*.ckpt")))
 
 
 def test_accelerate_merges_after_a_break(job):

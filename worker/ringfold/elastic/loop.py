@@ -212,7 +212,8 @@ class Loop:
         if merges is None and position.unmerged:
             raise ValueError(
                 "this checkpoint was written between two merges, and only local steps can add the "
-                "micro-batches that it lacks. Resume with local=, and end that job in good order"
+                "micro-batches that it lacks. Resume with local=. The checkpoint of a job that has "
+                "finished opens without it"
             )
         if merges is not None:
             merges.backlog.begin(position.unmerged)

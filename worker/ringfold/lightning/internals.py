@@ -78,7 +78,7 @@ require(
             _call_callback_hooks _call_lightning_module_hook _call_strategy_hook
             _call_callbacks_on_load_checkpoint _call_callbacks_load_state_dict
         """,
-        ModelCheckpoint: " ".join(_DECIDING),
+        ModelCheckpoint: " ".join([*_DECIDING, "_monitor_candidates(trainer)"]),
         CSVLogger: "_version _experiment",
         TensorBoardLogger: "_version _experiment",
         ExperimentWriter: "_check_log_dir_exists() _fs",
@@ -285,12 +285,20 @@ class FitParts:
         with shadowing(self._epoch, _should_check_val_fx=lambda _: validates, **others):
             self._epoch.on_advance_end(self.fit._data_fetcher)
 
-    def monitoring_alike(
-        self, agree: Callable[[Any], Any]
-    ) -> contextlib.AbstractContextManager[None]:
-        """A plateau scheduler must see the same value on every worker."""
-        monitored = self._epoch._get_monitor_value
-        return shadowing(self._epoch, _get_monitor_value=lambda key: agree(monitored(key)))
+    @contextlib.contextmanager
+    def monitoring_alike(self, agree: Callable[[Any], Any]) -> Iterator[None]:
+        """A plateau scheduler, and whatever ranks checkpoints, must see the same on all workers."""
+
+        def agreed(read: Callable[[Any], Any]) -> Callable[[Any], Any]:
+            return lambda argument: agree(read(argument))
+
+        readers = [(self._epoch, "_get_monitor_value")]
+        savers = (each for each in self._trainer.callbacks if isinstance(each, ModelCheckpoint))
+        readers += [(each, "_monitor_candidates") for each in savers]
+        with contextlib.ExitStack() as held:
+            for owner, name in readers:
+                held.enter_context(shadowing(owner, **{name: agreed(getattr(owner, name))}))
+            yield
 
     def _arguments(self, batch: Any, number: int) -> Any:
         return self._epoch._build_kwargs(collections.OrderedDict(), batch, number)
