@@ -192,6 +192,19 @@ def test_an_array_that_is_frozen_in_mid_loop_stops_moving(team, compress):
     assert np.array_equal(soon, last) and last.min() > 1
 
 
+def test_a_change_that_rounds_to_zero_does_not_count_as_frozen(team):
+    def work(group, compress):
+        state, gains = {"large": np.zeros(100), "small": np.zeros(4)}, {"large": 1, "small": 0.002}
+        local = Local(1, delay=0)
+        with ringfold.Elastic(state, group=group, local=local, compress=compress) as elastic:
+            for step in elastic.steps(SOURCE, epochs=10):
+                list(step)
+                elastic.state = {key: x + gains[key] for key, x in elastic.state.items()}
+        return elastic.state["small"]
+
+    np.testing.assert_allclose(team.run(work, "int8"), team.run(work, None), rtol=0.15)
+
+
 # Compression.
 
 
@@ -639,6 +652,16 @@ def test_the_extra_step_has_the_last_rate_of_an_optax_schedule(job):
     marks, count = survivor.result()
     assert (marks > 0).all() and count == 6
     assert_killed(victim)
+
+
+def test_a_step_settles_what_it_took_on_though_more_has_been_lost_since():
+    first, second = (Lot(Cursor(), 1, ((0, at, at + 1, 0),), (True,)) for at in (0, 1))
+    (backlog := Backlog(1)).note_step({1: [first], 2: [second]}, ())
+    backlog.note_merge((), 1, {0, 2})
+    paid = backlog.due(9)
+    backlog.note_merge((), 1, {0})
+    backlog.note_step({0: paid}, paid)
+    assert (paid, backlog.owed) == ([first], [second])
 
 
 def test_a_checkpoint_between_merges_resumes_only_with_fragments_that_fit_its_own():

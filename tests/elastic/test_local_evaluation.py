@@ -70,6 +70,26 @@ def test_weights_that_are_put_back_after_a_map_pass_by_the_outer_update(team, is
     assert team.run(run, body, Local()) == [7] * 3
 
 
+def test_a_function_may_read_the_state_for_its_first_batch_alone(team):
+    def body(elastic, step):
+        held, cached = update(elastic, step), functools.cache(lambda: elastic.state.item())
+        assert elastic.map(lambda _: cached(), range(9)) == [elastic.step + 1] * 9
+        return held
+
+    assert team.run(run, body) == [6] * 3
+
+
+def test_weights_of_a_sites_own_are_not_evaluated_after_the_loop(job):
+    def work():
+        with ringfold.Elastic(np.zeros(1), local=PLAIN) as elastic:
+            for step in elastic.steps(Indices(6, 2)):
+                update(elastic, step)
+            elastic.state = elastic.state + elastic.group.rank
+            evaluate(elastic)
+
+    assert_failed(job.start(work, 2).outcomes(), MismatchError, "states differ")
+
+
 def goes_on_with_earlier_arrays(elastic, step):
     state = elastic.state
     if elastic.step == 2:

@@ -2,6 +2,7 @@
 
 from unittest import mock
 
+import cloudpickle
 import pytest
 
 from ringfold import Local
@@ -25,7 +26,7 @@ def trainer(disturb=None, is_stock=False, **options):
     return weights, logs[-1]["step"], logs[-2]["eval_loss"]
 
 
-def lightning(disturb=None, is_stock=False, **options):
+def lightning(disturb=None, is_stock=False, callbacks=(), **options):
     module, _, torch = test_lightning.parts()
 
     class Plain(module.Module):
@@ -34,7 +35,7 @@ def lightning(disturb=None, is_stock=False, **options):
 
     arguments = {"is_stock": is_stock, "options": options, "gradient_clip_val": None}
     weights, steps, _, metrics = module.fit(
-        test_lightning.in_each_step(disturb), Plain, **arguments
+        test_lightning.in_each_step(disturb), Plain, callbacks=list(callbacks), **arguments
     )
     return weights, steps, metrics["val"]
 
@@ -102,11 +103,39 @@ def test_lightnings_workers_rank_checkpoints_by_one_sites_training_loss(job):
 
         module, *_ = test_lightning.parts()
         saver = ModelCheckpoint(folder(), "{epoch}-{loss_epoch:.4f}", "loss_epoch", save_top_k=2)
-        module.fit(options={"local": STREAMING}, callbacks=[saver], enable_checkpointing=True)
+        arguments = {"options": {"local": STREAMING}, "enable_checkpointing": True}
+        module.fit(
+            lambda *_: cloudpickle.loads(cloudpickle.dumps(saver)), callbacks=[saver], **arguments
+        )
         return saver.best_model_path, sorted(saver.best_k_models)
 
     best, kept = the_same(job.run(work, 2))
     assert best in kept and kept == sorted(map(str, job.folder.glob("*.ckpt")))
+
+
+def test_lightning_validates_and_ends_with_one_average_of_the_weights(job):
+    def work():
+        from lightning.pytorch.callbacks import WeightAveraging
+
+        module, *_ = test_lightning.parts()
+        arguments = {"callbacks": [WeightAveraging()], "val_check_interval": 3}
+        weights, _, _, metrics = module.fit(options={"local": Local(4)}, **arguments)
+        return weights, metrics["val"]
+
+    the_same(job.run(work, 2))
+
+
+def test_a_save_between_lightnings_accumulated_batches_changes_nothing(job):
+    def work(every):
+        from lightning.pytorch.callbacks import LambdaCallback
+
+        def save(trainer, *_):
+            if every:
+                trainer.save_checkpoint(folder() / "last.ckpt")
+
+        return lightning(local=AS_AVERAGING, callbacks=[LambdaCallback(on_train_batch_end=save)])
+
+    assert_close(the_same(job.run(lambda: work(1), 2)), job.run(lambda: work(0), 2)[0])
 
 
 def test_accelerate_merges_after_a_break(job):

@@ -8,7 +8,7 @@ from typing import NoReturn
 from ringfold.api.communicator import Communicator, Records, everyone
 from ringfold.elastic import writers
 from ringfold.elastic.checks import Checks
-from ringfold.elastic.entry import Entry
+from ringfold.elastic.entry import Entry, Standing
 from ringfold.elastic.local.merges import Merges
 from ringfold.elastic.machine import Action, Machine, Point, between_steps, during_map
 from ringfold.elastic.pace import PaceMeter
@@ -119,8 +119,11 @@ class Boundary:
             self.forget_votes()
 
     def align(self) -> None:
-        """As `merge_all`, for a script that is about to use the whole model."""
-        if self._is_apart:
+        """As `merge_all`, for a script that is about to use the whole model.
+
+        Even if it is merged, the script may have swapped in an average that is this site's own.
+        """
+        if self.merges is not None and self._entry.standing is Standing.ARRIVED:
             self.merge_all()
             self.checks.check(is_thorough=False)
 

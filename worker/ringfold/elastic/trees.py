@@ -1,7 +1,6 @@
 """`ringfold.Elastic`, for JAX, NumPy and any pytree."""
 
 import contextlib
-import functools
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any, TypeVar
 
@@ -57,17 +56,24 @@ class TreeTrainee(Trainee):
                 "merged. Read elastic.state afresh at the start of every step, and after map()"
             )
 
-    def evaluate(self, function: Callable[[Any], T], batch: Any) -> T:
+    @contextlib.contextmanager
+    def evaluating(self, function: Callable[[Any], T]) -> Iterator[Callable[[Any], T]]:
         """That the function reads the state does not renew the arrays that the step holds."""
-        merged, unseen = self._parameters, set(self.state.unseen)
-        result = function(batch)
-        if merged and merged.are_unseen and merged.are_earlier_ones_held:
+        merged, unseen, was_called = self._parameters, set[int](), False
+
+        def noted(batch: Any) -> T:
+            nonlocal was_called
+            was_called = True
+            unseen.update(self.state.unseen)
+            return function(batch)
+
+        yield noted
+        if was_called and merged and merged.are_unseen and merged.are_earlier_ones_held:
             raise RuntimeError(
-                "the function of map() has not read elastic.state, so it can only have seen this "
-                "worker's own model from before the merge. Read elastic.state inside the function"
+                "the function of map() has not read elastic.state, so any model that it has seen "
+                "is this worker's own from before the merge. Read elastic.state inside the function"
             )
         self.state.unseen |= unseen
-        return result
 
     def stopping_schedules(self) -> contextlib.AbstractContextManager[None]:
         """optax's schedules go by its counts, which this step's update puts forward again."""
@@ -132,4 +138,5 @@ class Elastic(BaseElastic):
         self._trainee.state.value = value
 
     def map(self, fn: Callable[[Any], T], source: Any) -> list[T]:
-        return super().map(functools.partial(self._trainee.evaluate, fn), source)
+        with self._trainee.evaluating(fn) as function:
+            return super().map(function, source)

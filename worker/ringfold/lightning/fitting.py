@@ -24,7 +24,7 @@ from ringfold.lightning import attributes, internals
 from ringfold.lightning.effects import Effects, is_users, merged_outputs
 from ringfold.lightning.evaluation import SharedEvaluation
 from ringfold.lightning.logs import Logs
-from ringfold.lightning.state import TrainerProgress
+from ringfold.lightning.state import Averages, TrainerProgress
 from ringfold.torch.training.hosted import Hosted, Options
 from ringfold.torch.training.loss_weights import LossWeights, is_causal
 from ringfold.torch.training.shadows import shadowing
@@ -66,16 +66,26 @@ class Fitting:
         stateful = [*trainer.optimizers, *schedulers, self._progress]
         elastic = Hosted(self._module, stateful, self._group, self._options, self._logs.take_rank)
         loop = internals.evaluation_loop_of(trainer)
+        evaluation, averages = (
+            SharedEvaluation(trainer, loop, elastic, self.effects),
+            Averages(trainer),
+        )
+
+        def validate() -> Any:
+            elastic.follow_first("averages", averages.save, averages.load)
+            return evaluation.run()
+
         with (
             elastic,
             shadowing(self, elastic=elastic),
-            shadowing(loop, run=SharedEvaluation(trainer, loop, elastic, self.effects).run),
-            parts.monitoring_alike(trainer.strategy.broadcast),
+            shadowing(loop, run=validate),
+            parts.monitoring_alike(trainer.strategy.broadcast, savers_too=elastic.is_local),
         ):
             if elastic.is_afresh:
                 elastic.start_at(*place)
             for epoch in elastic.epochs_of(self):
                 self._run_epoch(elastic, epoch)
+            elastic.follow_first("averages", averages.save, averages.load)
             elastic.gather("the end")  # Whoever saves the model next must be alive.
             parts.fit.on_run_end()
 
@@ -210,7 +220,8 @@ class Fitting:
                     internals.call_hooks(self._trainer, "on_after_backward")
                     internals.call_module(self._trainer, "on_after_backward")
                 if batch is not batches[-1] and not self._has_replayed:
-                    self._end_batch(batch)
+                    with elastic.before_update():
+                        self._end_batch(batch)
         self._has_replayed = True
         return self._outputs.get("loss")
 

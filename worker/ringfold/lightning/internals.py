@@ -3,12 +3,13 @@
 import collections
 import contextlib
 import csv
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import lightning
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import ModelCheckpoint, WeightAveraging
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from lightning.pytorch.loggers.csv_logs import ExperimentWriter
 from lightning.pytorch.strategies import ParallelStrategy
@@ -79,6 +80,7 @@ require(
             _call_callbacks_on_load_checkpoint _call_callbacks_load_state_dict
         """,
         ModelCheckpoint: " ".join([*_DECIDING, "_monitor_candidates(trainer)"]),
+        WeightAveraging: "_average_model",
         CSVLogger: "_version _experiment",
         TensorBoardLogger: "_version _experiment",
         ExperimentWriter: "_check_log_dir_exists() _fs",
@@ -286,18 +288,15 @@ class FitParts:
             self._epoch.on_advance_end(self.fit._data_fetcher)
 
     @contextlib.contextmanager
-    def monitoring_alike(self, agree: Callable[[Any], Any]) -> Iterator[None]:
-        """A plateau scheduler, and whatever ranks checkpoints, must see the same on all workers."""
-
-        def agreed(read: Callable[[Any], Any]) -> Callable[[Any], Any]:
-            return lambda argument: agree(read(argument))
-
+    def monitoring_alike(self, agree: Callable[[Any], Any], *, savers_too: bool) -> Iterator[None]:
+        """A plateau scheduler must see the same value on every worker, and so must a saver."""
         readers = [(self._epoch, "_get_monitor_value")]
-        savers = (each for each in self._trainer.callbacks if isinstance(each, ModelCheckpoint))
-        readers += [(each, "_monitor_candidates") for each in savers]
+        if savers_too:
+            savers = (each for each in self._trainer.callbacks if isinstance(each, ModelCheckpoint))
+            readers += [(each, "_monitor_candidates") for each in savers]
         with contextlib.ExitStack() as held:
             for owner, name in readers:
-                held.enter_context(shadowing(owner, **{name: agreed(getattr(owner, name))}))
+                held.enter_context(shadowing(owner, **{name: _Agreed(owner, name, agree)}))
             yield
 
     def _arguments(self, batch: Any, number: int) -> Any:
@@ -357,6 +356,23 @@ class FitParts:
     def restore_callbacks(self, checkpoint: dict[str, Any]) -> None:
         call._call_callbacks_on_load_checkpoint(self._trainer, checkpoint)
         call._call_callbacks_load_state_dict(self._trainer, checkpoint)
+
+
+class _Agreed:
+    """Stands in for a method. A copy or a pickle of its owner gets the plain one."""
+
+    def __init__(self, owner: Any, name: str, agree: Callable[[Any], Any]) -> None:
+        self._plain, self._agree = functools.partial(getattr(type(owner), name), owner), agree
+
+    def __call__(self, argument: Any) -> Any:
+        return self._agree(self._plain(argument))
+
+    def __reduce__(self) -> Any:
+        return functools.partial, (self._plain.func, *self._plain.args)
+
+
+def average_models(trainer: Any) -> list[Any]:
+    return [each._average_model for each in trainer.callbacks if isinstance(each, WeightAveraging)]
 
 
 def decisions_of(callback: Any) -> dict[str, Any]:

@@ -7,9 +7,10 @@ has logged and measured so far.
 from typing import Any
 
 from ringfold.lightning import internals
-from ringfold.lightning.effects import Effects
+from ringfold.lightning.effects import Effects, is_users
 from ringfold.lightning.logs import Logs
 from ringfold.state.registry import Placement
+from ringfold.torch.training.holders import tensors_in
 
 # Other items carry these, or each worker has them from its script.
 _LEFT_OUT = "optimizer_states", "lr_schedulers", "loops", "hyper_parameters", "hparams_"
@@ -71,6 +72,21 @@ class TrainerProgress:
             internals.note_saved(callback, step)
         if state["precision"]:
             trainer.precision_plugin.load_state_dict(state["precision"])
+
+
+class Averages:
+    """The weights that callbacks keep. Under local steps, each site's follow its own model."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._holders = [*filter(is_users, trainer.callbacks), *internals.average_models(trainer)]
+
+    def save(self) -> dict[int, Any]:
+        states = enumerate(each.state_dict() for each in self._holders)
+        return {index: x for index, x in states if any(each.ndim for _, each in tensors_in(x))}
+
+    def load(self, states: dict[int, Any]) -> None:
+        for index, state in states.items():
+            self._holders[index].load_state_dict(state)
 
 
 def _is_left_out(key: Any) -> bool:

@@ -73,7 +73,9 @@ class Backlog:
         return due
 
     def note_step(self, dealt: Dealt, paid: Collection[Lot]) -> None:
-        self.owed = [lot for lot in self.owed if lot not in paid]
+        if paid:  # A merge inside the step may have joined more to them.
+            settled = set(_singly(paid))
+            self.owed = _joined(lot for lot in _singly(self.owed) if lot not in settled)
         self._dealt.append((self.clock, dict(dealt)))
         self.clock += 1
         taken_on = itertools.chain(*dealt.values())
@@ -108,6 +110,10 @@ class Backlog:
                 for lot in dealt[site]:
                     if any(fragments := tuple(map(min, lot.fragments, lacking))):
                         yield replace(lot, fragments=fragments)
+
+
+def _singly(lots: Iterable[Lot]) -> Iterable[Lot]:
+    return (replace(lot, pieces=(piece,)) for lot in lots for piece in lot.pieces)
 
 
 def _joined(lots: Iterable[Lot]) -> list[Lot]:

@@ -9,7 +9,7 @@ import contextlib
 import logging
 import math
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -75,6 +75,7 @@ class _Flight:
     name: str
     changes: Array
     weights: Array
+    has_changed: dict[str, bool]
     vote: Vote
     may_repeat: bool
     has_fresh_votes: bool = True
@@ -144,6 +145,14 @@ class Merges:
             self.is_paused = False
             self.outer.start_afresh()
 
+    @contextlib.contextmanager
+    def before_update(self) -> Iterator[None]:
+        """A merge inside it leaves the step in hand for the next, though it has been averaged."""
+        step, self.step_in_hand = self.step_in_hand, None
+        yield
+        self.resume()
+        self.step_in_hand = step
+
     def count_step(self) -> None:
         self.resume()
         if (step := self.step_in_hand) is not None:
@@ -200,7 +209,7 @@ class Merges:
         steps = {each: clock - self.backlog.merged_until[each] for each in fragments}
         # What a script changes outside any step has no samples, and all sites count alike.
         weights = np.array([self._weights[f] if steps[f] else 1.0 for f in fragments]) / site_size
-        cuts, changes = self.outer.cut(steps, weights.tolist(), keeps=delay > 0)
+        cuts, changes, has_changed = self.outer.cut(steps, weights.tolist(), keeps=delay > 0)
         self._weights[fragments] = 0
         self._changed.difference_update(fragments)
         vote = vote._replace(
@@ -212,7 +221,15 @@ class Merges:
         )
         self._voted_at = clock
         flight = _Flight(
-            cuts, clock, clock + delay, name, changes, weights, vote, not self.is_leaving
+            cuts,
+            clock,
+            clock + delay,
+            name,
+            changes,
+            weights,
+            has_changed,
+            vote,
+            not self.is_leaving,
         )
         self._send(flight)
         self._flights.append(flight)
@@ -223,7 +240,7 @@ class Merges:
         flight.wait = self._communicator.start_merge(
             flight.name,
             flight.changes.view(flight.changes.real.dtype),
-            flight.weights.tolist(),
+            [*flight.weights, *flight.has_changed.values()],
             flight.vote,
             compress if flight.cuts else None,
         )
@@ -277,8 +294,10 @@ class Merges:
     def _land(self, flight: _Flight, merged: Merged[Vote]) -> None:
         self.is_landing = True
         total = merged.total.view(dtype := flight.changes.dtype)
-        for cut, own, weight in zip(flight.cuts, flight.weights, merged.weights, strict=True):
-            self.outer.land(cut, total, weight)
+        weights, changers = merged.weights[: len(flight.cuts)], merged.weights[len(flight.cuts) :]
+        unchanged = {x for x, count in zip(flight.has_changed, changers, strict=True) if not count}
+        for cut, own, weight in zip(flight.cuts, flight.weights, weights, strict=True):
+            self.outer.land(cut, total, weight, unchanged)
             if merged.remainder is not None:
                 self.outer.carry(cut, merged.remainder.view(dtype), float(own), weight)
         sites = {self.sites.of[member] for member in merged.records}

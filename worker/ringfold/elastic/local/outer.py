@@ -4,7 +4,7 @@ It is in host memory. Every worker applies the same elementwise operations to th
 have the same bits, whatever their devices.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -86,10 +86,14 @@ class Outer:
 
     def cut(
         self, steps: Mapping[int, int], weights: Sequence[float], *, keeps: bool
-    ) -> tuple[list[Cut], Array]:
-        """Also returns the fragments' weighted changes, end to end. `steps` is as in `Cut`."""
+    ) -> tuple[list[Cut], Array, dict[str, bool]]:
+        """`steps` is as in `Cut`.
+
+        It also returns the fragments' weighted changes, end to end, and which arrays have any.
+        """
         self._follow_dtypes()
         cuts, end = [], 0
+        has_changed = dict.fromkeys(sorted(self._merged) if steps else (), False)
         for fragment, count in steps.items():
             spans = {}
             for name, index in self._indices(fragment, self._merged).items():
@@ -102,17 +106,16 @@ class Outer:
             for name, own in self._parameters.read(indices):
                 change = changes[cut.spans[name]].reshape(own.shape)
                 np.subtract(own, self._merged[name][indices[name]], change, dtype=changes.dtype)
+                has_changed[name] = has_changed[name] or bool(change.flat[0] or change.any())
                 if cut.own is not None:
                     cut.own[name] = own.astype(_wide(own.dtype))
             floats = _floats_of(changes, cut)
             if remainder := self._remainder_for(cut, floats):
-                if weight and cut.steps:
-                    _drop_where_unchanged(remainder.values, cut, changes)
                 floats += np.multiply(remainder.values, remainder.gain, dtype=floats.dtype)
             floats *= weight
-        return cuts, changes
+        return cuts, changes, has_changed
 
-    def land(self, cut: Cut, total: Array, weight: float) -> None:
+    def land(self, cut: Cut, total: Array, weight: float, unchanged: Container[str]) -> None:
         """Takes the sums of the workers' weighted changes and of their weights.
 
         The worker keeps what its own steps have changed since the cut, for the next merge.
@@ -124,8 +127,9 @@ class Outer:
             if family(merged.dtype) != "complex":
                 change = change.real
             momentum = [self._momentum_of(name)[index]] if self._decay else []
-            if momentum and weight and cut.steps and _is_zero(change):
-                momentum[0][...] = 0  # It has been frozen, and must now stay as it is.
+            if name in unchanged and weight and cut.steps:
+                for each in (change, *momentum):
+                    each[...] = 0  # It has been frozen, so not even a remainder may move it.
             for part, its_change, *its_momentum in _in_parts(merged, change, *momentum):
                 mean = its_change / (weight or np.inf)
                 part[...] = part + self._update(mean, cut.steps, *its_momentum)
@@ -220,19 +224,6 @@ class Outer:
 
 def _wide(dtype: Any) -> Any:
     return np.float32 if dtype.itemsize < 4 else dtype
-
-
-def _is_zero(array: Array) -> bool:
-    return not (array.flat[0] or array.any())
-
-
-def _drop_where_unchanged(remainder: Array, cut: Cut, changes: Array) -> None:
-    """A frozen array must send zeros, by which all workers know it."""
-    by_element, start = remainder.reshape(-1, changes.itemsize // changes.real.itemsize), 0
-    for span in cut.spans.values():
-        if _is_zero(change := changes[span]):
-            by_element[start : start + len(change)] = 0
-        start += len(change)
 
 
 def _in_parts(*arrays: Array) -> Iterator[tuple[Array, ...]]:

@@ -32,6 +32,7 @@ from ringfold.elastic.noting import NotedLocalStep, NotedShare, NotedStep
 from ringfold.elastic.sources.base import Batch, Piece, Work, checked_count
 from ringfold.elastic.sources.loaders import check_can_be_shared
 from ringfold.state import comparison, position
+from ringfold.state.comparison import follow_rank_0
 from ringfold.state.registry import Item, Placement
 from ringfold.state.store import Location
 from ringfold.torch.training.elastic import Elastic
@@ -232,6 +233,11 @@ class Hosted(Elastic):
     def hiding_gradients(self) -> contextlib.AbstractContextManager[None]:
         return self._gradients.suspended()
 
+    def before_update(self) -> contextlib.AbstractContextManager[None]:
+        """For hooks that run between a step's micro-batches and its update."""
+        merges = self._driver.merges
+        return merges.before_update() if merges else contextlib.nullcontext()
+
     def merge_after_break(self) -> None:
         self._driver.merge_after_break()
 
@@ -280,15 +286,28 @@ class Hosted(Elastic):
 
     def by_first(self, duty: Callable[[], object]) -> None:
         """Rank 0 does it while the others wait. If it is lost meanwhile, the next starts over."""
-        if self.is_unmerged and not self.is_on_its_own:
-            with self._driver.rescuing():
-                self._driver.boundary.align()
+        self._merge()
         while not self._driver.entry.is_alone:
             if is_first := self._communicator.rank == 0:
                 with self.on_its_own():
                     duty()
             if self.is_on_its_own or any(self.gather("a duty of rank 0", is_first)):
                 return
+
+    def follow_first(self, name: str, save: Callable[[], Any], load: Callable[[Any], None]) -> None:
+        """Under local steps: merges, and gives all workers what rank 0 saves."""
+        if self.is_local and not self._driver.entry.is_alone:
+            self._merge()
+            items = [Item(name, Placement.RANK_0, save, load)]
+            with self._driver.rescuing():
+                follow_rank_0(
+                    self._communicator, replace(self._driver.trainee.registry, items=items)
+                )
+
+    def _merge(self) -> None:
+        if self.is_unmerged and not self.is_on_its_own:
+            with self._driver.rescuing():
+                self._driver.boundary.align()
 
     def _loop(
         self,
