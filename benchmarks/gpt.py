@@ -199,7 +199,7 @@ def main() -> None:
     parser.add_argument("settings", type=json.loads)
     given = parser.parse_args()
     defaults = {"local": None, "compress": None, "slowness": 1, "dies_in": None, "seed": 0}
-    defaults |= {"width": 64, "layers": 2, "micro_batch": 4}
+    defaults |= {"width": 64, "layers": 2, "micro_batch": 8}
     torch.set_num_threads(1)
     training = Training(argparse.Namespace(**defaults | given.settings))
     globals()[f"under_{given.contender}"](training)

@@ -22,13 +22,13 @@ from tests.support.hosts import SWITCH_ADDRESS, Hosts
 from tests.support.wan import Line, Wan
 
 PLOT = harness.ROOT / "docs" / "local.svg"
-STEPS = 3000
+STEPS = 6000
 OUTER = {"lr": 0.7, "momentum": 0.7}
 LOCAL = {"steps": 12, "delay": 3, **OUTER}
 # Each of its three fragments must have merged before the next begins.
 TORCHFT = [{"steps": 12, "delay": 3, "blend": 0.5}, {"steps": 24, "delay": 7, "blend": 0.5}]
 # Averaging every step across the link would take several times as long, so those runs end early.
-AVERAGED_STEPS = STEPS // 8
+AVERAGED_STEPS = STEPS // 16
 # Averaging this model every step would wait for nine tenths of the time.
 LARGER = {"width": 160, "layers": 4, "micro_batch": 3}
 
@@ -107,6 +107,7 @@ def quality() -> None:
         "Ringfold, local steps": lambda: run(**local),
         "the same with int4": lambda: run(**local, compress="int4"),
         "the same through 2 kills": lambda: run_with_kills(**local),
+        "Ringfold, Local()": lambda: run(local={}),
     }
     right = reference["curve"][-1][1]
     figure, axes = pyplot.subplots(figsize=(8, 4), layout="constrained")
