@@ -236,7 +236,7 @@ LOCAL_PLANTED = {
     "one fragment's merge settles a step": ((Backlog, "_lots_of", owing_since_last_merge), MISSED),
     "what is owed comes in any order": ((Backlog, "due", taking_on_all), MISSED),
     "a checkpoint owes nothing": ((Backlog, "unmerged", lambda self: ()), MISSED),
-    "a checkpoint has its writer's own model": ((Outer, "stand_in", lambda *_: None), "differ"),
+    "a checkpoint has its writer's own model": ((Outer, "stand_in", lambda *_: None), MISSED),
     "a merge drops the steps of its delay": ((Outer, "_own_after", dropping_own_steps), MISSED),
     "nothing is owed after the last step": ((loop.Loop, "_extra_work", ending_at_once), MISSED),
 }
