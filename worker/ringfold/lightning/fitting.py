@@ -66,13 +66,14 @@ class Fitting:
         stateful = [*trainer.optimizers, *schedulers, self._progress]
         elastic = Hosted(self._module, stateful, self._group, self._options, self._logs.take_rank)
         loop = internals.evaluation_loop_of(trainer)
-        evaluation, averages = (
-            SharedEvaluation(trainer, loop, elastic, self.effects),
-            Averages(trainer),
+        evaluation = SharedEvaluation(trainer, loop, elastic, self.effects)
+        averages = Averages(trainer)
+        share_averages = functools.partial(
+            elastic.follow_first, "averages", averages.save, averages.load
         )
 
         def validate() -> Any:
-            elastic.follow_first("averages", averages.save, averages.load)
+            share_averages()
             return evaluation.run()
 
         with (
@@ -85,7 +86,7 @@ class Fitting:
                 elastic.start_at(*place)
             for epoch in elastic.epochs_of(self):
                 self._run_epoch(elastic, epoch)
-            elastic.follow_first("averages", averages.save, averages.load)
+            share_averages()
             elastic.gather("the end")  # Whoever saves the model next must be alive.
             parts.fit.on_run_end()
 

@@ -32,7 +32,6 @@ from ringfold.elastic.noting import NotedLocalStep, NotedShare, NotedStep
 from ringfold.elastic.sources.base import Batch, Piece, Work, checked_count
 from ringfold.elastic.sources.loaders import check_can_be_shared
 from ringfold.state import comparison, position
-from ringfold.state.comparison import follow_rank_0
 from ringfold.state.registry import Item, Placement
 from ringfold.state.store import Location
 from ringfold.torch.training.elastic import Elastic
@@ -299,10 +298,9 @@ class Hosted(Elastic):
         if self.is_local and not self._driver.entry.is_alone:
             self._merge()
             items = [Item(name, Placement.RANK_0, save, load)]
+            registry = replace(self._driver.trainee.registry, items=items)
             with self._driver.rescuing():
-                follow_rank_0(
-                    self._communicator, replace(self._driver.trainee.registry, items=items)
-                )
+                comparison.follow_rank_0(self._communicator, registry)
 
     def _merge(self) -> None:
         if self.is_unmerged and not self.is_on_its_own:
